@@ -113,3 +113,24 @@ def counting():
     """Adds 1 to each of `n` elements, in parallel."""
     n, out = Var("n"), buffer()
     return Compiled(program([n, out], loop(n, lambda i: put(out, i, f32(1), atomic=True), "parallel")))
+
+
+Task = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64))
+ParallelFor = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, Task, ctypes.c_void_p, ctypes.c_int64)
+Claim = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+
+
+def parallel_for(count, step, runtime=None):
+    """Calls `step` on each iteration, through the pool's own interface."""
+    runtime = runtime or pool.runtime_address()
+    fields = (ctypes.c_void_p * 4).from_address(runtime)
+
+    def task(_, cursor):
+        more = True
+        while more:
+            for i in range(cursor[0], cursor[1]):
+                step(i)
+            more = Claim(fields[pool.CLAIM])(cursor)
+        return 0
+
+    assert ParallelFor(fields[pool.PARALLEL_FOR])(runtime, Task(task), None, count) == 0

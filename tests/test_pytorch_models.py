@@ -1,9 +1,12 @@
 import copy
+import ctypes
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
+from llvm_support import parallel_for
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -11,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import cinnpy as cn
 from cinnpy.pytorch import Report
 from cinnpy.pytorch.compiling import GraphCompiler, decompositions
+from cinnpy.pytorch.threads import guest_runtime
 
 
 @pytest.fixture(autouse=True)
@@ -148,16 +152,29 @@ def test_a_group_can_be_scheduled_by_hand_and_shows_in_the_profiler():
     assert f"cinnpy::{group.name}" in {event.name for event in profile.events()}
 
 
-def test_kernels_follow_pytorchs_thread_count(monkeypatch):
-    fast, seen = compiled(torch.sin)[0], []
-    fast(torch.ones(3))
-    before = cn.get_num_threads()
-    monkeypatch.setattr(torch, "get_num_threads", lambda: before + 1)
-    monkeypatch.setattr(
-        torch, "empty_strided", lambda shape, *_, **__: seen.append(cn.get_num_threads()) or torch.ones(shape)
-    )
-    fast(torch.ones(3))
-    assert seen == [before + 1] and cn.get_num_threads() == before
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_kernels_run_on_pytorchs_own_threads_in_the_callers_floating_point_mode(count):
+    theirs, ours, meeting = set(), {}, threading.Barrier(count, timeout=60)
+    runtime, before = guest_runtime(), torch.get_num_threads()
+
+    def step(_):
+        meeting.wait()
+        ours[threading.get_ident()] = float("5e-324") * 1 == 0
+
+    torch.set_num_threads(count)
+    try:
+        x = torch.randn(1 << 17)
+        torch.testing.assert_close(compiled(torch.sin)[0](x), x.sin())
+        assert runtime.threads == count and torch.set_flush_denormal(True)
+        parallel_for(count, step, ctypes.addressof(runtime))
+        torch.set_flush_denormal(False)
+        member = ctypes.CFUNCTYPE(None)(lambda: theirs.add((threading.get_ident(), float("5e-324") * 1 == 0)))
+        ctypes.CDLL(torch._C.__file__).GOMP_parallel(member, None, 0, 0)
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(before)
+    assert list(ours.values()) == [True] * count
+    assert theirs == {(thread, False) for thread in ours}
 
 
 def test_cuda_tensors_are_compiled_for_the_gpu():

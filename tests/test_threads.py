@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from llvm_support import HOST, Compiled, at, buffer, counting, f32, loop, program, put, run_script
+from llvm_support import HOST, Compiled, at, buffer, counting, f32, loop, parallel_for, program, put, run_script
 
 from cinnpy.backends import threads
 from cinnpy.backends.llvm import jit, pool
@@ -19,9 +19,6 @@ from cinnpy.ir.expr import Var
 from cinnpy.ir.operators import apply
 from cinnpy.ir.stmt import Check
 
-Task = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64))
-ParallelFor = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, Task, ctypes.c_void_p, ctypes.c_int64)
-Claim = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 on_linux = pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="reads /proc")
 
 
@@ -31,22 +28,6 @@ def four_threads():
     threads.set_num_threads(4)
     yield
     threads.set_num_threads(before)
-
-
-def parallel_for(count, step):
-    """Calls `step` on each iteration, through the pool's own interface."""
-    runtime = pool.runtime_address()
-    fields = (ctypes.c_void_p * 4).from_address(runtime)
-
-    def task(_, cursor):
-        more = True
-        while more:
-            for i in range(cursor[0], cursor[1]):
-                step(i)
-            more = Claim(fields[pool.CLAIM])(cursor)
-        return 0
-
-    assert ParallelFor(fields[pool.PARALLEL_FOR])(runtime, Task(task), None, count) == 0
 
 
 def on_every_thread(step):
@@ -134,6 +115,13 @@ def test_workers_compute_in_the_callers_floating_point_mode():
         libm.fesetround(0)
     on_every_thread(step)
     assert modes == [False] * 4 + [True] * 4 + [False] * 4
+
+
+def test_a_guest_of_a_library_without_openmp_uses_the_pool_with_its_own_thread_count():
+    guest, meeting = pool.GuestRuntime.of(ctypes.CDLL(ctypes.util.find_library("m"))), threading.Barrier(6, timeout=60)
+    guest.threads, met = 6, []
+    parallel_for(6, lambda _: met.append(meeting.wait()), ctypes.addressof(guest))
+    assert sorted(met) == list(range(6)) and threads.get_num_threads() == 4
 
 
 def test_loops_run_when_no_thread_can_be_started():

@@ -64,6 +64,9 @@ class Caller:
         """Has the native entry take the calls of `kernel`, which must keep this object alive."""
         self._entry.attach(kernel, self._plan)
 
+    def use_runtime(self, address: int) -> None:
+        self._plan.runtime = address
+
     def __call__(self, kernel: Kernel, status: int) -> Callable[..., Any]:
         """The plan's fallback."""
         return partial(self._fail, status) if status else partial(self._retry, kernel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ from cinnpy.backends.kernel import Kernel, Timing
 from cinnpy.backends.llvm.entry import natively_callable
 from cinnpy.backends.llvm.entry_calls import Caller, Compiled
 from cinnpy.backends.llvm.machine import Machine
+from cinnpy.backends.llvm.pool import GuestRuntime
 from cinnpy.ir import serialize
 from cinnpy.ir.dump import dump
 from cinnpy.ir.errors import BackendError
@@ -58,6 +60,10 @@ class CpuKernel(Kernel):
         from cinnpy.backends.llvm.export import export
 
         return export(self._program, self.source, self._machine, path)
+
+    def _use_runtime(self, runtime: GuestRuntime) -> None:
+        """The caller keeps `runtime` alive."""
+        self._runnable().use_runtime(ctypes.addressof(runtime))
 
     def _time_stages(self, args: Sequence[Any]) -> Timing:
         from cinnpy.backends.llvm.sampling import time_stages

@@ -21,6 +21,7 @@ that finds the pool in use, as a nested one does, runs its whole loop itself. Th
 from __future__ import annotations
 
 import ctypes
+import functools
 from importlib import resources
 from string import Template
 
@@ -32,27 +33,60 @@ RUNTIME_SYMBOL = "cinnpy_runtime"
 # The positions of the runtime's fields, in units of a pointer.
 PARALLEL_FOR, CLAIM, ALLOCATE, RELEASE, THREADS = range(5)
 
-_address: int | None = None
+_library: jit.Library | None = None
 
 
 def runtime_ir(machine: Machine, standalone: bool = True) -> str:
-    """A module whose only external definition is `RUNTIME_SYMBOL`. A standalone one sizes the pool itself."""
-    parts = ["pool", "heap", machine.triple.partition("-")[0], "standalone" if standalone else "hosted"]
+    """A standalone module sizes the pool itself, and `RUNTIME_SYMBOL` is its only external definition."""
+    parts = [
+        "pool",
+        "heap",
+        machine.triple.partition("-")[0],
+        *(["standalone"] if standalone else ["hosted", "openmp"]),
+    ]
     folder = resources.files(__package__) / "runtime"
     text = "\n".join((folder / f"{part}.ll").read_text(encoding="utf-8") for part in parts)
     return Template(text).substitute(max_threads=threads.MAX_THREADS)
 
 
+@functools.cache
 def runtime_address() -> int:
     """The address of this process's runtime, which is compiled on first use."""
-    global _address
-    if _address is None:
-        with LLVM_LOCK:
-            _address = _address or _start()
-    return _address
+    address = _loaded().address(RUNTIME_SYMBOL)
+    setting = ctypes.c_int32.from_address(address + THREADS * ctypes.sizeof(ctypes.c_void_p))
+    threads.watch(lambda count: setattr(setting, "value", count))
+    return address
 
 
-def _start() -> int:
+class GuestRuntime(ctypes.Structure):
+    """The runtime for kernels that run among another library's operators, with a thread count of its own."""
+
+    _fields_ = (
+        *[(name, ctypes.c_void_p) for name in ("parallel_for", "claim", "allocate", "release")],
+        ("threads", ctypes.c_int32),
+        *[(name, ctypes.c_void_p) for name in ("GOMP_parallel", "omp_get_thread_num")],
+    )
+
+    @staticmethod
+    def of(library: ctypes.CDLL) -> GuestRuntime:
+        """It uses the OpenMP team of `library`, or the pool's workers if that has none. There is one in a process."""
+        guest = GuestRuntime.from_address(_loaded().address("cinnpy_openmp_runtime"))
+        try:
+            for name in ("GOMP_parallel", "omp_get_thread_num"):
+                setattr(guest, name, ctypes.cast(getattr(library, name), ctypes.c_void_p))
+        except AttributeError:
+            return GuestRuntime(*(ctypes.c_void_p * THREADS).from_address(runtime_address()), 1)
+        return guest
+
+
+def _loaded() -> jit.Library:
+    global _library
+    with LLVM_LOCK:
+        _library = _library or _load()
+    return _library
+
+
+def _load() -> jit.Library:
     threads.get_num_threads()  # refuses a bad CINNPY_NUM_THREADS before anything is loaded
     host, process = Machine.host(), ctypes.CDLL(None)
     # glibc links pthread_atfork statically, as a call of this function. Its fourth argument is why the IR passes one.
@@ -65,7 +99,4 @@ def _start() -> int:
     library = jit.load(code, imports)
     # Workers run this code until the process ends, so it has to outlive the interpreter's clean-up.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
-    address = library.address(RUNTIME_SYMBOL)
-    setting = ctypes.c_int32.from_address(address + THREADS * ctypes.sizeof(ctypes.c_void_p))
-    threads.watch(lambda count: setattr(setting, "value", count))
-    return address
+    return library

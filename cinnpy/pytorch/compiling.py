@@ -20,6 +20,7 @@ from cinnpy.pytorch.kernels import GroupKernel, Scheduler
 from cinnpy.pytorch.partition import Partition, Stage
 from cinnpy.pytorch.report import Report
 from cinnpy.pytorch.table import TABLE
+from cinnpy.pytorch.threads import following_thread_count
 from cinnpy.pytorch.translation import operator_name, value_of
 
 aten = torch.ops.aten
@@ -90,7 +91,7 @@ class GraphCompiler:
         for kernel in self._kernels.values():
             kernel.wait()
         builder.copied(graph.output_node())
-        return _following_threads(builder.function(module))
+        return following_thread_count(builder.function(module))
 
     def _call_group(self, builder: _Builder, partition: Partition, stage: Stage, builders: Executor) -> None:
         subgraph = partition.subgraph(stage)
@@ -138,18 +139,3 @@ class _Builder:
         self.graph.set_codegen(fx.graph._BoxedCodeGen())
         forward: Callable[[list[Any]], Any] = fx.GraphModule(constants, self.graph).forward
         return forward
-
-
-def _following_threads(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    def run(args: list[Any]) -> Any:
-        ours, theirs = cn.get_num_threads(), torch.get_num_threads()
-        if ours == theirs:
-            return function(args)
-        cn.set_num_threads(theirs)
-        try:
-            return function(args)
-        finally:
-            cn.set_num_threads(ours)
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run

@@ -14,6 +14,7 @@ import cinnpy as cn
 from cinnpy.ir.evaluate import evaluate
 from cinnpy.language.value import as_node
 from cinnpy.pytorch.report import Group
+from cinnpy.pytorch.threads import on_pytorchs_threads
 from cinnpy.pytorch.translation import Subgraph, Translation, is_size, operator_name, value_of
 
 Scheduler = Callable[[cn.Module], Any]
@@ -46,7 +47,7 @@ class GroupKernel:
 
     def wait(self) -> None:
         """Must be called before the first call."""
-        self._kernel = self._building.result()
+        self._kernel = on_pytorchs_threads(self._building.result())
 
     def _layouts_for(self, sizes: tuple[int, ...]) -> list[list[list[int]]]:
         known = dict(zip(self._variables, sizes, strict=True))

@@ -32,28 +32,83 @@ declare i32 @usleep(i32)
 define internal i32 @pool.parallel_for(ptr %runtime, ptr %task, ptr %closure, i64 %count) nounwind {
 entry:
   %job = alloca %Job, align 64
-  %whole = alloca %Cursor
-  %empty = icmp slt i64 %count, 1
-  br i1 %empty, label %nothing, label %size
-nothing:
-  ret i32 0
-size:
+  %wanted = call i64 @pool.acquire(ptr %runtime, i64 %count)
+  %alone = icmp eq i64 %wanted, 0
+  br i1 %alone, label %serial, label %deal
+serial:
+  %serial.status = call i32 @pool.serial(ptr %task, ptr %closure, i64 %count)
+  ret i32 %serial.status
+deal:
+  %seats = call i64 @pool.staff(i64 %wanted)
+  call void @pool.deal(ptr %job, ptr %task, ptr %closure, i64 %count, i64 %seats)
+  br label %offer
+offer:
+  %o = phi i64 [ 1, %deal ], [ %o.next, %offer.one ]
+  %offered = icmp eq i64 %o, %seats
+  br i1 %offered, label %work, label %offer.one
+offer.one:
+  %o.seat = getelementptr %Seat, ptr @pool.seats, i64 %o
+  call void @pool.offer(ptr %o.seat)
+  %o.next = add i64 %o, 1
+  br label %offer
+work:
+  call void @pool.work(ptr %job, i64 0)
+  br label %collect
+collect:
+  %c = phi i64 [ 1, %work ], [ %c.next, %collect.one ]
+  %collected = icmp eq i64 %c, %seats
+  br i1 %collected, label %finish, label %collect.one
+collect.one:
+  %c.seat = getelementptr %Seat, ptr @pool.seats, i64 %c
+  call void @pool.collect(ptr %c.seat)
+  %c.next = add i64 %c, 1
+  br label %collect
+finish:
+  %status = call i32 @pool.release(ptr %job)
+  ret i32 %status
+}
+
+; How many seats a loop of %count iterations can use. Unless that is 0, the caller now owns the pool.
+define internal i64 @pool.acquire(ptr %runtime, i64 %count) nounwind {
+entry:
   %threads.at = getelementptr ptr, ptr %runtime, i64 4
   %threads = call i64 @pool.threads(ptr %threads.at)
   %wanted = call i64 @llvm.smin.i64(i64 %threads, i64 %count)
-  %alone = icmp slt i64 %wanted, 2
-  br i1 %alone, label %serial, label %acquire
-acquire:
+  %few = icmp slt i64 %wanted, 2
+  br i1 %few, label %alone, label %take
+take:
   %was.owned = atomicrmw xchg ptr @pool.owned, i32 1 acquire
   %contended = icmp ne i32 %was.owned, 0
-  br i1 %contended, label %serial, label %describe
-serial:
+  br i1 %contended, label %alone, label %owner
+owner:
+  ret i64 %wanted
+alone:
+  ret i64 0
+}
+
+define internal i32 @pool.release(ptr %job) nounwind {
+  %status = load atomic i32, ptr %job monotonic, align 4
+  store atomic i32 0, ptr @pool.owned release, align 4
+  ret i32 %status
+}
+
+define internal i32 @pool.serial(ptr %task, ptr %closure, i64 %count) nounwind {
+entry:
+  %whole = alloca %Cursor
+  %empty = icmp slt i64 %count, 1
+  br i1 %empty, label %nothing, label %run
+nothing:
+  ret i32 0
+run:
   %whole.0 = insertvalue %Cursor zeroinitializer, i64 %count, 1
   store %Cursor %whole.0, ptr %whole
-  %serial.status = call i32 %task(ptr %closure, ptr %whole)
-  ret i32 %serial.status
+  %status = call i32 %task(ptr %closure, ptr %whole)
+  ret i32 %status
+}
+
+; Fills in %job, and gives each seat its share of the iterations.
+define internal void @pool.deal(ptr %job, ptr %task, ptr %closure, i64 %count, i64 %seats) nounwind {
 describe:
-  %seats = call i64 @pool.staff(i64 %wanted)
   %share = udiv i64 %count, %seats
   %extra = urem i64 %count, %seats
   %fraction = lshr i64 %share, 5
@@ -81,32 +136,9 @@ deal:
   store i64 %end, ptr %end.at
   %d.next = add i64 %d, 1
   %dealt = icmp eq i64 %d.next, %seats
-  br i1 %dealt, label %offer, label %deal
-offer:
-  %o = phi i64 [ 1, %deal ], [ %o.next, %offer.one ]
-  %offered = icmp eq i64 %o, %seats
-  br i1 %offered, label %work, label %offer.one
-offer.one:
-  %o.seat = getelementptr %Seat, ptr @pool.seats, i64 %o
-  call void @pool.offer(ptr %o.seat)
-  %o.next = add i64 %o, 1
-  br label %offer
-work:
-  call void @pool.work(ptr %job, i64 0)
-  br label %collect
-collect:
-  %c = phi i64 [ 1, %work ], [ %c.next, %collect.one ]
-  %collected = icmp eq i64 %c, %seats
-  br i1 %collected, label %finish, label %collect.one
-collect.one:
-  %c.seat = getelementptr %Seat, ptr @pool.seats, i64 %c
-  call void @pool.collect(ptr %c.seat)
-  %c.next = add i64 %c, 1
-  br label %collect
-finish:
-  %status = load atomic i32, ptr %job monotonic, align 4
-  store atomic i32 0, ptr @pool.owned release, align 4
-  ret i32 %status
+  br i1 %dealt, label %done, label %deal
+done:
+  ret void
 }
 
 ; Starts workers until there are enough for %wanted seats or the system refuses, and returns how many seats to use.

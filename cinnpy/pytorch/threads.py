@@ -1,0 +1,38 @@
+"""Has our kernels run on PyTorch's own threads, so that the two never compete for a core."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from cinnpy.backends.kernel import Kernel
+from cinnpy.backends.llvm.kernel import CpuKernel
+from cinnpy.backends.llvm.pool import GuestRuntime
+from cinnpy.backends.threads import MAX_THREADS
+
+
+@cache
+def guest_runtime() -> GuestRuntime:
+    # A lookup through PyTorch's own library finds the OpenMP that it is linked with, whatever others are loaded.
+    return GuestRuntime.of(ctypes.CDLL(torch._C.__file__))
+
+
+def on_pytorchs_threads(kernel: Kernel) -> Kernel:
+    if isinstance(kernel, CpuKernel):
+        kernel._use_runtime(guest_runtime())
+    return kernel
+
+
+def following_thread_count(graph: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    runtime = guest_runtime()
+
+    def run(args: list[Any]) -> Any:
+        runtime.threads = min(torch.get_num_threads(), MAX_THREADS)
+        return graph(args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
