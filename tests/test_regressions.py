@@ -106,3 +106,15 @@ def test_a_tile_around_a_ragged_loop_is_no_larger_than_its_tensor():
     s = cn.Schedule(cn.lower("f", [x, lengths, y]))
     s.compute_at(p, s.split(s.get_loops(y)[0], [-1, 2])[0])
     assert cn.build(s)(np.ones((3, 3), np.float32), np.array([9, 4])).tolist() == [18, 8]
+
+
+def test_a_fast_path_stays_in_its_own_piece_of_a_cut_loop():
+    x = cn.placeholder((3,), name="X")
+
+    def padded(k):
+        return cn.where((k >= 0) & (k < 3), x[k], 0)
+
+    y = cn.compute((5, 2), lambda i, j: cn.where(j < 1, padded(i + j), padded(i + j - 1)), "Y")
+    s = cn.Schedule(cn.lower("f", [x, y]))
+    s.vectorize(s.get_loops(y)[1])
+    assert cn.build(s)(np.arange(1, 9, dtype=np.float32)[:3]).tolist() == [[1, 1], [2, 2], [3, 3], [0, 0], [0, 0]]

@@ -12,24 +12,36 @@ from cinnpy.ir.passes.loop_ranges import clamped, comparisons, narrowed, slope
 from cinnpy.ir.program import Program
 from cinnpy.ir.ranges import Ranges
 from cinnpy.ir.simplify import simplify
-from cinnpy.ir.stmt import GPU_VARS, THREAD_AXES, Body, For, If, Stmt, descend, guarded, map_exprs, walk
+from cinnpy.ir.stmt import GPU_VARS, THREAD_AXES, Body, For, If, Stmt, descend, guarded, walk
 from cinnpy.ir.walk import Rewriter, postorder
 
 # An innermost serial loop up to this long is treated as part of a tile: the compiler downstream will unroll it.
 _SHORT_LOOP = {"cpu": 8, "cuda": 64}
 _MAX_ASSUMPTIONS = 64
 
+Loops = tuple[For, ...]  # outermost first
+
 
 @dataclass
 class _FastPath:
-    """Where each of `values` is at least 0, each node of `shortcuts` may be replaced throughout some statements."""
+    """Where each of `values` is at least 0, some statements may take `shortcuts`.
 
-    shortcuts: dict[Expr, Expr] = field(default_factory=dict)
+    Each holds only inside the loops that it was found in: the pieces of a loop that was cut share their variable, and
+    so their nodes, but not their range.
+    """
+
+    shortcuts: dict[Loops, dict[Expr, Expr]] = field(default_factory=dict)
     values: dict[Expr, None] = field(default_factory=dict)
     is_deeper: bool = False  # some condition can be settled only inside a loop of those statements
 
-    def of(self, body: Body) -> Body:
-        return map_exprs(body, Rewriter(given=self.shortcuts))
+    def of(self, body: Body, loops: Loops = ()) -> Body:
+        around = [self.shortcuts.get(loops[:depth], {}) for depth in range(len(loops) + 1)]
+        rewrite = Rewriter(given={node: shortcut for each in around for node, shortcut in each.items()})
+
+        def inside(stmt: Stmt) -> Stmt:
+            return stmt.with_bodies(lambda nested: self.of(nested, (*loops, stmt) if isinstance(stmt, For) else loops))
+
+        return tuple(inside(stmt).with_exprs(rewrite) for stmt in body)
 
 
 def partition_loops(program: Program) -> Program:
@@ -67,31 +79,31 @@ class _Partitioner:
 
     def _fast_path(self, body: Body, ranges: Ranges) -> _FastPath:
         fast = _FastPath()
-        threads = [GPU_VARS[axis] for axis in THREAD_AXES if GPU_VARS[axis] in ranges.bounds]
-        self._survey(body, ranges, ranges, threads, {}, fast)
+        self._survey(body, ranges, ranges, (), {}, fast)
         return fast
 
     def _survey(
-        self, body: Body, outer: Ranges, ranges: Ranges, tile: list[Var], serial: dict[Var, bool], fast: _FastPath
+        self, body: Body, outer: Ranges, ranges: Ranges, loops: Loops, serial: dict[Var, bool], fast: _FastPath
     ) -> None:
-        """`tile` are the loops inside `outer`, and `serial` says of those not unrolled whether they are long."""
+        """`loops` are those inside `outer`, and `serial` says of the ones not unrolled whether they are long."""
+        tile = [GPU_VARS[axis] for axis in THREAD_AXES if GPU_VARS[axis] in outer.bounds] + [x.var for x in loops]
         for stmt in body:
             for node, shortcut, value in _likely(stmt, ranges):
-                loops = [is_long for var, is_long in serial.items() if var in value.free]
-                least = None if any(loops) else ranges.extreme(value, tile, upper=False)
+                lengths = [is_long for var, is_long in serial.items() if var in value.free]
+                least = None if any(lengths) else ranges.extreme(value, tile, upper=False)
                 holds = FALSE if least is None else simplify(index.non_negative(least), outer)
                 if holds is FALSE:
-                    fast.is_deeper |= bool(loops)
+                    fast.is_deeper |= bool(lengths)
                 elif len(fast.values) < _MAX_ASSUMPTIONS:
-                    fast.shortcuts[node] = shortcut
+                    fast.shortcuts.setdefault(loops, {})[node] = shortcut
                     fast.values |= dict.fromkeys(part.value for part in comparisons(holds))
             if isinstance(stmt, For):
                 inner = ranges.within(stmt.var, stmt.stop, stmt.start)
                 own = {} if stmt.kind in ("vectorize", "unroll") else {stmt.var: self._is_rolled(stmt)}
-                self._survey(stmt.body, outer, inner, [*tile, stmt.var], serial | own, fast)
+                self._survey(stmt.body, outer, inner, (*loops, stmt), serial | own, fast)
             else:
                 for nested in stmt.bodies:
-                    self._survey(nested, outer, ranges, tile, serial, fast)
+                    self._survey(nested, outer, ranges, loops, serial, fast)
 
 
 def _likely(stmt: Stmt, ranges: Ranges) -> Iterator[tuple[Expr, Expr, Expr]]:

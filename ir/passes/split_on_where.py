@@ -17,6 +17,7 @@ from cinnpy.ir.walk import Rewriter, postorder
 
 _MAX_CUTS = 16  # for each nest, as each copies a loop
 _MAX_STATEMENTS = 24
+_TILED = ("vectorize", "unroll")
 _THREADS = frozenset(GPU_VARS[axis] for axis in THREAD_AXES)
 
 
@@ -71,11 +72,13 @@ def _decided(body: Body, test: NonNegative, holds: bool) -> Body:
 
 def _tests(body: Body, ranges: Ranges, inner: tuple[For, ...]) -> Iterator[tuple[NonNegative, Expr, Expr]]:
     """Each lone comparison that a `where` tests, with its bounds over the vectorized and unrolled loops around it."""
-    tile: list[Var] = [loop.var for loop in inner if loop.kind in ("vectorize", "unroll")]
+    tile: list[Var] = [loop.var for loop in inner if loop.kind in _TILED]
     rolled = _THREADS | {loop.var for loop in inner} - set(tile)
     for stmt in body:
         if isinstance(stmt, For):
-            yield from _tests(stmt.body, ranges.within(stmt.var, stmt.stop, stmt.start), (*inner, stmt))
+            # That a rolled loop is not empty holds only inside it, and a test is decided in the whole body.
+            within = ranges.within(stmt.var, stmt.stop, stmt.start) if stmt.kind in _TILED else ranges
+            yield from _tests(stmt.body, within, (*inner, stmt))
         elif stmt.bodies:
             for nested in stmt.bodies:
                 yield from _tests(nested, ranges, inner)

@@ -254,6 +254,34 @@ class Writer:
         value = Term(f"cn.where({name} < {extent}, {a.text}, {b.text})", a.dtype, max(a.bound, b.bound))
         return self.define(list((axes | {name: self.extent(f"{extent} * 2")}).values()), value)
 
+    def piecewise(self):
+        """Nested `where`s and padded reads, whose tests mix the axes and recur, as in a chain of inlined views."""
+        rng, (source, position, axes) = self.random, self._along_one_axis()
+        if position is None or len(axes) > 3:
+            return None
+        plain, extra = list(axes), "ijpq"[len(axes)]
+        name, extent = plain[position], source.shape[position]
+        axes |= {name: self.extent(f"{extent} + {rng.randint(0, 3)}"), extra: rng.choice([*"2234", self.extents[0]])}
+        mixes = ["{} + {}"] * 5 + ["{} - {}", "{} * 2 + {}", "({} + {}) // 2", "{} * {}", "{} % 3 + {}"]
+        mix, shape = rng.choice(mixes).format(*rng.sample([name, extra], 2)), list(axes.values())
+        forms = [mix, extra, extra, rng.choice(plain)]
+
+        def padded():
+            index = f"({mix if self.chance(0.8) else rng.choice(forms)} - {rng.randint(0, 2)})"
+            indices = [index if x == name else x for x in plain]
+            return self.load(source, indices, [f"({index} >= 0) & ({index} < {extent})"]).text
+
+        def test():
+            return f"({rng.choice(forms)} {rng.choice(['<', '<', '>=', '=='])} {rng.choice([*'11223', extent])})"
+
+        def piece(depth):
+            if not depth or self.chance(0.25):
+                return padded()
+            condition = test() if self.chance(0.7) else f"{test()} {rng.choice('&&|')} {test()}"
+            return f"cn.where({condition}, {piece(depth - 1)}, {piece(depth - 1)})"
+
+        return self.define(shape, Term(piece(2), source.dtype, max(source.bound, 2)))
+
     def gather(self):
         source, position, axes = self._along_one_axis()
         if position is None or not self.least(source.shape[position]):
@@ -347,6 +375,7 @@ class Writer:
     def add_stage(self):
         kinds = [self.elementwise] * 6 + [self.stencil] * 6 + [self.reduction] * 7 + [self.window] * 4
         kinds += [self.reshape, self.concatenation, self.gather, self.scan, self.scatter, self.scatter, self.maths]
+        kinds += [self.piecewise] * 3
         before = list(self.lines), dict(self.inputs), set(self.read), list(self.approximate)
         while True:
             kind = self.random.choice(kinds)
