@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
 import cinnpy as cn
+from cinnpy.pytorch.builders import builders
 from cinnpy.pytorch.freezing import freeze
 from cinnpy.pytorch.kernels import GroupKernel, Scheduler
 from cinnpy.pytorch.partition import Partition, Stage
@@ -80,11 +81,10 @@ class GraphCompiler:
         builder = _Builder(graph)
         partition = Partition(graph, builder.symbols.keys())
         self._report.fallbacks += partition.fallbacks
-        # LLVM and NVRTC work without the GIL, so one kernel is compiled while the next is scheduled.
-        with ThreadPoolExecutor(2) as builders:
+        with builders() as executor:
             for stage in partition.stages:
                 if stage.is_fused:
-                    self._call_group(builder, partition, stage, builders)
+                    self._call_group(builder, partition, stage, executor)
                 else:
                     for node in stage.nodes:
                         builder.copied(node)
@@ -93,14 +93,14 @@ class GraphCompiler:
         builder.copied(graph.output_node())
         return following_thread_count(builder.function(module))
 
-    def _call_group(self, builder: _Builder, partition: Partition, stage: Stage, builders: Executor) -> None:
+    def _call_group(self, builder: _Builder, partition: Partition, stage: Stage, executor: Executor) -> None:
         subgraph = partition.subgraph(stage)
         if not subgraph.outputs:
             return
         if (key := subgraph.key) not in self._kernels:
             names = list(dict.fromkeys(operator_name(x) for x in stage.nodes if x.target is not operator.getitem))
             name = "_".join([*[each.rpartition("flash_")[2] for each in names[:4]], str(len(self._report.groups))])
-            self._kernels[key] = GroupKernel(name, subgraph, self._scheduler, builders)
+            self._kernels[key] = GroupKernel(name, subgraph, self._scheduler, executor)
             self._report.groups.append(self._kernels[key].group)
         kernel = self._kernels[key]
         kernel.group.uses += 1

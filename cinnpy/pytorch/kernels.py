@@ -23,7 +23,7 @@ Scheduler = Callable[[cn.Module], Any]
 class GroupKernel:
     """Called with the values of `symbols` and then the subgraph's inputs. Returns a list of its outputs."""
 
-    def __init__(self, name: str, subgraph: Subgraph, scheduler: Scheduler | None, builders: Executor) -> None:
+    def __init__(self, name: str, subgraph: Subgraph, scheduler: Scheduler | None, executor: Executor) -> None:
         self.__name__ = name
         translation = Translation(subgraph)
         symbols, fakes = translation.symbols, [value_of(node) for node in subgraph.outputs]
@@ -40,7 +40,7 @@ class GroupKernel:
             schedule = cn.auto_schedule(module, symbols.hints)
         elif getattr(getattr(schedule, "module", None), "signature", None) is not module.signature:
             raise cn.ScheduleError(f'options["schedule"] must return None or a Schedule of the module {name}.')
-        self._building = builders.submit(cn.build, schedule)
+        self._building = executor.submit(cn.build, schedule)
         operators = [operator_name(node) for node in subgraph.nodes if operator_name(node) != "getitem"]
         inputs = [f"{x.dtype}{list(x.shape)}" for x in translation.arguments[: len(subgraph.inputs)]]
         self.group = Group(name, operators, inputs, schedule)

@@ -1,0 +1,39 @@
+"""The threads that build a graph's kernels. LLVM and NVRTC work without the GIL, beside another kernel's Python."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+
+_THREADS = 3  # one in LLVM, one waiting for it, and one in Python
+_SWITCH_SECONDS = 2e-4  # LLVM is entered dozens of times for a kernel, and each return waits this long for the GIL
+_YOUNG_OBJECTS = 100_000  # Python's own threshold makes it walk all of PyTorch's heap again and again
+_lock = threading.RLock()
+
+
+@contextmanager
+def builders() -> Iterator[Executor]:
+    """One graph at a time has them, as two settings of the interpreter are changed meanwhile."""
+    with _lock, _tuned_interpreter():
+        executor = ThreadPoolExecutor(_THREADS)
+        try:
+            yield executor
+            executor.shutdown()
+        finally:
+            executor.shutdown(wait=False, cancel_futures=True)
+
+
+@contextmanager
+def _tuned_interpreter() -> Iterator[None]:
+    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
+    sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
+    gc.set_threshold(thresholds[0] and max(thresholds[0], _YOUNG_OBJECTS), *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        sys.setswitchinterval(interval)
