@@ -90,14 +90,17 @@ def _plain(value: int | torch.SymInt) -> Any:
 
 
 def memory_order(fake: torch.Tensor) -> tuple[int, ...] | None:
-    """The axes from the slowest to the fastest, if the tensor is dense in that order."""
+    """The axes from the slowest to the fastest, if the tensor is dense in that order.
+
+    Symbolic strides are judged by their values when traced. A kernel copies whatever turns out to lie otherwise.
+    """
     moving = [axis for axis in range(fake.ndim) if _plain(fake.shape[axis]) != 1]
     by_stride = sorted(moving, key=lambda axis: -_hint(fake.stride()[axis]))
-    expected: Any = 1
+    expected = 1
     for axis in reversed(by_stride):
-        if _plain(fake.stride(axis)) != expected and 0 not in map(_plain, fake.shape):
+        if _hint(fake.stride()[axis]) != expected and 0 not in map(_hint, fake.shape):
             return None
-        expected = expected * _plain(fake.shape[axis])
+        expected *= _hint(fake.shape[axis])
     taken = iter(by_stride)
     return tuple(next(taken) if axis in moving else axis for axis in range(fake.ndim))
 
