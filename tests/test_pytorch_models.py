@@ -96,6 +96,16 @@ def test_repeated_layers_compile_once_and_a_new_length_does_not_recompile():
     assert max(group.uses for group in report.groups) >= 3
 
 
+def test_numbers_that_are_computed_from_sizes_reach_the_kernel():
+    def function(x):
+        return torch.arange(int(len(x) * 0.6)) > len(x) ** 0.5, x / len(x) ** 0.5
+
+    fast, report = compiled(function, dynamic=True)
+    for x in (torch.randn(9), torch.randn(25), torch.randn(14)):
+        torch.testing.assert_close(fast(x), function(x))
+    assert len(report.groups) == 1 and not report.fallbacks
+
+
 def test_an_operator_that_we_lack_runs_in_eager_between_kernels():
     def function(x):
         return torch.sort(x * 2).values + 1
@@ -134,6 +144,12 @@ def test_the_model_sees_pytorchs_meaning_where_ours_differs():
 
     x = torch.tensor([-1.5, 300.0, 2.5])
     torch.testing.assert_close(compiled(casts)[0](x), casts(x), equal_nan=True)
+
+    def truncated(a, b):
+        return torch.div(a, b, rounding_mode="trunc")
+
+    a, b = torch.tensor([[0.3], [0.1]], dtype=torch.float16) * torch.arange(1, 40)
+    torch.testing.assert_close(compiled(truncated)[0](a, b), truncated(a, b))
 
 
 def test_a_group_can_be_scheduled_by_hand_and_shows_in_the_profiler():
@@ -177,15 +193,24 @@ def test_kernels_run_on_pytorchs_own_threads_in_the_callers_floating_point_mode(
     assert theirs == {(thread, False) for thread in ours}
 
 
-def test_cuda_tensors_are_compiled_for_the_gpu():
-    """With PyTorch's fake tensors: this builds the kernel and does not run it."""
+@pytest.mark.parametrize(
+    ("operator", "settings"),
+    [("efficient", (None, False, 0.0, True)), ("cudnn", (None, False, 0.0, True)), ("flash", (0.0, True))],
+)
+def test_cuda_tensors_are_compiled_for_the_gpu(operator, settings):
+    """Traced with PyTorch's fake tensors, and then run by the interpreter."""
+    attention = getattr(torch.ops.aten, f"_scaled_dot_product_{operator}_attention").default
+    real = [torch.randn(1, 2, 3, 8) for _ in range(3)]
     with FakeTensorMode():
-        inputs = [torch.empty(64, 64, device="cuda") for _ in range(2)]
-        graph = make_fx(lambda a, b: [(a @ b).relu()], decompositions(), "fake")(*inputs)
+        inputs = [torch.empty(1, 2, 3, 8, device="cuda") for _ in real]
+        graph = make_fx(lambda *x: [attention(*x, *settings)[0].relu()], decompositions(), "fake")(*inputs)
     report = Report()
     GraphCompiler(report).compile(graph, inputs)
     (group,) = report.groups
     assert group.schedule.module.target.kind == "cuda" and "threadIdx.x" in str(group.schedule)
+    result = torch.from_numpy(cn.interpret(group.schedule)(*[x.numpy() for x in real]))
+    expected = nn.functional.scaled_dot_product_attention(*real, is_causal=True).relu()
+    torch.testing.assert_close(result, expected if result.shape == expected.shape else expected.transpose(1, 2))
 
 
 @pytest.mark.parametrize(("options", "message"), [({"frozen": True}, "no option 'frozen'"), ({"freeze": 1}, "True or")])

@@ -12,22 +12,47 @@ from torch.utils import _pytree as pytree
 
 from cinnpy.pytorch import Report
 from cinnpy.pytorch.compiling import GraphCompiler, decompositions
+from cinnpy.pytorch.table import TABLE
 
 SAMPLES = int(os.environ.get("CINNPY_OPINFO_SAMPLES", "1"))
-OPINFOS = """
-abs acos add addmm amax amin any arange argmax argmin asin atan atan2 baddbmm bitwise_and bitwise_not bitwise_or
-bitwise_xor bmm cat ceil clamp clone constant_pad_nd cos cosh cumsum div dot eq erf erfc exp exp2 expand expm1 flip
-floor fmod full full_like gather ge gt index_put index_select int isinf isnan le lgamma log log10 log1p log2
-log_softmax logical_and logical_not logical_or logical_xor lt max maximum mean min minimum mm mul mv native_layer_norm
-ne neg permute pow prod reciprocal remainder round rsqrt scalar_tensor scatter scatter_add select select_scatter
-sigmoid sign sin sinh slice slice_scatter softmax split_with_sizes sqrt squeeze sub sum tan tanh trunc unsqueeze var
-var_mean view where __getitem__ nn.functional.avg_pool2d nn.functional.batch_norm nn.functional.conv1d
-nn.functional.conv2d nn.functional.embedding nn.functional.gelu nn.functional.hardtanh nn.functional.leaky_relu
-nn.functional.max_pool2d nn.functional.relu nn.functional.scaled_dot_product_attention nn.functional.threshold
-"""
-# Their gradients are what reaches the rows for backward operators.
-DIFFERENTIATED = ["sigmoid", "tanh", "nn.functional.conv2d", "nn.functional.scaled_dot_product_attention"]
-CASES = [(name, False) for name in OPINFOS.split()] + [(name, True) for name in DIFFERENTIATED]
+# The OpInfo whose samples reach an operator, where it has another name. With a prime, it is their gradients that do.
+OPINFOS = {
+    "_log_softmax": "log_softmax",
+    "_native_batch_norm_legit_no_training": "native_batch_norm",
+    "_scaled_dot_product_flash_attention_for_cpu": "nn.functional.scaled_dot_product_attention",
+    "_scaled_dot_product_flash_attention_for_cpu_backward": "nn.functional.scaled_dot_product_attention'",
+    "_softmax": "softmax",
+    "_to_copy": "int",
+    "_unsafe_index": "_unsafe_masked_index",
+    "_unsafe_index_put": "_unsafe_masked_index_put_accumulate",
+    "_unsafe_view": "view",
+    "alias": "positive",
+    "convert_element_type": "double",
+    "convolution": " ".join(f"nn.functional.conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (2, 1)),
+    "convolution_backward": " ".join(f"nn.functional.conv{x}{rank}d'" for x in ("", "_transpose") for rank in (2, 1)),
+    "copy": "add",
+    "detach": "positive",
+    "index": "__getitem__",
+    "lift_fresh_copy": "positive",
+    "max_pool2d_with_indices": "nn.functional.max_pool2d",
+    "max_pool2d_with_indices_backward": "nn.functional.max_pool2d'",
+    "sigmoid_backward": "sigmoid'",
+    "tanh_backward": "tanh'",
+}
+# These have no CPU samples. test_pytorch_models.py has their tests.
+ELSEWHERE = ["unpacked", *[f"_scaled_dot_product_{kind}_attention" for kind in ("efficient", "cudnn", "flash")]]
+
+
+def packet_of(row):
+    return row.__name__.partition(".")[0]
+
+
+CASES = [
+    pytest.param(row, name.rstrip("'"), name.endswith("'"), id=f"{row.__name__}-{name}")
+    for row in TABLE
+    if packet_of(row) not in ELSEWHERE
+    for name in OPINFOS.get(packet_of(row), packet_of(row)).split()
+]
 
 
 @functools.cache
@@ -41,21 +66,34 @@ def opinfos():
 def samples_of(name, backward):
     torch.manual_seed(0)
     found = []
-    for info in (each for each in opinfos() if each.name == name):
+    for info in (each for each in opinfos() if each.name in (name, f"nn.functional.{name}")):
         dtypes = [x for x in (torch.float32, torch.int64, torch.bool) if x in info.supported_dtypes("cpu")]
-        for dtype in dtypes[:1] if backward or SAMPLES == 1 else dtypes:
+        for dtype in dtypes[:1] if backward else dtypes[: 2 if SAMPLES == 1 else None]:
             found += [(info, x) for x in info.sample_inputs("cpu", dtype) if not x.kwargs.get("dropout_p")]
     random.Random(name).shuffle(found)
     return found
 
 
-def as_function(info, sample, backward):
+def called_directly(row, first, *rest, **keywords):
+    """For the overloads that PyTorch's functions never choose on these samples."""
+    if packet_of(row) == "convert_element_type":
+        return row(first, torch.float64)
+    if packet_of(row) == "_native_batch_norm_legit_no_training":
+        return row(first, *rest[:4], *rest[5:])[0]
+    kinds = [str(argument.type) for argument in row._schema.arguments]
+    operands = [
+        2 if "number" in kind and torch.is_tensor(x) else x for x, kind in zip((first, *rest), kinds, strict=False)
+    ]
+    return row(*operands, **keywords)
+
+
+def as_function(operator, sample, backward):
     leaves, form = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
 
     def function(*tensors):
         given = iter(tensors)
         args, kwargs = pytree.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], form)
-        results = pytree.tree_leaves(info.op(*args, **kwargs))
+        results = pytree.tree_leaves(operator(*args, **kwargs))
         wanted = [x for x in tensors if x.requires_grad]
         if not backward:
             return results
@@ -66,40 +104,51 @@ def as_function(info, sample, backward):
     return function, [x.requires_grad_(backward and k < 3) for k, x in enumerate(tensors)]
 
 
-def traced(function, tensors, backward):
-    """The graph of ATen operators, or None where PyTorch itself cannot trace the sample."""
-    pure = function if backward else torch.func.functionalize(function)
-    try:
-        return make_fx(pure, decompositions(), "fake", _allow_non_fake_inputs=True)(*tensors)
-    except (RuntimeError, TypeError):
-        return None
+def graphs_with(row, name, backward):
+    """For each sample that reaches `row`: the graph, its inputs, eager's results, and a description."""
+    for info, sample in samples_of(name, backward):
+        for is_direct in (False,) if backward else (False, True):
+            function, tensors = as_function(
+                functools.partial(called_directly, row) if is_direct else info.op, sample, backward
+            )
+            pure = function if is_direct or backward else torch.func.functionalize(function)
+            rules = {} if is_direct else decompositions()
+            try:
+                expected = function(*[x.detach().clone().requires_grad_(x.requires_grad) for x in tensors])
+                graph = make_fx(pure, rules, "fake", _allow_non_fake_inputs=True, pre_dispatch=is_direct)(*tensors)
+            except (RuntimeError, TypeError, IndexError):  # PyTorch itself cannot run or trace it
+                continue
+            graph.graph.eliminate_dead_code()
+            if graph.graph.find_nodes(op="call_function", target=row) and any(x.numel() for x in expected):
+                yield graph, tensors, expected, sample.summary()
+                break
+
+
+def with_outputs_copied(graph):
+    """A view is compiled only as part of a kernel that reads it."""
+    output = graph.graph.output_node()
+    with graph.graph.inserting_before(output):
+        copies = [graph.graph.call_function(torch.ops.aten.clone.default, (x,)) for x in output.args[0]]
+    for copy, original in zip(copies, output.args[0], strict=True):
+        copy.meta["val"] = original.meta["val"].clone()
+    output.args = (copies,)
+    return graph
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(("name", "backward"), CASES)
-def test_matches_eager(name, backward):
+@pytest.mark.parametrize(("row", "name", "backward"), CASES)
+def test_matches_eager(row, name, backward):
     compiled = 0
-    for info, sample in samples_of(name, backward):
-        function, tensors = as_function(info, sample, backward)
-        graph, report = traced(function, tensors, backward), Report()
-        if graph is None:
-            continue
-        expected = function(*[x.detach().clone().requires_grad_(x.requires_grad) for x in tensors])
-        # A view is compiled only as part of a kernel that reads it.
-        output = graph.graph.output_node()
-        with graph.graph.inserting_before(output):
-            copies = [graph.graph.call_function(torch.ops.aten.clone.default, (x,)) for x in output.args[0]]
-        for copy, original in zip(copies, output.args[0], strict=True):
-            copy.meta["val"] = original.meta["val"].clone()
-        output.args = (copies,)
+    for graph, tensors, expected, summary in graphs_with(row, name, backward):
+        report = Report()
         with torch.no_grad():
-            results = GraphCompiler(report).compile(graph, tensors)(list(tensors))
+            results = GraphCompiler(report).compile(with_outputs_copied(graph), tensors)(list(tensors))
         scale = max(float(x.double().nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0 for x in expected)
         tolerance = {"rtol": 1e-4, "atol": 1e-5 * max(scale if backward or "conv" in name else 0, 10)}
         torch.testing.assert_close(
-            results, expected, equal_nan=True, **tolerance, msg=functools.partial("{}\n{}".format, sample.summary())
+            results, expected, equal_nan=True, **tolerance, msg=functools.partial("{}\n{}".format, summary)
         )
         compiled += not report.fallbacks
         if compiled >= SAMPLES:
             break
-    assert compiled, "no sample ran without a fallback"
+    assert compiled, f"no sample reached {row} without a fallback"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ import cinnpy as cn
 from cinnpy.pytorch.builders import builders
 from cinnpy.pytorch.freezing import freeze
 from cinnpy.pytorch.kernels import GroupKernel, Scheduler
+from cinnpy.pytorch.metadata import value_with
 from cinnpy.pytorch.partition import Partition, Stage
 from cinnpy.pytorch.report import Report
 from cinnpy.pytorch.table import TABLE
@@ -33,7 +34,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
 # What PyTorch can decompose beyond its core set, into operators that we have.
 _ALSO_DECOMPOSED = (
     "_adaptive_avg_pool2d _native_batch_norm_legit _native_batch_norm_legit_functional arange clamp_max clamp_min "
-    "native_batch_norm native_group_norm"
+    "linalg_vector_norm native_batch_norm native_group_norm"
 )
 
 
@@ -79,7 +80,7 @@ class GraphCompiler:
             graph.erase_node(node)
         graph.eliminate_dead_code()
         builder = _Builder(graph)
-        partition = Partition(graph, builder.symbols.keys())
+        partition = Partition(graph, set(builder.symbols))
         self._report.fallbacks += partition.fallbacks
         with builders() as executor:
             for stage in partition.stages:
@@ -104,12 +105,12 @@ class GraphCompiler:
             self._report.groups.append(self._kernels[key].group)
         kernel = self._kernels[key]
         kernel.group.uses += 1
-        arguments = (*[builder.symbols[x] for x in kernel.symbols], *map(builder.copied, subgraph.inputs))
+        arguments = (*[builder.number(x) for x in kernel.symbols], *map(builder.copied, subgraph.inputs))
         builder.define(subgraph.outputs, builder.graph.call_function(kernel, arguments))
 
 
 class _Builder:
-    """The new graph. `symbols` has a node for each symbolic size that the inputs give."""
+    """The new graph. `symbols` has a node for each symbolic number that the inputs give, or that was asked for."""
 
     def __init__(self, old: fx.Graph) -> None:
         self.graph = fx.Graph()
@@ -117,12 +118,24 @@ class _Builder:
         self.symbols: dict[Any, fx.Node] = {}
         inputs = [(self.copied(node), value_of(node)) for node in old.find_nodes(op="placeholder")]
         for node, value in inputs:
-            if isinstance(value, torch.SymInt):
+            if isinstance(value, torch.SymInt | torch.SymFloat):
                 self.symbols.setdefault(value.node.expr, node)
         for node, value in inputs:
             for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
                 if isinstance(size, torch.SymInt) and size.node.expr not in self.symbols:
                     self.symbols[size.node.expr] = self.graph.call_method("size", (node, axis))
+
+    def number(self, expr: Any) -> fx.Node:
+        """A node for one of PyTorch's symbolic numbers."""
+        if expr not in self.symbols:
+            given = sorted(expr.free_symbols, key=str)
+
+            @lru_cache(64)
+            def symbolic_number(*values: float) -> Any:
+                return value_with(expr, dict(zip(given, values, strict=True)))
+
+            self.symbols[expr] = self.graph.call_function(symbolic_number, tuple(self.symbols[x] for x in given))
+        return self.symbols[expr]
 
     def copied(self, node: fx.Node) -> fx.Node:
         """The node in the new graph, after any views and constants that it needs."""

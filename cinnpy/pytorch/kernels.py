@@ -13,9 +13,10 @@ from torch import fx
 import cinnpy as cn
 from cinnpy.ir.evaluate import evaluate
 from cinnpy.language.value import as_node
+from cinnpy.pytorch.metadata import value_with
 from cinnpy.pytorch.report import Group
 from cinnpy.pytorch.threads import on_pytorchs_threads
-from cinnpy.pytorch.translation import Subgraph, Translation, is_size, operator_name, value_of
+from cinnpy.pytorch.translation import Subgraph, Translation, is_number, operator_name, value_of
 
 Scheduler = Callable[[cn.Module], Any]
 
@@ -82,9 +83,9 @@ def _in_eager(subgraph: Subgraph, symbols: list[Any]) -> Callable[[tuple[int, ..
 
         def given(node: fx.Node) -> Any:
             value = value_of(node)
-            if not is_size(node):
+            if not is_number(node):
                 return values[node]
-            return int(value.node.expr.subs(known)) if isinstance(value, torch.SymInt) else value
+            return value_with(value.node.expr, known) if isinstance(value, torch.SymInt | torch.SymFloat) else value
 
         for node in subgraph.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), given)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+import sympy
 import torch
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 import cinnpy as cn
 from cinnpy.ir.dtypes import DType
@@ -45,34 +48,44 @@ def dtype_name(dtype: torch.dtype) -> str:
     return _DTYPES[dtype]
 
 
+def value_with(expr: Any, known: Mapping[Any, Any]) -> Any:
+    """A symbolic number as Python computes it. `known` has the values of its symbols, or of larger parts of it."""
+    parts = {part: part if part.is_Symbol else sympy.Dummy() for part in known}
+    value = sympy_interp(PythonReferenceAnalysis, {parts[x]: value for x, value in known.items()}, expr.xreplace(parts))
+    return int(value) if expr.is_integer else float(value)
+
+
 class Symbols:
-    """A `Var` for each of PyTorch's symbols that has been met. `hints` has their values when the graph was traced."""
+    """A `Var` for each of PyTorch's symbols that has been met, and for each expression that is not index arithmetic.
+
+    `hints` has the values of the whole numbers when the graph was traced.
+    """
 
     def __init__(self) -> None:
         self.variables: dict[Any, cn.Var] = {}
         self.hints: dict[cn.Var, int] = {}
 
-    def size(self, value: int | torch.SymInt) -> Any:
-        if not isinstance(value, torch.SymInt):
+    def size(self, value: float | torch.SymInt | torch.SymFloat) -> Any:
+        if not isinstance(value, torch.SymInt | torch.SymFloat):
             return value
-        node = value.node
-        for symbol in sorted(node.expr.free_symbols - self.variables.keys(), key=str):
-            if symbol not in node.shape_env.backed_var_to_val:
-                raise Unsupported("a size depends on data")
-            self.variables[symbol] = var = cn.Var(str(symbol))
-            self.hints[var] = int(node.shape_env.backed_var_to_val[symbol])
-        return self._translated(node.expr)
+        expr, traced = value.node.expr, value.node.shape_env.backed_var_to_val
+        if not expr.free_symbols <= traced.keys():
+            raise Unsupported("a size depends on data")
+        if isinstance(value, torch.SymFloat):
+            return self.variables.setdefault(expr, cn.Var(f"number{len(self.variables)}", "float64"))
+        return self._translated(expr, traced)
 
-    def _translated(self, expr: Any) -> Any:
+    def _translated(self, expr: Any, traced: Mapping[Any, Any]) -> Any:
         if expr.is_Integer:
             return int(expr)
-        if expr.is_Symbol:
-            return self.variables[expr]
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
-            return reduce(operator.mul, [self._translated(expr.base)] * int(expr.exp))
-        if type(expr).__name__ not in _SIZE_FUNCTIONS:
-            raise Unsupported(f"the size {expr} is not whole-number arithmetic")
-        return reduce(_SIZE_FUNCTIONS[type(expr).__name__], map(self._translated, expr.args))
+            return reduce(operator.mul, [self._translated(expr.base, traced)] * int(expr.exp))
+        if type(expr).__name__ in _SIZE_FUNCTIONS and all(x.is_integer for x in expr.args):
+            return reduce(_SIZE_FUNCTIONS[type(expr).__name__], [self._translated(x, traced) for x in expr.args])
+        if expr not in self.variables:
+            self.variables[expr] = var = cn.Var(str(expr) if expr.is_Symbol else f"size{len(self.variables)}")
+            self.hints[var] = int(expr.xreplace(traced))
+        return self.variables[expr]
 
     def result(self, fake: torch.Tensor) -> Result:
         if fake.layout is not torch.strided or fake.is_nested or fake.device.type not in ("cpu", "cuda"):

@@ -53,6 +53,14 @@ def flipped(out: Result, x: Tensor, dims: Sequence[int]) -> Tensor:
     )
 
 
+def repeated(out: Result, x: Tensor, repeats: Sequence[Any]) -> Tensor:
+    def element(*point: Value) -> Any:
+        own = zip(point[len(point) - x.ndim :], x.shape, repeats[len(point) - x.ndim :], strict=True)
+        return x[tuple(index if isinstance(times, int) and times == 1 else index % size for index, size, times in own)]
+
+    return cn.compute(out.shape, element, "repeat")
+
+
 def concatenated(out: Result, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     # PyTorch lets a tensor of shape (0,) stand among those of any rank.
     parts = [x.astype(out.dtype) for x in tensors if x.ndim == len(out.shape)]

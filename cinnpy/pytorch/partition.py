@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from cinnpy.pytorch.freezing import Packer
 from cinnpy.pytorch.metadata import Unsupported
 from cinnpy.pytorch.report import Fallback
 from cinnpy.pytorch.table import CONTRACTIONS, TABLE, VIEWS
-from cinnpy.pytorch.translation import Subgraph, Translation, is_size, value_of
+from cinnpy.pytorch.translation import Subgraph, Translation, is_number, value_of
 
 _MOST_OPERATORS = 40
 
@@ -32,7 +32,7 @@ class Stage:
 class Partition:
     """Views belong to no stage. Each group that reads one gets a copy of it, and so reads the memory behind it."""
 
-    def __init__(self, graph: fx.Graph, known_symbols: Collection[Any]) -> None:
+    def __init__(self, graph: fx.Graph, known_symbols: Set[Any]) -> None:
         self.stages: list[Stage] = []
         self.fallbacks: list[Fallback] = []
         self._known_symbols = known_symbols
@@ -43,7 +43,7 @@ class Partition:
         self._barrier = -1
         self._order = {node: position for position, node in enumerate(graph.nodes)}
         for node in graph.nodes:
-            self._latest[node] = max((self._latest[x] for x in node.all_input_nodes if not is_size(x)), default=-1)
+            self._latest[node] = max((self._latest[x] for x in node.all_input_nodes if not is_number(x)), default=-1)
             if node.op == "call_function":
                 self._place(node)
 
@@ -94,13 +94,14 @@ class Partition:
     def _why_not(self, node: fx.Node) -> str | None:
         if node.target not in TABLE:
             return "cinnpy has no such operator"
-        if len({x.device for each in (node, *node.all_input_nodes) for x in _tensors(each)}) > 1:
+        if len({x.device for each in (node, *node.all_input_nodes) for x in _tensors(each)[:1]}) > 1:
             return "its tensors are on different devices"
         parts = [] if isinstance(value_of(node), torch.Tensor) else list(node.users)
         alone = Subgraph([node, *parts], [] if node.target in VIEWS else parts or [node])
         if (key := alone.key) not in self._reasons:
             try:
-                unknown = Translation(alone).symbols.variables.keys() - self._known_symbols
+                needed = Translation(alone).symbols.variables.keys() - self._known_symbols
+                unknown = {symbol for expr in needed for symbol in expr.free_symbols} - self._known_symbols
                 self._reasons[key] = f"no input gives the size {unknown.pop()}" if unknown else None
             except (Unsupported, DefinitionError) as error:
                 self._reasons[key] = str(error).partition("\n")[0].removesuffix(".")

@@ -32,6 +32,10 @@ def _wide(dtype: str) -> str:
     return "float32" if DType[dtype].is_half else dtype
 
 
+def widened(x: Tensor) -> Tensor:
+    return x.astype("float32") if DType[x.dtype].is_half else x
+
+
 def promoted(function: Callable[..., Any]) -> Lowering:
     """An operator that computes in the type of its result, or in float32 for a half type."""
 
@@ -53,7 +57,7 @@ def compared(function: Callable[[Any, Any], Any]) -> Lowering:
     def stand_in(value: Any) -> Any:
         if isinstance(value, Tensor):
             return torch.empty((1,) * min(value.ndim, 1), dtype=getattr(torch, value.dtype), device="meta")
-        return 0 if isinstance(value, Value) else value
+        return (0.0 if DType[value.dtype].is_float else 0) if isinstance(value, Value) else value
 
     def lowering(out: Result, a: Any, b: Any) -> Tensor:
         common = dtype_name(torch.result_type(stand_in(a), stand_in(b)))
@@ -76,7 +80,11 @@ def dividing(function: Callable[[Any, Any], Any]) -> Lowering:
 
 
 def divide(out: Result, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-    function = {None: lambda x, y: x / y, "floor": cn.floor_divide, "trunc": cn.trunc_divide}[rounding_mode]
+    def truncated(x: Value, y: Value) -> Any:
+        # A quotient is rounded to a half type before it is truncated.
+        return cn.trunc(cn.cast(x / y, out.dtype)) if DType[out.dtype].is_half else cn.trunc_divide(x, y)
+
+    function = {None: lambda x, y: x / y, "floor": cn.floor_divide, "trunc": truncated}[rounding_mode]
     return dividing(function)(out, a, b)
 
 
@@ -94,7 +102,7 @@ def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Any:
     return x if max is None else cn.minimum(x, max)
 
 
-def converted(out: Result, x: Any, **_: Any) -> Tensor:
+def converted(out: Result, x: Any, *_: Any, **__: Any) -> Tensor:
     """A copy in the result's type. On x86, a float that no integer holds becomes the least one, and then wraps."""
 
     def element(value: Any) -> Any:
@@ -115,6 +123,8 @@ def filled(out: Result, value: Any) -> Tensor:
 
 
 def arange(out: Result, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
+    if any(isinstance(x, Value) and DType[x.dtype].is_float for x in (start, step)):
+        raise Unsupported("its start or step is a symbolic float")
     if out.dtype == "int64":  # the one type for which PyTorch truncates its arguments, rather than each element
         start, step = (int(x) if isinstance(x, float) else x for x in (start, step))
     wide = "float64" if any(isinstance(x, float) for x in (start, step)) else "int64"

@@ -1,7 +1,7 @@
 """The ATen operators that cinnpy compiles. A new one is a row here.
 
 Each row takes the `Result` that PyTorch expects, or a list of them, and then the operator's own arguments. It may raise
-`Unsupported`, or give None for a result that it cannot compute.
+`Unsupported`, and may leave out the results that it cannot compute from the end of its list.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch
 
 import cinnpy as cn
 from cinnpy import ops
-from cinnpy.pytorch import freezing, layers, movement, pointwise
+from cinnpy.pytorch import attention, freezing, layers, movement, pointwise, windows
 from cinnpy.pytorch.pointwise import Lowering, as_given, compared, dividing, promoted, scaled
 
 _SAME_NAME = (
@@ -39,10 +39,12 @@ _VIEWS: dict[str, Lowering] = {
 _CONTRACTIONS: dict[str, Lowering] = {
     "mm bmm mv dot": lambda out, a, b: ops.matmul(a, b),
     "addmm baddbmm": layers.addmm,
-    "convolution": layers.convolution,
-    "convolution_backward": layers.convolution_backward,
-    "_scaled_dot_product_flash_attention_for_cpu": layers.attention,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": layers.attention_backward,
+    "convolution": windows.convolution,
+    "convolution_backward": windows.convolution_backward,
+    "_scaled_dot_product_flash_attention_for_cpu": attention.on_cpu,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": attention.backward_on_cpu,
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention": attention.on_gpu,
+    "_scaled_dot_product_flash_attention": attention.flash_on_gpu,
 }
 
 _OTHERS: dict[str, Lowering] = {
@@ -54,7 +56,7 @@ _OTHERS: dict[str, Lowering] = {
     "add.Tensor add.Scalar": promoted(lambda a, b, alpha=1: a + scaled(b, alpha)),
     "sub.Tensor sub.Scalar": promoted(lambda a, b, alpha=1: a - scaled(b, alpha)),
     "mul.Tensor mul.Scalar": promoted(operator.mul),
-    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": pointwise.divide,
+    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor": pointwise.divide,
     "remainder.Tensor remainder.Scalar": dividing(cn.remainder),
     "fmod.Tensor fmod.Scalar": dividing(cn.fmod),
     "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": pointwise.power,
@@ -72,6 +74,7 @@ _OTHERS: dict[str, Lowering] = {
     "scalar_tensor": lambda out, value, **_: pointwise.filled(out, value),
     "arange.start_step": pointwise.arange,
     "cat": movement.concatenated,
+    "repeat": movement.repeated,
     "flip": movement.flipped,
     "constant_pad_nd": movement.padded,
     "slice_scatter": movement.slice_scatter,
@@ -100,10 +103,9 @@ _OTHERS: dict[str, Lowering] = {
     "_log_softmax": lambda out, x, dim, half_to_float: ops.log_softmax(x, dim, out.dtype),
     "native_layer_norm": layers.layer_norm,
     "_native_batch_norm_legit_no_training": layers.batch_norm,
-    "max_pool2d_with_indices": layers.max_pool,
-    "avg_pool2d": lambda out, x, size, stride=(), *more, **named: ops.avg_pool2d(
-        x, size, stride or None, *more, **named
-    ),
+    "max_pool2d_with_indices": windows.max_pool,
+    "max_pool2d_with_indices_backward": windows.max_pool_backward,
+    "avg_pool2d": windows.average_pool,
 }
 
 
@@ -118,4 +120,5 @@ def _by_overload(rows: dict[str, Lowering]) -> dict[Any, Lowering]:
 
 VIEWS: dict[Any, Lowering] = _by_overload(_VIEWS) | {freezing.unpacked: freezing.unpacked_view}
 CONTRACTIONS = _by_overload(_CONTRACTIONS)
-TABLE = VIEWS | CONTRACTIONS | _by_overload(_OTHERS)
+_PRIMITIVES: dict[Any, Lowering] = {torch.ops.prims.convert_element_type.default: pointwise.converted}
+TABLE = VIEWS | CONTRACTIONS | _by_overload(_OTHERS) | _PRIMITIVES

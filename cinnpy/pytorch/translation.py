@@ -21,8 +21,8 @@ def value_of(node: fx.Node) -> Any:
     return node.meta.get("val")
 
 
-def is_size(node: fx.Node) -> bool:
-    return isinstance(value_of(node), torch.SymInt | int)
+def is_number(node: fx.Node) -> bool:
+    return isinstance(value_of(node), torch.SymInt | torch.SymFloat | int | float)
 
 
 def operator_name(node: fx.Node) -> str:
@@ -34,7 +34,7 @@ class Subgraph:
 
     def __init__(self, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> None:
         self.nodes, self.outputs, own = nodes, outputs, set(nodes)
-        used = [x for node in nodes for x in node.all_input_nodes if x not in own and not is_size(x)]
+        used = [x for node in nodes for x in node.all_input_nodes if x not in own and not is_number(x)]
         self.inputs = list(dict.fromkeys(used))
 
     @property
@@ -80,14 +80,15 @@ class Translation:
             (node.args, node.kwargs), lambda x: self._values[x] if x in self._values else self.symbols.size(value_of(x))
         )
         if node.target is operator.getitem:
-            if args[0][args[1]] is None:
+            if args[1] >= len(args[0]):
                 raise Unsupported(f"its result number {args[1]} is used, which cinnpy does not compute")
             return _conformed(args[0][args[1]], self.symbols.result(value_of(node)))
         fake = value_of(node)
         if isinstance(fake, torch.Tensor):
             out = self.symbols.result(fake)
             return _conformed(TABLE[node.target](out, *args, **kwargs), out)
-        return TABLE[node.target]([None if x is None else self.symbols.result(x) for x in fake], *args, **kwargs)
+        outs = [self.symbols.result(x) if isinstance(x, torch.Tensor) and not x.is_meta else None for x in fake]
+        return TABLE[node.target](outs, *args, **kwargs)
 
     def _output(self, node: fx.Node) -> None:
         order = memory_order(value_of(node))

@@ -1,0 +1,123 @@
+"""ATen's fused attention operators, in terms of `cn.ops`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import cinnpy as cn
+from cinnpy import ops
+from cinnpy.language.tensor import Tensor
+from cinnpy.pytorch.metadata import Result, Unsupported
+from cinnpy.pytorch.pointwise import widened
+
+
+def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, scale: Any) -> tuple[Tensor, Any]:
+    factor = 1 / cn.sqrt(cn.cast(query.shape[-1], "float64")) if scale is None else scale
+    factor = cn.cast(factor, widened(query).dtype)
+    scores = ops.matmul(widened(query), ops.swapaxes(widened(key), -1, -2)) * factor
+    masked = scores if mask is None else scores + mask
+    if is_causal:
+        return cn.compute(masked.shape, lambda *at: cn.where(at[-1] <= at[-2], masked[at], -math.inf), "causal"), factor
+    return masked, factor
+
+
+def _shared_heads(x: Tensor, query: Tensor) -> Tensor:
+    """Keys or values, with each head repeated for the run of query heads that it serves."""
+    if x.ndim != 4 or str(x.shape[0]) != str(query.shape[0]):
+        raise Unsupported("the queries and the keys differ in their batch")
+    if str(x.shape[1]) == str(query.shape[1]):
+        return x
+    run = query.shape[1] // x.shape[1]
+    return cn.compute((*query.shape[:2], *x.shape[2:]), lambda b, h, i, d: x[b, h // run, i, d], "heads")
+
+
+def _summed_heads(gradient: Tensor, x: Tensor) -> Tensor:
+    if str(gradient.shape[1]) == str(x.shape[1]):
+        return gradient
+    run = gradient.shape[1] // x.shape[1]
+    r = cn.reduce_axis(run)
+    return cn.compute(x.shape, lambda b, h, i, d: cn.reduce_sum(gradient[b, h * run + r, i, d], r), "heads")
+
+
+def _refuse_dropout(dropout_p: float) -> None:
+    if dropout_p:
+        raise Unsupported("dropout must draw from PyTorch's own generator")
+
+
+def on_cpu(
+    outs: Sequence[Result],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> list[Tensor]:
+    _refuse_dropout(dropout_p)
+    key, value = _shared_heads(key, query), _shared_heads(value, query)
+    scores, _ = _scores(query, key, is_causal, attn_mask, scale)
+    top = ops.max(scores, -1)
+    log_total = cn.where(top == -math.inf, 0, top + cn.log(ops.sum(cn.exp(scores - ops.expand_dims(top, -1)), -1)))
+    return [ops.attention(query, key, value, attn_mask, is_causal=is_causal, scale=scale), log_total]
+
+
+def backward_on_cpu(
+    outs: Sequence[Result],
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    result: Tensor,
+    log_total: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> list[Tensor]:
+    _refuse_dropout(dropout_p)
+    keys, values = _shared_heads(key, query), _shared_heads(value, query)
+    scores, factor = _scores(query, keys, is_causal, attn_mask, scale)
+    gradient, weights = widened(gradient), cn.exp(scores - ops.expand_dims(log_total, -1))
+    of_weights = ops.matmul(gradient, ops.swapaxes(widened(values), -1, -2))
+    of_scores = weights * (of_weights - ops.sum(gradient * result, -1, keepdims=True)) * factor
+    return [
+        ops.matmul(of_scores, widened(keys)),
+        _summed_heads(ops.matmul(ops.swapaxes(of_scores, -1, -2), widened(query)), key),
+        _summed_heads(ops.matmul(ops.swapaxes(weights, -1, -2), gradient), value),
+    ]
+
+
+# The other results of the GPU's operators are in a form that only their own backward operators know.
+
+
+def on_gpu(
+    outs: Sequence[Result],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    scale: float | None = None,
+) -> list[Tensor]:
+    return on_cpu(outs, query, key, value, dropout_p, is_causal, attn_bias, scale)[:1]
+
+
+def flash_on_gpu(
+    outs: Sequence[Result],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    scale: float | None = None,
+) -> list[Tensor]:
+    if is_causal and str(query.shape[-2]) != str(key.shape[-2]):
+        raise Unsupported("its causal mask ends at the last key, where ours starts at the first")
+    return on_cpu(outs, query, key, value, dropout_p, is_causal, None, scale)[:1]

@@ -1,0 +1,173 @@
+"""ATen's convolutions and pooling, and their gradients, in terms of `cn.ops`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cinnpy as cn
+from cinnpy import ops
+from cinnpy.ir.dtypes import DType
+from cinnpy.language.tensor import Tensor
+from cinnpy.language.value import Value
+from cinnpy.pytorch.metadata import Result, Unsupported
+from cinnpy.pytorch.pointwise import filled
+
+Pair = tuple[int, int]
+_NOWHERE = 1 << 62
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    """A plain one over two axes, from images to features. A transposed one goes the other way."""
+
+    steps: Pair
+    margins: Pair
+    gaps: Pair
+    groups: int
+
+    @staticmethod
+    def of(weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> _Convolution:
+        if weight.ndim not in (3, 4):
+            raise Unsupported("only convolutions in one or two dimensions are ours")
+        if not all(isinstance(x, int) for x in (*stride, *padding, *dilation, groups)):
+            raise Unsupported("a stride, a padding, a dilation or the number of groups is symbolic")
+        if weight.ndim == 3:
+            return _Convolution((1, stride[0]), (0, padding[0]), (1, dilation[0]), groups)
+        return _Convolution(_pair(stride), _pair(padding), _pair(dilation), groups)
+
+    def features(self, images: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return ops.conv2d(images, weight, bias, self.steps, self.margins, self.gaps, self.groups)
+
+    def images(self, features: Tensor, weight: Tensor, sides: Sequence[Any], bias: Tensor | None = None) -> Tensor:
+        reach = [(taps - 1) * gap for taps, gap in zip(weight.shape[2:], self.gaps, strict=True)]
+        filters, depth, height, width = weight.shape[0] // self.groups, *weight.shape[1:]
+
+        def spread(image: Value, f: Value, *point: Value) -> Any:
+            """The features, with a zero wherever no window starts."""
+            starts = [at - far + margin for at, far, margin in zip(point, reach, self.margins, strict=True)]
+            inside: Any = True
+            for start, step, stops in zip(starts, self.steps, features.shape[2:], strict=True):
+                inside = (start >= 0) & (start < stops * step) & (start % step == 0) & inside
+            return cn.where(inside, features[image, f, starts[0] // self.steps[0], starts[1] // self.steps[1]], 0)
+
+        def flipped(c: Value, f: Value, y: Value, x: Value) -> Any:
+            first, channel = (0, c) if self.groups == 1 else (c // depth * filters, c % depth)
+            return weight[first + f, channel, height - 1 - y, width - 1 - x]
+
+        padded = [extent + far for extent, far in zip(sides, reach, strict=True)]
+        return ops.conv2d(
+            cn.compute((*features.shape[:2], *padded), spread, "spread"),
+            cn.compute((depth * self.groups, filters, height, width), flipped, "flipped"),
+            bias,
+            dilation=self.gaps,
+            groups=self.groups,
+        )
+
+    def weight_gradient(self, images: Tensor, features: Tensor, shape: Sequence[Any]) -> Tensor:
+        padded = ops.pad(images, [(0, 0), (0, 0), *[(margin, margin) for margin in self.margins]])
+        n, y, x = (cn.reduce_axis(features.shape[axis]) for axis in (0, 2, 3))
+
+        def element(f: Value, c: Value, ry: Value, rx: Value) -> Value:
+            channel = c if self.groups == 1 else f // (shape[0] // self.groups) * shape[1] + c
+            seen = padded[n, channel, y * self.steps[0] + ry * self.gaps[0], x * self.steps[1] + rx * self.gaps[1]]
+            return cn.reduce_sum(features[n, f, y, x] * seen, [n, y, x])
+
+        return cn.compute(shape, element, "weight_gradient")
+
+
+def _pair(values: Sequence[int]) -> Pair:
+    return values[0], values[-1]
+
+
+def _as_images(x: Tensor) -> Tensor:
+    return x if x.ndim == 4 else ops.expand_dims(x, 2)
+
+
+def _with_rank_of(like: Tensor, images: Tensor) -> Tensor:
+    return images if like.ndim == 4 else ops.squeeze(images, 2)
+
+
+def convolution(
+    out: Result,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    plain, operands = _Convolution.of(weight, stride, padding, dilation, groups), (_as_images(x), _as_images(weight))
+    sides = (1, *out.shape[2:])[-2:]
+    return _with_rank_of(x, plain.images(*operands, sides, bias) if transposed else plain.features(*operands, bias))
+
+
+def convolution_backward(
+    outs: Sequence[Result | None],
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_sizes: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    output_mask: Sequence[bool],
+) -> list[Tensor]:
+    plain = _Convolution.of(weight, stride, padding, dilation, groups)
+    after, before, taps = map(_as_images, (gradient, x, weight))
+    if transposed:
+        whole = plain.features(after, taps)  # longer than the input where `output_padding` is a stride or more
+        of_input = cn.compute(before.shape, lambda *point: whole[point], "input_gradient")
+        of_weight = plain.weight_gradient(after, before, taps.shape)
+    else:
+        of_input = plain.images(after, taps, before.shape[2:])
+        of_weight = plain.weight_gradient(before, after, taps.shape)
+    return [_with_rank_of(x, of_input), _with_rank_of(x, of_weight), ops.sum(after, (0, 2, 3))]
+
+
+def max_pool(
+    outs: Sequence[Result],
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil_mode: bool = False,
+) -> list[Tensor]:
+    top = ops.max_pool2d(x, kernel_size, stride or None, padding, dilation, ceil_mode)
+    taps = [cn.reduce_axis(size) for size in _pair(kernel_size)]
+    slides = list(zip(taps, _pair(stride or kernel_size), _pair(padding), _pair(dilation), strict=True))
+
+    def rank(*point: Value) -> Value:
+        """PyTorch takes the last NaN, or else the first maximum. NaNs rank below 0."""
+        row, column = (
+            at * step - margin + tap * gap for at, (tap, step, margin, gap) in zip(point[-2:], slides, strict=True)
+        )
+        inside = (row >= 0) & (row < x.shape[-2]) & (column >= 0) & (column < x.shape[-1])
+        value, position = x[*point[:-2], row, column], row * x.shape[-1] + column
+        found = cn.where(value == top[point], position, _NOWHERE)
+        found = cn.where(cn.isnan(value), -1 - position, found) if DType[x.dtype].is_float else found
+        return cn.reduce_min(cn.where(inside, found, _NOWHERE), taps)
+
+    ranks = cn.compute(top.shape, rank, "rank")
+    return [top, cn.where(ranks < 0, -1 - ranks, ranks)]
+
+
+def max_pool_backward(out: Result, gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    positions, width = settings[-1], x.shape[-1]
+    return cn.scatter_add(
+        filled(out, 0),
+        gradient.shape,
+        lambda *point: ((*point[:-2], positions[point] // width, positions[point] % width), gradient[point]),
+    )
+
+
+def average_pool(out: Result, x: Tensor, kernel_size: Any, stride: Any = (), *more: Any, **named: Any) -> Tensor:
+    return ops.avg_pool2d(x, kernel_size, stride or None, *more, **named)
