@@ -1,6 +1,6 @@
 """Three pretrained models under torch.compile, beside eager PyTorch and Inductor: `make bench-models`.
 
-Each model is measured in a process of its own, with every compiler's cache empty.
+Each compiler's cold compile and memory are measured in a process of its own. A third process then races them.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from harness import ms, race, ratio, table
 from run import benchmark_environment
 
 MODELS = ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "microsoft/resnet-50"]
+COMPILERS = ["cinnpy", "Inductor"]
 
 
 def _load(name):
@@ -56,62 +57,79 @@ def _peak_resident(run):
         return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
 
 
-def measure(name, freeze):
+def _compiled(model, compiler, freeze, **options):
     import torch
 
-    from cinnpy.pytorch import Report
+    if compiler == "Inductor":
+        return torch.compile(model, options={"freezing": freeze})
+    return torch.compile(model, backend="cinnpy", options={"freeze": freeze, **options})
 
+
+def cold(name, freeze, compiler):
     model, inputs = _load(name)
-    report, found = Report(), {}
-    compiled = {
-        "cinnpy": torch.compile(model, backend="cinnpy", options={"freeze": freeze, "report": report}),
-        "Inductor": torch.compile(model, options={"freezing": freeze}),
-    }
-    runs = {"eager": partial(model, **inputs)} | {label: partial(each, **inputs) for label, each in compiled.items()}
-    with torch.no_grad():
-        exact = runs["eager"]().last_hidden_state
-        eager_peak = _peak_resident(runs["eager"])
-        for label in compiled:  # ours goes first, and so pays for warming TorchDynamo up
-            start = time.perf_counter()
-            result = runs[label]().last_hidden_state
-            found[f"{label} compile"] = time.perf_counter() - start
-            found[f"{label} error"] = error = float((result - exact).norm() / exact.norm())
-            if not error < 1e-4:
-                raise SystemExit(f"{name} is wrong under {label}: its error is {error:.1e} of the norm.")
-            if label == "cinnpy":
-                found["resident"] = _peak_resident(runs[label]) / eager_peak
-        found["activations"] = _peak_bytes(runs["cinnpy"]) / _peak_bytes(runs["eager"])
-        return found | race(runs) | {"fallbacks": len(report.fallbacks), "kernels": len(report.groups)}
+    eager = partial(model, **inputs)
+    exact, eager_peak, report, options = eager().last_hidden_state, _peak_resident(eager), None, {}
+    # Imports are not timed, on either side.
+    if compiler == "Inductor":
+        import torch._inductor.compile_fx  # noqa: F401
+    else:
+        from cinnpy.pytorch import Report
+
+        options["report"] = report = Report()
+    run = partial(_compiled(model, compiler, freeze, **options), **inputs)
+    start = time.perf_counter()
+    result = run().last_hidden_state
+    seconds, error = time.perf_counter() - start, float((result - exact).norm() / exact.norm())
+    if not error < 1e-4:
+        raise SystemExit(f"{name} is wrong under {compiler}: its error is {error:.1e} of the norm.")
+    found = {"compile": seconds, "error": error, "fallbacks": report and len(report.fallbacks)}
+    return found | {"resident": _peak_resident(run) / eager_peak, "tensors": _peak_bytes(run) / _peak_bytes(eager)}
 
 
-def _in_fresh_process(name, freeze):
+def warm(name, freeze):
+    model, inputs = _load(name)
+    models = {"eager": model} | {compiler: _compiled(model, compiler, freeze) for compiler in COMPILERS}
+    return race({label: partial(each, **inputs) for label, each in models.items()}, rounds=25)
+
+
+def _measured(name, freeze):
     with tempfile.TemporaryDirectory() as folder:
-        caches = {"CINNPY_CACHE": "0", "TORCHINDUCTOR_CACHE_DIR": folder, "TORCHINDUCTOR_FREEZING": str(int(freeze))}
-        command = [sys.executable, __file__, "--one", name, *["--freeze"] * freeze]
-        output = subprocess.run(command, env=benchmark_environment() | caches, stdout=subprocess.PIPE, check=True)
-    return json.loads(output.stdout.splitlines()[-1])
+        settings = {"CINNPY_CACHE_DIR": f"{folder}/cinnpy", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+        # Inductor keeps its precompiled headers in the temporary folder.
+        settings |= {"TMPDIR": folder, "TORCHINDUCTOR_FREEZING": str(int(freeze))}
+
+        def in_fresh_process(*task):
+            command = [sys.executable, __file__, *["--freeze"] * freeze, "--task", name, *task]
+            output = subprocess.run(command, env=benchmark_environment() | settings, stdout=subprocess.PIPE, check=True)
+            return json.loads(output.stdout.splitlines()[-1])
+
+        return [*map(in_fresh_process, COMPILERS), in_fresh_process()]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--freeze", action="store_true", help="freeze the weights, on both sides")
-    parser.add_argument("--one", help=argparse.SUPPRESS)
+    parser.add_argument("--task", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.one:
-        print(json.dumps(measure(arguments.one, arguments.freeze)))
+    if arguments.task:
+        import torch
+
+        name, *compiler = arguments.task
+        with torch.no_grad():
+            print(json.dumps((cold if compiler else warm)(name, arguments.freeze, *compiler)))
         return
-    columns = ["Eager, ms", "Inductor, ms", "cinnpy, ms", "Ratio", "Inductor's compile, s", "Ours, s", "Error"]
-    columns += ["Fallbacks", "Peak resident memory over eager's", "Peak tensors over eager's"]
-    row = table(f"Models on {os.cpu_count()} CPUs, {'frozen' if arguments.freeze else 'not frozen'}", "Model", *columns)
-    ratios = []
-    for name in MODELS:
-        x = _in_fresh_process(name, arguments.freeze)
-        ratios.append(x["Inductor"] / x["cinnpy"])
-        times = [*[ms(x[label]) for label in ("eager", "Inductor", "cinnpy")], ratio(x["Inductor"], x["cinnpy"])]
-        compiles = [f"{x[f'{label} compile']:.1f}" for label in ("Inductor", "cinnpy")]
-        memory = [f"{x[label]:.2f}" for label in ("resident", "activations")]
-        row(name, *times, *compiles, f"{x['cinnpy error']:.0e}", x["fallbacks"], *memory)
-    row("geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}", *[""] * 6)
+    found = {name: _measured(name, arguments.freeze) for name in MODELS}
+    title = f"Models on {os.cpu_count()} CPUs, {'frozen' if arguments.freeze else 'not frozen'}"
+    row = table(title, "Model", "Eager, ms", "Inductor, ms", "cinnpy, ms", "Ratio", "Error", "Fallbacks")
+    for name, (ours, _, x) in found.items():
+        times = [ms(x[label]) for label in ("eager", "Inductor", "cinnpy")]
+        row(name, *times, ratio(x["Inductor"], x["cinnpy"]), f"{ours['error']:.0e}", ours["fallbacks"])
+    mean = statistics.geometric_mean(x["Inductor"] / x["cinnpy"] for _, _, x in found.values())
+    row("geometric mean", "", "", "", f"{mean:.2f}", "", "")
+    costs = {"compile": "Cold compile, s", "tensors": "Peak tensors", "resident": "Peak resident memory"}
+    row = table("Costs: ours / Inductor's, with memory as a multiple of eager's", "Model", *costs.values())
+    for name, (ours, theirs, _) in found.items():
+        row(name, *[f"{ours[cost]:.3g} / {theirs[cost]:.3g}" for cost in costs])
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ class Caller:
         self._signature = signature
         self._compiled = compiled
         self._entry = get_entry()
+        self._entry.learn_torch()
         self._library = jit.load(compiled.object_code)
         externs = [ctypes.cast(extern.pointer, ctypes.c_void_p).value or 0 for extern in compiled.externs]
         host = ctypes.addressof(self._entry.host)

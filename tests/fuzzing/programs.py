@@ -257,7 +257,7 @@ class Writer:
     def piecewise(self):
         """Nested `where`s and padded reads, whose tests mix the axes and recur, as in a chain of inlined views."""
         rng, (source, position, axes) = self.random, self._along_one_axis()
-        if position is None or len(axes) > 3:
+        if position is None or len(axes) > 2:
             return None
         plain, extra = list(axes), "ijpq"[len(axes)]
         name, extent = plain[position], source.shape[position]

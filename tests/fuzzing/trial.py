@@ -111,8 +111,9 @@ class Trial:
             from_json, from_python = cn.Schedule(self.oracle.module), cn.Schedule(self.oracle.module)
             loaded.apply(from_json)
             exec(str(trace), {"s": from_python})
-            # Terms are printed in the order in which their variables were made, which a replay need not keep.
-            if len({"".join(sorted(str(each))) for each in (self.schedule, from_json, from_python)}) > 1:
+            # Terms are printed in the order in which they were made, which a replay need not keep, nor their brackets.
+            texts = [re.sub("[()]", "", str(each)) for each in (self.schedule, from_json, from_python)]
+            if len({"".join(sorted(text)) for text in texts}) > 1:
                 raise Mismatch("a replayed trace gives another module")
 
 
