@@ -63,11 +63,13 @@ def assert_matches(kernel, reference, shapes):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_on_the_cpu(name):
+def test_on_the_cpu(name, caplog):
+    caplog.set_level("DEBUG", "cinnpy.auto")
     ours, reference, shapes = KERNELS[name]
     module = lowered(ours, shapes)
     s = cn.auto_schedule(module)
     assert "vectorized(" in str(s)
+    assert not caplog.text, "a rule's step was refused"
     assert_matches(cn.build(s), reference, shapes)
     replayed = cn.Schedule(module)
     exec(str(s.trace), {"s": replayed})

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from cinnpy.auto import cpu_elementwise
 from cinnpy.auto.processor import LEVEL_2, Processor
 from cinnpy.auto.structure import Contraction, as_contraction, axes_of, widest_element
-from cinnpy.auto.work import AxisLoop, Work, ceil_div, even_part, handles, round_up
+from cinnpy.auto.work import AxisLoop, Inapplicable, Work, ceil_div, even_part, handles, round_up
 from cinnpy.ir import index
 from cinnpy.ir.block import Axis, Block
-from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Const, Expr, IndexOp, Load
 from cinnpy.ir.walk import loads
 from cinnpy.schedule.handles import Loop
@@ -192,7 +191,7 @@ def schedule(work: Work, processor: Processor, name: str, depth: int) -> None:
     rows = [each for each in loops if shape and each.axis in shape.contraction.rows]
     reducing = [each for each in loops if each.axis.kind == "reduce"]
     if shape is None or column is None or not rows or not reducing:
-        raise ScheduleError(f"{name} has no tile to keep in registers")
+        raise Inapplicable(f"{name} has no tile to keep in registers")
     block = work.block(name)
     if depth and _is_turned(work, name, shape):
         work.tried(_store_along_lanes, work, processor, name, shape, depth)

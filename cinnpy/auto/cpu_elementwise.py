@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from cinnpy.auto.processor import Processor
-from cinnpy.auto.structure import cost, reads, transposed_axis, widest_element
-from cinnpy.auto.work import AxisLoop, Work, handles
+from cinnpy.auto.structure import cost, reads, reads_in_place, transposed_axis, widest_element
+from cinnpy.auto.work import AxisLoop, Inapplicable, Work, handles
 from cinnpy.ir.block import Block
-from cinnpy.ir.errors import ScheduleError
 
 TRANSPOSE_ROWS = 64
 _HEAVY = 12  # instructions for each element, past which one vector at a time keeps the processor busy
@@ -15,11 +14,9 @@ _HEAVY = 12  # instructions for each element, past which one vector at a time ke
 def flatten(work: Work, name: str) -> None:
     """Fuses all the loops of a block that reads each input at its own position, or fails."""
     block = work.block(name)
-    is_dense = all(
-        not x.free or (x.indices == block.indices and x.buffer.shape == block.buffer.shape) for x in reads(block)
-    )
+    is_dense = reads_in_place(block) and all(x.buffer.shape == block.buffer.shape for x in reads(block) if x.free)
     if block.kind != "assign" or not block.axes or not is_dense or any(x.strides for x in block.reads):
-        raise ScheduleError(f"{name} is not dense")
+        raise Inapplicable(f"{name} is not dense")
     work.fused(work.loops(name, 0))
 
 

@@ -7,11 +7,18 @@ import math
 from cinnpy.auto import gpu_contractions
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
-from cinnpy.auto.structure import as_contraction, axes_of, contiguous_axis, heaviest_read, reads, transposed_axis
+from cinnpy.auto.structure import (
+    as_contraction,
+    axes_of,
+    contiguous_axis,
+    heaviest_read,
+    reads,
+    reads_in_place,
+    transposed_axis,
+)
 from cinnpy.auto.threads import THREADS, VECTOR_BYTES, share_out
 from cinnpy.auto.tiling import join_members, tile_root
-from cinnpy.auto.work import AxisLoop, Work, ceil_div, handles
-from cinnpy.ir.errors import ScheduleError
+from cinnpy.auto.work import AxisLoop, Inapplicable, Work, ceil_div, handles
 from cinnpy.ir.expr import Const, Load
 from cinnpy.ir.passes.check_gpu import check_gpu
 from cinnpy.ir.storage import StoragePlan
@@ -79,7 +86,7 @@ def _block_per_row(work: Work, group: Group, done: list[str]) -> None:
     rows = [name for name in names if _is_row_reduction(work, name)]
     is_plain = all(work.block(name).kind in ("assign", "reduce") for name in names)
     if not rows or not is_plain or group.contraction:
-        raise ScheduleError("no row is reduced")
+        raise Inapplicable("no row is reduced")
     length = max(work.count(axis.extent for axis in axes_of(work.block(name), "reduce")) for name in rows)
     rule = min(THREADS, max(_WARP, 1 << (length // 8).bit_length() >> 1))
     threads = work.choices.pick(f"{group.root}.threads", rule, [32, 64, 128, 256, 512])
@@ -115,7 +122,7 @@ def _load_as_vector(work: Work, name: str, source: Load, turn: Loop, lanes: int)
     work.s.compute_at(copy, turn)
     own = work.loops(copy.name, len(work.tree.paths[turn.var]))
     if [(each.size, each.is_fixed) for each in own] != [(lanes, True)]:
-        raise ScheduleError("the lanes are not neighbours")
+        raise Inapplicable("the lanes are not neighbours")
     work.s.vectorize(own[0].loop)
 
 
@@ -132,19 +139,19 @@ def _transposed(work: Work, group: Group, done: list[str]) -> None:
     block = work.block(name)
     across = transposed_axis(work, block) if block.kind == "assign" else None
     if across is None or min(work.size(across.extent), work.size(block.axes[-1].extent)) < _TILE // 2:
-        raise ScheduleError("nothing is transposed")
+        raise Inapplicable("nothing is transposed")
     sizes = [_TILE if axis in (across, block.axes[-1]) else 1 for axis in block.axes]
     loop = tile_root(work, name, sizes)
     turned = [x for x in reads(block) if work.stride(x, across.var) == 1 and work.stride(x, block.axes[-1].var) > 1]
     if loop is None or len(turned) > 2 or any(sum(x.buffer is y.buffer for y in reads(block)) > 1 for x in turned):
-        raise ScheduleError("the tiles would not be small")
+        raise Inapplicable("the tiles would not be small")
     s.bind(loop, "blockIdx.x")
     for load in turned:
         tile = s.cache_read(name, load, "shared")
         s.compute_at(tile, loop)
         whole = work.fused(work.loops(tile.name, 1) or work.loops(tile.name, 0))
         if not whole.is_fixed or whole.size > _TILE * _TILE:
-            raise ScheduleError("the tile is not a square")
+            raise Inapplicable("the tile is not a square")
         s.storage_align(tile, -2, _TILE, 1)
         share_out(work, whole, THREADS, 1, vectorize=False)
     share_out(work, work.fused(work.loops(name, 1)), THREADS, 1, vectorize=False)
@@ -161,9 +168,8 @@ def _thread_per_element(work: Work, name: str) -> None:
         return
     work.arrange(handles(spatial) + handles(each for each in loops if each not in spatial))
     last = spatial[-1].axis
-    is_dense = all(not x.free or x.indices == block.indices for x in reads(block))
     lanes = _lanes(work, name) if block.kind == "assign" else 1
-    if not is_dense and not (isinstance(last.extent, Const) and last.extent.value % lanes == 0):
+    if not reads_in_place(block) and not (isinstance(last.extent, Const) and last.extent.value % lanes == 0):
         lanes = 1
     blocks, thread, *lane = s.split(work.fused(spatial).loop, [-1, THREADS, lanes] if lanes > 1 else [-1, THREADS])
     s.bind(blocks, "blockIdx.x")

@@ -5,8 +5,7 @@ from __future__ import annotations
 from cinnpy.auto.groups import Group
 from cinnpy.auto.structure import as_contraction
 from cinnpy.auto.threads import VECTOR_BYTES, share_out
-from cinnpy.auto.work import Work, handles
-from cinnpy.ir.errors import ScheduleError
+from cinnpy.auto.work import Inapplicable, Work, handles
 from cinnpy.ir.expr import Load, Var
 from cinnpy.ir.walk import loads
 from cinnpy.schedule.handles import Loop
@@ -22,14 +21,14 @@ def schedule(work: Work, group: Group, done: list[str]) -> None:
     s, name = work.s, group.contraction
     contraction = as_contraction(work, work.block(name)) if name else None
     if name is None or contraction is None:
-        raise ScheduleError("there is no contraction")
+        raise Inapplicable("there is no contraction")
     block, loops = work.block(name), work.loops(name, 0)
     if block.axes.index(contraction.rows[-1]) > block.axes.index(contraction.columns[-1]):
         contraction = contraction.transposed()
     row, column = (next(x for x in loops if x.axis == side[-1]) for side in (contraction.rows, contraction.columns))
     reducing = [each for each in loops if each.axis.kind == "reduce"]
     if min(row.size, column.size) < _SIDE or not reducing:
-        raise ScheduleError("most of a tile would be empty")
+        raise Inapplicable("most of a tile would be empty")
     is_large = (
         work.count(block.buffer.shape) >= _BUSY_BLOCKS * (2 * _SIDE * _PATCH) ** 2 and block.buffer.dtype.bits <= 32
     )
@@ -66,7 +65,7 @@ def _stage(work: Work, name: str, load: Load, along: Var, step: Loop, inner: Loo
     own = work.loops(tile.name, len(work.tree.paths[step.var]))
     whole = work.fused(own) if own else None
     if whole is None or not whole.is_fixed or whole.size * load.dtype.itemsize > _LARGEST_TILE:
-        raise ScheduleError("the operand's tile does not fit")
+        raise Inapplicable("the operand's tile does not fit")
     _in_registers(work, fragment.name, inner)
     lanes = min(VECTOR_BYTES // load.dtype.itemsize, _PATCH)
     share_out(work, whole, _SIDE * _SIDE, lanes if own[-1].size % lanes == 0 else 1, vectorize=True)

@@ -31,6 +31,11 @@ def reads(block: Block) -> list[Load]:
     return loads(block.values)
 
 
+def reads_in_place(block: Block) -> bool:
+    """Whether it reads each input at the position that it writes, or at a fixed one."""
+    return all(not load.free or load.indices == block.indices for load in reads(block))
+
+
 def axes_of(block: Block, *kinds: str) -> list[Axis]:
     return [axis for axis in block.axes if axis.kind in kinds]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +21,11 @@ from cinnpy.views import Schedule
 _UNKNOWN_SIZE = 1024
 _RAGGED_SIZE = 32
 IRREGULAR = 1 << 30  # the stride of an index that depends on data
+_log = logging.getLogger("cinnpy.auto")
+
+
+class Inapplicable(Exception):
+    """A rule is not meant for this block, as against a primitive refusing one of its steps."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,11 @@ class Work:
         before = self.s.copy()
         try:
             steps(*args)
-        except ScheduleError:
+        except (Inapplicable, ScheduleError) as error:
+            if isinstance(error, ScheduleError):
+                _log.debug(
+                    "%s keeps a plainer schedule, as %s was refused: %s", before.module.name, steps.__name__, error
+                )
             self.s = before
             return False
         return True
