@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo tutorials notebooks docs test lint fuzz bench bench-models bench-gpu accuracy clean
+.PHONY: demo tutorials notebooks docs test lint fuzz fuzz-graphs bench bench-models bench-gpu accuracy clean
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -30,6 +30,9 @@ CASES ?= 20000
 SEED ?= 0
 fuzz: .venv/test
 	PYTHONPATH=tests $(BIN)/python -m fuzzing --cases $(CASES) --seed $(SEED) --jobs $$(getconf _NPROCESSORS_ONLN)
+
+fuzz-graphs: .venv/test
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.graphs
 
 # ONLY="matmul blur" picks sections.
 bench: .venv/bench

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from fuzzing import graphs
 from llvm_support import parallel_for
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -131,6 +132,27 @@ def test_layouts_aliasing_and_mutation_are_eagers():
     assert results[2].data_ptr() == y.data_ptr()
 
 
+def test_a_result_that_starts_inside_its_storage_stays_there():
+    def function(x):
+        return x.slice_scatter(x[1:] * 2, 0, 1).as_strided((2,), (1,), 5) + 1
+
+    x = torch.randn(3, 4)[1]
+    torch.testing.assert_close(compiled(function)[0](x), function(x))
+
+
+def test_assignments_to_slices_are_compiled():
+    def function(x, y):
+        z = x * 2
+        z[:, 1:, 2:] = y
+        z[0, 1:] += 1
+        return z, x[:, ::2].slice_scatter(y[:, :2, :1], 2, 4)
+
+    fast, report = compiled(function)
+    x, y = torch.randn(3, 4, 5), torch.randn(3, 3, 3)
+    torch.testing.assert_close(fast(x, y), function(x, y))
+    assert not report.fallbacks
+
+
 def test_the_model_sees_pytorchs_meaning_where_ours_differs():
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(lambda a, b: a // b + 1)[0](torch.tensor([1, 2]), torch.tensor([1, 0]))
@@ -222,3 +244,9 @@ def test_a_bad_option_is_named(options, message):
 def test_needs_no_compiler():
     script = "import torch; assert torch.compile(torch.exp, backend='cinnpy')(torch.zeros(9)).sum() == 9"
     subprocess.run([sys.executable, "-c", script], env={"PATH": "", "CINNPY_CACHE": "0"}, check=True)
+
+
+def test_random_chains_of_operators_match_eager():
+    """`make fuzz-graphs` runs many more."""
+    reports = [graphs.check(seed) for seed in range(12)]
+    assert sum(len(report.groups) for report in reports) > sum(len(report.fallbacks) for report in reports) + 10

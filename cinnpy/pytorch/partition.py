@@ -14,7 +14,7 @@ from cinnpy.ir.errors import DefinitionError
 from cinnpy.pytorch.freezing import Packer
 from cinnpy.pytorch.metadata import Unsupported
 from cinnpy.pytorch.report import Fallback
-from cinnpy.pytorch.table import CONTRACTIONS, TABLE, VIEWS
+from cinnpy.pytorch.table import CONTRACTIONS, COPY_STORAGE, TABLE, VIEWS
 from cinnpy.pytorch.translation import Subgraph, Translation, is_number, value_of
 
 _MOST_OPERATORS = 40
@@ -41,6 +41,7 @@ class Partition:
         self._latest: dict[fx.Node, int] = {}  # the last stage that a node's value waits for
         self._reasons: dict[str, str | None] = {}
         self._barrier = -1
+        self._reads_storage = any("aten.as_strided" in str(node.target) for node in graph.nodes)
         self._order = {node: position for position, node in enumerate(graph.nodes)}
         for node in graph.nodes:
             self._latest[node] = max((self._latest[x] for x in node.all_input_nodes if not is_number(x)), default=-1)
@@ -94,6 +95,8 @@ class Partition:
     def _why_not(self, node: fx.Node) -> str | None:
         if node.target not in TABLE:
             return "cinnpy has no such operator"
+        if self._reads_storage and node.target in COPY_STORAGE:
+            return "as_strided may read the storage around its result"
         if len({x.device for each in (node, *node.all_input_nodes) for x in _tensors(each)[:1]}) > 1:
             return "its tensors are on different devices"
         parts = [] if isinstance(value_of(node), torch.Tensor) else list(node.users)

@@ -120,5 +120,11 @@ def _by_overload(rows: dict[str, Lowering]) -> dict[Any, Lowering]:
 
 VIEWS: dict[Any, Lowering] = _by_overload(_VIEWS) | {freezing.unpacked: freezing.unpacked_view}
 CONTRACTIONS = _by_overload(_CONTRACTIONS)
+# In PyTorch these copy all the storage around their first argument, where we compute only the tensor itself.
+COPY_STORAGE = [
+    torch.ops.aten.copy.default,
+    torch.ops.aten.slice_scatter.default,
+    torch.ops.aten.select_scatter.default,
+]
 _PRIMITIVES: dict[Any, Lowering] = {torch.ops.prims.convert_element_type.default: pointwise.converted}
 TABLE = VIEWS | CONTRACTIONS | _by_overload(_OTHERS) | _PRIMITIVES

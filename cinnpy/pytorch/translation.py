@@ -91,9 +91,7 @@ class Translation:
         return TABLE[node.target](outs, *args, **kwargs)
 
     def _output(self, node: fx.Node) -> None:
-        order = memory_order(value_of(node))
-        if order is None:
-            raise Unsupported("its result has gaps in memory")
+        order = memory_order(value_of(node)) or tuple(range(value_of(node).ndim))  # with gaps, it is filled by a copy
         tensor = _permuted(self._values[node], order)
         if not tensor.blocks or any(tensor is other for other in self.arguments):
             tensor = _copy(tensor, tensor.shape, tensor.dtype)
