@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling every file of the extras would take most of the install. Python compiles the few that get imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo tutorials notebooks docs test lint fuzz fuzz-graphs bench bench-models bench-gpu accuracy clean
 
@@ -56,7 +58,7 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/test .venv/bench .venv/tutorials: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$(@F)]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$(@F)]'
 	@touch $@
 
 clean:
