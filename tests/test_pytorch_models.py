@@ -97,6 +97,20 @@ def test_repeated_layers_compile_once_and_a_new_length_does_not_recompile():
     assert max(group.uses for group in report.groups) >= 3
 
 
+def test_groups_that_differ_only_in_the_names_of_their_sizes_share_a_kernel():
+    def function(caches, x):
+        return [torch.cat([cache, x]) @ x.T for cache in caches]
+
+    fast, report = compiled(function, dynamic=None)
+    x = torch.randn(2, 4)
+    for lengths in ([5, 5, 5], [3, 9, 6]):
+        caches = [torch.randn(length, 4) for length in lengths]
+        for cache in caches:
+            torch._dynamo.mark_dynamic(cache, 0)
+        torch.testing.assert_close(fast(caches, x), function(caches, x))
+    assert {group.uses for group in report.groups if "mm" in group.operators} == {3}
+
+
 def test_numbers_that_are_computed_from_sizes_reach_the_kernel():
     def function(x):
         return torch.arange(int(len(x) * 0.6)) > len(x) ** 0.5, x / len(x) ** 0.5

@@ -32,6 +32,7 @@ OPINFOS = {
     "convolution_backward": " ".join(f"nn.functional.conv{x}{rank}d'" for x in ("", "_transpose") for rank in (2, 1)),
     "copy": "add",
     "detach": "positive",
+    "fma": "addcmul",
     "index": "__getitem__",
     "lift_fresh_copy": "positive",
     "max_pool2d_with_indices": "nn.functional.max_pool2d",

@@ -69,7 +69,7 @@ class GraphCompiler:
 
     def __init__(self, report: Report, scheduler: Scheduler | None = None) -> None:
         self._report, self._scheduler = report, scheduler
-        self._kernels: dict[str, GroupKernel] = {}
+        self._kernels: dict[object, tuple[GroupKernel, list[Any]]] = {}  # each with the symbols of its first use
 
     def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any], frozen: bool = False) -> Any:
         graph = module.graph
@@ -89,7 +89,7 @@ class GraphCompiler:
                 else:
                     for node in stage.nodes:
                         builder.copied(node)
-        for kernel in self._kernels.values():
+        for kernel, _ in self._kernels.values():
             kernel.wait()
         builder.copied(graph.output_node())
         return following_thread_count(builder.function(module))
@@ -98,14 +98,20 @@ class GraphCompiler:
         subgraph = partition.subgraph(stage)
         if not subgraph.outputs:
             return
-        if (key := subgraph.key) not in self._kernels:
+        # The layers of a decoder name the length of each one's cache apart. The schedule suits the traced sizes.
+        text, symbols = subgraph.unnamed_key({str(symbol): symbol for symbol in builder.traced})
+        if (key := (text, *[builder.traced[symbol] for symbol in symbols])) not in self._kernels:
             names = list(dict.fromkeys(operator_name(x) for x in stage.nodes if x.target is not operator.getitem))
             name = "_".join([*[each.rpartition("flash_")[2] for each in names[:4]], str(len(self._report.groups))])
-            self._kernels[key] = GroupKernel(name, subgraph, self._scheduler, executor)
-            self._report.groups.append(self._kernels[key].group)
-        kernel = self._kernels[key]
+            self._kernels[key] = GroupKernel(name, subgraph, self._scheduler, executor), symbols
+            self._report.groups.append(self._kernels[key][0].group)
+        kernel, first_symbols = self._kernels[key]
         kernel.group.uses += 1
-        arguments = (*[builder.number(x) for x in kernel.symbols], *map(builder.copied, subgraph.inputs))
+        renaming = dict(zip(first_symbols, symbols, strict=True))
+        arguments = (
+            *[builder.number(x.xreplace(renaming)) for x in kernel.symbols],
+            *map(builder.copied, subgraph.inputs),
+        )
         builder.define(subgraph.outputs, builder.graph.call_function(kernel, arguments))
 
 
@@ -116,10 +122,13 @@ class _Builder:
         self.graph = fx.Graph()
         self._nodes: dict[fx.Node, fx.Node] = {}
         self.symbols: dict[Any, fx.Node] = {}
+        self.traced: dict[Any, int] = {}  # the value that each symbolic size of an input had
         inputs = [(self.copied(node), value_of(node)) for node in old.find_nodes(op="placeholder")]
         for node, value in inputs:
             if isinstance(value, torch.SymInt | torch.SymFloat):
                 self.symbols.setdefault(value.node.expr, node)
+            if isinstance(value, torch.SymInt) and value.node.expr.is_Symbol:
+                self.traced[value.node.expr] = value.node.hint
         for node, value in inputs:
             for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
                 if isinstance(size, torch.SymInt) and size.node.expr not in self.symbols:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._inductor import inductor_prims
 
 import cinnpy as cn
 from cinnpy import ops
@@ -126,5 +127,8 @@ COPY_STORAGE = [
     torch.ops.aten.slice_scatter.default,
     torch.ops.aten.select_scatter.default,
 ]
-_PRIMITIVES: dict[Any, Lowering] = {torch.ops.prims.convert_element_type.default: pointwise.converted}
+_PRIMITIVES: dict[Any, Lowering] = {
+    torch.ops.prims.convert_element_type.default: pointwise.converted,
+    inductor_prims.fma: promoted(lambda a, b, c: a * b + c),  # TorchDynamo's form of an optimizer's step
+}
 TABLE = VIEWS | CONTRACTIONS | _by_overload(_OTHERS) | _PRIMITIVES

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +47,15 @@ class Subgraph:
             arguments = fx.map_arg((node.args, node.kwargs), lambda x: names.get(x) or value_of(x))
             parts.append(f"{node.target}{arguments}{described(value_of(node))}")
         return repr([parts, [names[node] for node in self.outputs]])
+
+    def unnamed_key(self, symbols: Mapping[str, Any]) -> tuple[str, list[Any]]:
+        """The key with numbers for the names in `symbols`, and the symbol that each number stands for."""
+        met: dict[Any, int] = {}
+
+        def renamed(word: re.Match[str]) -> str:
+            return f"#{met.setdefault(symbols[word[0]], len(met))}" if word[0] in symbols else word[0]
+
+        return re.sub(r"\w+", renamed, self.key), list(met)
 
 
 class Translation:
