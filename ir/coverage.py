@@ -15,7 +15,7 @@ from cinnpy.ir.isl import Example, Model, Points
 from cinnpy.ir.operators import in_range
 from cinnpy.ir.simplify import simplify
 from cinnpy.ir.space import Space, guards
-from cinnpy.ir.walk import postorder, substituter
+from cinnpy.ir.walk import free_vars, postorder, stepping_vars, substituter
 
 
 @dataclass(frozen=True)
@@ -162,10 +162,27 @@ def _missing(writer: Space, reader: Space, indices: Sequence[Expr], conditions: 
         return Gap()
     example = model.outside(want, have)
     if example is None:
-        return None
+        is_never_empty = block.where is TRUE and all(reader.ranges.proves(wanted_loops[var] - 1) for var in extra)
+        if block.kind != "reduce" or whole or is_never_empty:
+            return None
+        return _uninitialised(model, writer, _points(model, reader, indices, [*conditions, *inside]))
     elements = _points(model, written, _stored(writer), limits), _points(model, reader, indices, [*conditions, *inside])
     absent = model.outside(elements[1], elements[0])
     return Gap(absent or example if want.exact else None, unfinished=absent is None)
+
+
+def _uninitialised(model: Model, writer: Space, read: Points) -> Gap | None:
+    """An element with no points is covered by none, and still needs its initial value."""
+    reducing = stepping_vars(writer.block.bindings_of("reduce"))
+    loops = {var: extent for var, extent in writer.free.items() if var not in reducing}
+    exists = [*guards(writer.block, element_only=True), *writer.conditions]
+    if not free_vars([*loops.values(), *_stored(writer), *exists]).isdisjoint(writer.free.keys() - loops.keys()):
+        return Gap()
+    started = _points(model, Space(writer.block, loops, writer.outer), _stored(writer), exists)
+    if not started.exact:
+        return Gap()
+    absent = model.outside(read, started)
+    return None if absent is None else Gap(absent if read.exact else None)
 
 
 def _points(model: Model, space: Space, coordinates: Sequence[Expr], conditions: Sequence[Expr]) -> Points:

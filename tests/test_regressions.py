@@ -118,3 +118,27 @@ def test_a_fast_path_stays_in_its_own_piece_of_a_cut_loop():
     s = cn.Schedule(cn.lower("f", [x, y]))
     s.vectorize(s.get_loops(y)[1])
     assert cn.build(s)(np.arange(1, 9, dtype=np.float32)[:3]).tolist() == [[1, 1], [2, 2], [3, 3], [0, 0], [0, 0]]
+
+
+def test_an_element_of_a_reduction_that_has_no_points_is_still_initialised():
+    x = cn.placeholder((4,), name="X")
+    p = cn.compute((4,), lambda i: x[i] * 2, "P")
+    total = cn.compute((4,), lambda i: cn.reduce_sum(p[r := cn.reduce_axis(i + 1)], r), "S")
+    s = cn.Schedule(cn.lower("f", [x, total]))
+    s.split(s.get_loops(total)[0], [-1, 8])
+    partial = s.rfactor(s.get_loops(total)[2])  # eight partial sums for each row, of which the last four are empty
+    with pytest.raises(cn.ScheduleError, match=r"read S_rf\[[4-7], .*which S_rf does not compute"):
+        s.reverse_compute_at(partial, s.get_loops(p)[0])
+
+
+def test_an_empty_reduction_in_the_split_loops_of_its_producer_is_initialised():
+    x = cn.placeholder((cn.Var("n"),), name="X")
+    total = cn.compute((), lambda: cn.reduce_sum(x[r := cn.reduce_axis(x.shape[0])], r), "S")
+    s = cn.Schedule(cn.lower("f", [x, total]))
+    inner = s.split(s.get_loops(total)[0], [-1, 2, 4])[2]
+    s.compute_at(s.cache_read(total, x, "local"), inner)
+    s.split(s.get_loops(total)[1], [2, 4, -1])
+    s.cache_write(total, "local")
+    s.reverse_compute_at(total, inner)
+    for run_it in (cn.build(s), cn.interpret(s)):
+        assert [run_it(np.ones(n, np.float32)) for n in (0, 11)] == [0, 11]

@@ -115,7 +115,12 @@ class _Axes:
         self._run = run
         self._axes = [block.axes[i] for i in chosen]
         self.bindings = tuple(block.bindings[i] for i in chosen)
-        self._guarding = self.bindings + (block.idle if spatial else ())
+        # A split of a reduction's own loops skips points, and never the element that they add to.
+        inner = _stepping(tuple(block.bindings_of("reduce", "ordered")))
+        variables = {node for node in inner if isinstance(node, Var)}
+        self._guarding = self.bindings + tuple(
+            x for x in block.idle if variables.isdisjoint(_stepping((x,))) == spatial
+        )
         self._splits = [node for node in postorder(self._guarding) if isinstance(node, Joined)]
         self._where = TRUE if spatial else block.where
 
