@@ -143,7 +143,7 @@ def _missing(writer: Space, reader: Space, indices: Sequence[Expr], conditions: 
 
     point: dict[Var, Expr] = {axis.var: value for axis, value in zip(stored, indices, strict=True)}
     wanted_loops = dict(reader.free)
-    extra: list[Expr] = []
+    extra: list[Var] = []
     for k in partial:
         axis, var = block.axes[k], Var(block.axes[k].var.name)
         wanted_loops[var] = substituter(point)(axis.extent)
