@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling every file of the extras would take most of the install. Python compiles the few that get imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo tutorials notebooks docs test lint fuzz fuzz-graphs bench bench-models bench-gpu accuracy clean
+.PHONY: demo tutorials notebooks docs test pytest lint fuzz fuzz-graphs bench bench-models bench-gpu accuracy clean
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -19,7 +19,10 @@ notebooks: .venv/tutorials
 docs: .venv/base
 	$(BIN)/python tools/write_reference.py
 
-test: lint
+test: .venv/test
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/test
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/test

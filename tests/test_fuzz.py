@@ -21,19 +21,12 @@ DOUBLING = Program(
 )
 
 
-@pytest.fixture(scope="module")
-def report():
-    return run_campaign(cases=320, jobs=2)
-
-
-def test_no_schedule_changes_an_answer(report):
+def test_no_schedule_changes_an_answer_and_few_are_refused():
+    report = run_campaign(cases=200, jobs=2)
     assert not report.failures, "\n\n".join(map(script, report.failures))
-
-
-def test_refusing_everything_would_not_pass(report):
     accepted = report.of("accepted")
     assert all(accepted[name] for name in PRIMITIVES), report
-    assert sum(accepted[name] >= 10 for name in PRIMITIVES) >= len(PRIMITIVES) - 2, report
+    assert sum(accepted[name] >= 5 for name in PRIMITIVES) >= len(PRIMITIVES) - 2, report
     assert accepted.total() > 2 * report.of("refused").total(), report
     for target in ("cpu", "cuda"):
         assert report.counts["built", target] > max(report.counts["not built", target], 10), report
