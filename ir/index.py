@@ -9,6 +9,7 @@ from functools import lru_cache, reduce
 
 from cinnpy.ir.dtypes import BOOL, INT64
 from cinnpy.ir.expr import ONE, ZERO, Const, Expr, IndexOp, NonNegative, Sum
+from cinnpy.ir.order import canonical
 
 # Sizes, and scalar arguments used in indices, are held below this on entry, which keeps indices from overflowing.
 SIZE_LIMIT = 1 << 40
@@ -37,7 +38,7 @@ def terms(value: Expr | int) -> tuple[dict[Expr, int], int]:
 
 
 def from_terms(coefficients: Mapping[Expr, int], offset: int = 0) -> Expr:
-    atoms = sorted((atom for atom, coefficient in coefficients.items() if coefficient), key=_serial)
+    atoms = sorted((atom for atom, coefficient in coefficients.items() if coefficient), key=canonical)
     if not atoms:
         return Const(offset)
     if len(atoms) == 1 and not offset and coefficients[atoms[0]] == 1:
@@ -71,7 +72,7 @@ def multiply(a: Expr, b: Expr | int) -> Expr:
     parts: list[tuple[Expr | int, int]] = [(a, right_offset), (b, left_offset)]
     for x, x_weight in left.items():
         for y, y_weight in right.items():
-            parts.append((IndexOp("mul", tuple(sorted(factors(x) + factors(y), key=_serial))), x_weight * y_weight))
+            parts.append((IndexOp("mul", tuple(sorted(factors(x) + factors(y), key=canonical))), x_weight * y_weight))
     return combine(parts, -left_offset * right_offset)
 
 
@@ -157,7 +158,7 @@ def _extreme(name: str, a: Expr, b: Expr) -> Expr:
             for kept, rival in (nested.operands, nested.operands[::-1]):
                 if isinstance(rival - other, Const):
                     return _extreme(name, kept, _extreme(name, rival, other))
-    return IndexOp(name, tuple(sorted((a, b), key=lambda value: (isinstance(value, Const), value.serial))))
+    return IndexOp(name, tuple(sorted((a, b), key=canonical)))
 
 
 @_remembered
@@ -183,10 +184,6 @@ def build(name: str, operands: tuple[Expr, ...]) -> Expr:
     if name in ("div", "rem") and not all(isinstance(operand, Const) for operand in operands):
         return IndexOp(name, operands) if operands[1] is not ONE else operands[0] if name == "div" else ZERO
     return _BINARY[name](*operands)
-
-
-def _serial(atom: Expr) -> int:
-    return atom.serial
 
 
 _BINARY: dict[str, Callable[..., Expr]] = {

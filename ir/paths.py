@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from cinnpy.ir.expr import Expr, Select
 from cinnpy.ir.operators import all_of, any_of, negate
+from cinnpy.ir.order import canonical
 from cinnpy.ir.walk import postorder
 
 _MAX_PATHS = 8
@@ -25,7 +26,7 @@ class Reach:
 
     @property
     def conditions(self) -> list[Expr]:
-        return [all_of(sorted(path, key=lambda condition: condition.serial)) for path in self.paths]
+        return [all_of(sorted(path, key=canonical)) for path in self.paths]
 
     @property
     def condition(self) -> Expr:

@@ -38,6 +38,7 @@ from cinnpy.ir.expr import (
 )
 from cinnpy.ir.formula import Formula, Inlined
 from cinnpy.ir.module import Layout, Module, PrefetchHint, Storage
+from cinnpy.ir.order import canonical
 from cinnpy.ir.program import Failure
 from cinnpy.ir.reducers import Reducer
 from cinnpy.ir.signature import Argument, Requirement, Signature, SizeRule
@@ -82,12 +83,13 @@ def dumps(module: Module) -> str:
                 f"{module.name} cannot be pickled: its extern stage {part.name} calls a C function at an address in "
                 "this process. Build the kernel in the process that will run it."
             )
-    # Canonical forms are sorted by when their nodes were made, so loading has to make them in the same order.
-    nodes = sorted((part for part in parts if isinstance(part, Expr) and not isinstance(part, Const)), key=_serial)
-    return _encode(module, _parts([*nodes, module]))
+    # Canonical forms are sorted by when their variables were made, so loading has to make them in the same order.
+    variables = sorted((part for part in parts if isinstance(part, Var)), key=canonical)
+    return _encode(module, _parts([*variables, module]))
 
 
 def loads(text: str) -> Module:
+    """Pickles name this function, so it can never move."""
     module = _load(text, [])
     if not isinstance(module, Module):
         raise DefinitionError("This stored module is damaged: it holds something other than a module.")
@@ -120,8 +122,8 @@ def _interface(module: Module) -> list[Any]:
     return [*module.signature.scalars, *module.signature.buffers, *externs]
 
 
-def _serial(node: object) -> int:
-    return node.serial if isinstance(node, Expr) else 0
+def _rank(part: object) -> tuple[int, Any]:
+    return canonical(part) if isinstance(part, Expr) else (-1, 0)
 
 
 @functools.cache
@@ -147,7 +149,7 @@ def _children(value: Any) -> Iterator[Any]:
             if not isinstance(item, _PLAIN):
                 yield from _children(item)
     elif isinstance(value, frozenset):
-        yield from _children(tuple(sorted(value, key=_serial)))
+        yield from _children(tuple(sorted(value, key=_rank)))
     elif isinstance(value, Mapping):
         yield from _children(tuple(value.items()))
     elif not isinstance(value, _PLAIN):

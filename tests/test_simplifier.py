@@ -135,3 +135,14 @@ def test_the_usual_indices_do_simplify():
     assert simplify((x * n + y) % n, ranges) is y
     assert simplify(x // n * n + x % n, ranges) is x
     assert simplify(index.minimum(x, n - 1), ranges) is x
+
+
+def test_the_order_of_terms_does_not_depend_on_which_was_made_first():
+    def printed(first, second):
+        i, j = Var("i"), Var("j")
+        made = {text: eval(text, {"i": i, "j": j}) for text in (first, second)}
+        a, b = made.values()
+        return repr((a + b, a * b, index.minimum(a, b)))
+
+    for pair in itertools.combinations(["i // 3", "i % 3", "i // 5", "j // 3", "(i + j) // 3", "(i - j) // 3", "j"], 2):
+        assert printed(*pair) == printed(*reversed(pair))
