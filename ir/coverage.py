@@ -165,9 +165,10 @@ def _missing(writer: Space, reader: Space, indices: Sequence[Expr], conditions: 
         is_never_empty = block.where is TRUE and all(reader.ranges.proves(wanted_loops[var] - 1) for var in extra)
         if block.kind != "reduce" or whole or is_never_empty:
             return None
-        return _uninitialised(model, writer, _points(model, reader, indices, [*conditions, *inside]))
-    elements = _points(model, written, _stored(writer), limits), _points(model, reader, indices, [*conditions, *inside])
-    absent = model.outside(elements[1], elements[0])
+    read = _points(model, reader, indices, [*conditions, *inside])
+    if example is None:
+        return _uninitialised(model, writer, read)
+    absent = model.outside(read, _points(model, written, _stored(writer), limits))
     return Gap(absent or example if want.exact else None, unfinished=absent is None)
 
 

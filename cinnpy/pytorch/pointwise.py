@@ -33,7 +33,7 @@ def _wide(dtype: str) -> str:
 
 
 def widened(x: Tensor) -> Tensor:
-    return x.astype("float32") if DType[x.dtype].is_half else x
+    return x.astype(_wide(x.dtype))
 
 
 def promoted(function: Callable[..., Any]) -> Lowering:
