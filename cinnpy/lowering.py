@@ -71,9 +71,8 @@ def _checked_args(name: str, args: object) -> list[Tensor | Var]:
     for each in args:
         if not isinstance(each, Tensor | Var):
             raise DefinitionError(f"An argument of {name} must be a tensor or a Var, not {each!r}.")
-    for position, count in Counter(map(id, args)).items():
+    for repeated, count in Counter(each.node if isinstance(each, Var) else each.buffer for each in args).items():
         if count > 1:
-            repeated = next(each for each in args if id(each) == position)
             raise DefinitionError(f"{repeated.name} is listed {count} times among the arguments of {name}.")
     return list(args)
 

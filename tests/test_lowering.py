@@ -91,3 +91,14 @@ def test_a_bad_call_names_the_cause(args, options, reason):
 def test_a_target_may_name_an_architecture():
     assert cn.lower("f", [A, P], cn.Target("sm_80")).target == cn.Target("cuda", "sm_80")
     assert cn.lower("f", [A, P]).target == cn.Target("cpu")
+
+
+def test_a_size_taken_from_a_shape_is_the_var_itself():
+    n = cn.Var("n")
+    A = cn.placeholder((n,), name="A")
+    B = cn.compute(A.shape, lambda i: A[i] * 2, name="B")
+    module = cn.lower("doubled", [A.shape[0], A, B])
+    assert [arg.name for arg in module.functions[0].args] == ["n", "A", "B"]
+    assert cn.auto_schedule(module, {B.shape[0]: 3}).trace == cn.auto_schedule(module, {n: 3}).trace
+    with pytest.raises(cn.DefinitionError, match="n is listed 2 times"):
+        cn.lower("doubled", [n, A.shape[0], A, B])

@@ -15,7 +15,7 @@ from cinnpy.ir.expr import Buffer, Const, Expr, Load
 from cinnpy.ir.signature import Requirement
 from cinnpy.ir.walk import free_vars, ordered
 from cinnpy.language.indexing import Indexer
-from cinnpy.language.value import Arithmetic, Value, as_node, cast, checked_name, operate, ops, scalar_vars
+from cinnpy.language.value import Arithmetic, Value, as_node, as_size, cast, checked_name, operate, ops, scalar_vars
 
 Shape = Sequence[int | Value] | int | Value
 MAX_RANK = 32
@@ -58,7 +58,7 @@ class Tensor(Arithmetic):
     @property
     def shape(self) -> tuple[Any, ...]:
         """An int or a symbolic value for each axis."""
-        return tuple(extent.value if isinstance(extent, Const) else Value(extent) for extent in self.buffer.shape)
+        return tuple(map(as_size, self.buffer.shape))
 
     @property
     def ndim(self) -> int:
@@ -67,8 +67,7 @@ class Tensor(Arithmetic):
     @property
     def size(self) -> Any:
         """The number of elements: an int or a symbolic value."""
-        size = self.buffer.size
-        return size.value if isinstance(size, Const) else Value(size)
+        return as_size(self.buffer.size)
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -92,6 +91,9 @@ class Tensor(Arithmetic):
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         raise DefinitionError(f"{self.name} cannot be assigned to. Define a new tensor with cn.compute or cn.scatter.")
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self
 
     def __len__(self) -> int:
         if not self.ndim:

@@ -154,6 +154,15 @@ class Var(Value):
         return self.node.name
 
 
+def as_size(extent: Expr) -> int | Value:
+    """An extent as users see it. One that is just a `Var` is one again, so that it can be listed or given a value."""
+    if isinstance(extent, Const):
+        return int(extent.value)
+    size = object.__new__(Var if extent in scalar_vars else Value)
+    Value.__init__(size, extent)
+    return size
+
+
 class PythonFloat(Value):
     """Stands for a Python float that is given at each call, and behaves as a literal one would or raises an error.
 
