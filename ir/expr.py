@@ -12,9 +12,10 @@ import struct
 import threading
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 from cinnpy.ir.dtypes import BOOL, INT64, DType
+from cinnpy.ir.errors import DefinitionError
 
 Memory = Literal["global", "shared", "local"]
 Number = bool | int | float
@@ -41,10 +42,13 @@ class Buffer:
     def size(self) -> Expr:
         return index.product(self.shape)
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Expr:
-    """The base of all nodes. `serial` orders them by creation, and so operands before their users."""
+    """The base of all nodes. `serial` numbers them by creation."""
 
     dtype: DType
     operands: tuple[Expr, ...]
@@ -92,6 +96,18 @@ class Expr:
         from cinnpy.ir.expr_printer import ExprPrinter
 
         return ExprPrinter().text(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise DefinitionError(
+            "A tensor, size or expression cannot be pickled, as it would lose its links to the others. "
+            "Pickle the module that cn.lower makes of it, or the kernel."
+        )
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __add__(self, other: Expr | int) -> Expr:
         return index.add(self, other)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -79,6 +79,17 @@ class Module:
 
     def __repr__(self) -> str:
         return "\n\n".join(map(repr, self.functions))
+
+    def __reduce__(self) -> tuple[Callable[[str], Module], tuple[str]]:
+        from cinnpy.ir import serialize
+
+        return serialize.loads, (serialize.dumps(self),)
+
+    def __copy__(self) -> Module:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Module:
+        return self
 
     def _repr_html_(self) -> str:
         from cinnpy.ir.display import code_html

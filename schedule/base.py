@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
 from cinnpy.ir import gpu
 from cinnpy.ir.dump import dump, start_clock
@@ -96,9 +95,19 @@ class ScheduleBase:
 
     def copy(self) -> Self:
         """An independent schedule in the same state. Handles that are valid here are valid there."""
-        other = copy.copy(self)
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__)
         other._history, other._variables = list(self._history), dict(self._variables)
         return other
+
+    def __copy__(self) -> Self:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.copy()
+
+    def __reduce__(self) -> NoReturn:
+        raise ScheduleError("A Schedule cannot be pickled. Pickle its module, or keep its trace as JSON.")
 
     def __repr__(self) -> str:
         return repr(self.module)

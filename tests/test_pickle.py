@@ -66,6 +66,35 @@ def test_kernels_pickled_in_version_1_still_load():
     check_varied(varied)
 
 
+def test_a_module_pickles_under_a_name_that_cannot_move():
+    module = varied_schedule().module
+    check_varied(cn.build(pickle.loads(pickle.dumps(module))))
+    assert pickle.dumps(module, 0).startswith(b"ccinnpy.ir.serialize\nloads\n")
+
+
+def test_what_could_not_be_loaded_again_is_refused_when_it_is_pickled():
+    size = cn.Var("n")
+    tensor = cn.placeholder((size,))
+    for part, advice in [(size, "module"), (tensor, "module"), (matmul_schedule(), "trace")]:
+        with pytest.raises(cn.CinnError, match=f"cannot be pickled.*{advice}"):
+            pickle.dumps(part)
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_schedule_goes_its_own_way(copied):
+    s = cn.Schedule(add_module())
+    loop = s.get_loops(s.get_all_blocks()[0])[0]
+    other = copied(s)
+    other.split(loop, [-1, 4])
+    assert (len(s.trace), len(other.trace)) == (0, 1)
+
+
+def test_a_deep_copy_of_a_definition_is_the_same_definition():
+    X = cn.placeholder((cn.Var("n"),))
+    Y, (n,) = copy.deepcopy([cn.compute(X.shape, lambda i: X[i] + 1), X.shape])
+    assert_array_equal(cn.build(cn.lower("copied", [n, X, Y]))(19, A[0]), A[0] + 1)
+
+
 def test_a_pickle_holds_no_machine_code():
     stored = pickle.dumps(add_kernel())
     assert b"ELF" not in stored and b'"arch":null' in stored
