@@ -4,8 +4,9 @@ import runpy
 from dataclasses import replace
 
 import pytest
+from fuzzing.arrays import Mismatch
 from fuzzing.campaign import run_campaign
-from fuzzing.oracle import Mismatch, Oracle
+from fuzzing.oracle import Oracle
 from fuzzing.programs import Program
 from fuzzing.shrink import script, shrunk
 from fuzzing.trial import Trial

@@ -1,21 +1,22 @@
 """One program, lowered, with its arguments and the results that every schedule of it must give."""
 
+import contextlib
+import ctypes
 import re
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 import cinnpy as cn
-from fuzzing import reference
-
-_GUARD = 64  # bytes on either side of each array
-_SENTINEL, _POISON = 0x5A, 0x6B
+from fuzzing import processors, reference
+from fuzzing.arrays import Mismatch, Placed
 
 
-class Mismatch(Exception):
-    """The promise was broken."""
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+def _copy(source, size, result):
+    ctypes.memmove(result, source, size)
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Oracle:
 
     def _lowered(self):
         program = self.program
-        names = {"cn": cn, **{symbol: cn.Var(symbol) for symbol in self.symbols}}
+        names = {"cn": cn, "copy": _copy, **{symbol: cn.Var(symbol) for symbol in self.symbols}}
         exec(program.definitions, names)
         self._tensors = names
         determined = {str(extent) for name in program.limits for extent in names[name].shape}
@@ -57,7 +58,8 @@ class Oracle:
     def _lower(self, group):
         inputs = [name for name in self.program.limits if name not in self.in_place.values()]
         self.order = [*self.listed, *inputs, *self.program.outputs]
-        return cn.lower("fuzzed", [self._tensors[name] for name in self.order], self.program.target, group)
+        args = [self._tensors[name] for name in self.order]
+        return cn.lower("fuzzed", args, processors.target_of(self.program), group)
 
     def by_variable(self, **sizes):
         return {self._tensors[name]: value for name, value in sizes.items() if name in self.symbols}
@@ -72,7 +74,7 @@ class Oracle:
                 array.flat[self.random.integers(array.size)] = np.nan
             return reference.Tensor(array)
 
-        names = {"cn": types.SimpleNamespace(**vars(reference), placeholder=placeholder), **sizes}
+        names = {"cn": types.SimpleNamespace(**vars(reference), placeholder=placeholder), "copy": None, **sizes}
         with np.errstate(all="ignore"):
             exec(self.program.definitions, names)
         work = sum(value.array.size for value in names.values() if isinstance(value, reference.Tensor))
@@ -93,6 +95,28 @@ class Oracle:
                     if reference.is_float(result.dtype) and _bits(result) != _bits(self._unscheduled[number][name]):
                         raise Mismatch(f"the bits differ from the unscheduled kernel's: {name} with {call.sizes}")
             self.run(kernel, call, "the kernel, in place,", overlap=True)
+        self._check_bad_index(kernel)
+
+    def check_map(self, kernel):
+        placed = [self._placed(call) for call in self.calls * (1 if self.symbols else 2)]
+        kernel.map(*map(list, zip(*[each.arguments(self.order) for each in placed], strict=True)))
+        for each in placed:
+            each.check_memory("map")
+            each.check_results("map", self.program.approximate)
+
+    def _check_bad_index(self, kernel):
+        """A schedule may skip a bad index, if nothing needs what it reads. It must never follow one."""
+        call = self.calls[self.random.integers(len(self.calls))]
+        tables = [x for x, (_, high) in self.program.limits.items() if high != "10" and call.inputs[x].size]
+        if not tables:
+            return
+        name = tables[self.random.integers(len(tables))]
+        table, is_extent = call.inputs[name].copy(), self.program.limits[name][0] == "-1"
+        table.flat[self.random.integers(table.size)] = 5000 if is_extent else self.random.choice([-1, 1]) * (2**31 - 9)
+        placed = self._placed(replace(call, inputs=call.inputs | {name: table}))
+        with contextlib.suppress(cn.ArgumentError):
+            kernel(*placed.arguments(self.order))
+        placed.check_memory("the kernel, given a bad index,")
 
     def check_interpreter(self, interpreter):
         by_work = sorted(self.calls, key=lambda call: call.work)
@@ -100,51 +124,16 @@ class Oracle:
 
     def run(self, kernel, call, who, overlap=False):
         """Calls `kernel`, and checks all that it leaves. With `overlap`, one array is both an input and an output."""
-        skew = self.random.random() < 0.3
-        inputs = {name: _Guarded(array, skew) for name, array in call.inputs.items()}
-        outputs = {name: _Guarded(array, skew, poisoned=True) for name, array in call.expected.items()}
-        outputs |= {output: inputs[name] for output, name in self.in_place.items()}
-        if overlap:
-            pairs = [(a, b) for a in outputs for b in inputs if outputs[a].is_like(inputs[b]) and not self.in_place]
-            if not pairs:
-                return None
-            output, name = pairs[self.random.integers(len(pairs))]
-            outputs[output] = inputs[name]
-        arrays = inputs | outputs
-        kernel(*[call.sizes[name] if name in self.listed else arrays[name].array for name in self.order])
-        for name, each in arrays.items():
-            if not each.is_intact():
-                raise Mismatch(f"{who} wrote outside an array: {name} with {call.sizes}")
-            if each not in outputs.values() and each.array.tobytes() != call.inputs[name].tobytes():
-                raise Mismatch(f"{who} changed an input: {name} with {call.sizes}")
-        for name, expected in call.expected.items():
-            got = outputs[name].array
-            tolerance = 1e-5 if name in self.program.approximate else 0
-            same = np.isclose(got.astype(np.float64), expected.astype(np.float64), tolerance, 0, equal_nan=True)
-            if not same.all():
-                at = tuple(np.argwhere(~same)[0].tolist())
-                raise Mismatch(f"{who} is wrong: {name}{list(at)} = {got[at]}, not {expected[at]}, with {call.sizes}")
-        return {name: each.array for name, each in outputs.items()}
+        placed = self._placed(call)
+        if overlap and (self.in_place or not placed.overlap(self.random)):
+            return None
+        kernel(*placed.arguments(self.order))
+        placed.check_memory(who)
+        return placed.check_results(who, self.program.approximate)
 
-
-class _Guarded:
-    """A copy of an array between sentinels. With `skew`, it is aligned to its elements and no more."""
-
-    def __init__(self, array, skew, poisoned=False):
-        self._memory = np.full(array.nbytes + 3 * _GUARD, _SENTINEL, np.uint8)
-        start = _GUARD + skew * array.itemsize
-        self._inside = slice(start, start + array.nbytes)
-        self._memory[self._inside] = _POISON
-        self.array = self._memory[self._inside].view(array.dtype).reshape(array.shape)
-        if not poisoned:
-            self.array[...] = array
-
-    def is_like(self, other):
-        return (self.array.shape, self.array.dtype) == (other.array.shape, other.array.dtype)
-
-    def is_intact(self):
-        around = self._memory[: self._inside.start].tobytes() + self._memory[self._inside.stop :].tobytes()
-        return around.count(_SENTINEL) == len(around)
+    def _placed(self, call):
+        turning = 0.5 if "strided" in self.program.definitions else 0.05
+        return Placed(call, self.in_place, skew=self.random.random() < 0.3, turned=self.random.random() < turning)
 
 
 def _bits(array):

@@ -13,7 +13,8 @@ _SPATIAL, _REDUCING = 4, 6
 _RANK = _SPATIAL + _REDUCING
 _axes_made = itertools.count()
 
-where, minimum, maximum, floor, tanh, sqrt, abs = np.where, np.minimum, np.maximum, np.floor, np.tanh, np.sqrt, np.abs
+where, minimum, maximum, floor, sqrt = np.where, np.minimum, np.maximum, np.floor, np.sqrt
+tanh, exp, log, sin, cos = np.tanh, np.exp, np.log, np.sin, np.cos
 
 
 def numpy_type(name):
@@ -139,6 +140,11 @@ def reduce_all(value, axes):
 def cumsum(tensor, axis, name):
     wide, result = _types(tensor.array.dtype)
     return Tensor(tensor.array.astype(wide).cumsum(axis).astype(result))
+
+
+def extern(shape, dtype, inputs, function, name):
+    """The only function is a copy."""
+    return Tensor(inputs[0].array)
 
 
 def _updates(shape, fn):

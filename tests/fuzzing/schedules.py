@@ -138,7 +138,7 @@ class Scheduler:
         self.do("unroll", loop)
 
     def _movable(self, site):
-        return len(self.tree.writers(site.block.buffer)) == 1
+        return len(self.tree.writers(site.block.buffer)) == 1 and site.block.kind != "extern"
 
     def compute_at(self, site=None):
         site = site or self.site(lambda site: self.tree.consumers(site) and self._movable(site))
@@ -256,9 +256,10 @@ class Scheduler:
             return
 
     def run(self):
-        if self.chance(0.04):
-            hints = {name: self.random.choice([3, 100, 5000]) for name in self.trial.oracle.symbols}
-            self.trial.attempt(f"s = cn.auto_schedule(s.module, sizes(**{hints}))")
+        if self.chance(0.6 if self.trial.oracle.program.is_large else 0.04):
+            hints = {name: self.random.choice([3, 100, 100, 5000]) for name in self.trial.oracle.symbols}
+            rules = "cn.auto_schedule" if self.chance(0.4) else f"tuner({self.random.randrange(1000)}).candidate"
+            self.trial.attempt(f"s = {rules}(s.module, sizes(**{hints}))")
             self.wander(self.random.choice([0, 0, 2]))
         else:
             self.improvise()

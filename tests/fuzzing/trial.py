@@ -1,13 +1,19 @@
 """One schedule of a program: its steps, each a line of Python on `s`, and all that is checked about it."""
 
+import pickle
+import random
 import re
 from collections import Counter
 
 import cinnpy as cn
+from cinnpy.auto import Choices, schedule_with
 from cinnpy.ir.evaluate import evaluate
+from cinnpy.ir.serialize import fingerprint
 from cinnpy.ir.tree import sites_in
 from cinnpy.ir.walk import plain
-from fuzzing.oracle import Mismatch, Oracle
+from fuzzing.arrays import Mismatch
+from fuzzing.oracle import Oracle
+from fuzzing.processors import pretending
 
 _MAX_INTERPRETED = 2500  # iterations
 
@@ -20,6 +26,20 @@ def gist(message):
 
 def _primitive(step):
     return re.search(r"\.(\w+)", step)[1]
+
+
+class _RandomTuner(Choices):
+    """Takes any of the options that the tuner might try."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self._seed = seed
+
+    def pick(self, key, rule, others):
+        return random.Random(f"{self._seed} {key}").choice([rule, *others])
+
+    def candidate(self, module, sizes):
+        return schedule_with(module, self, {var.node: size for var, size in sizes.items()})
 
 
 class Trial:
@@ -36,6 +56,7 @@ class Trial:
         self._announce([*self.steps, step])
         name, module, length = _primitive(step), self.schedule.module, len(self.schedule.trace)
         names = {"s": self.schedule, "cn": cn, "loop": self._loop, "sizes": self.oracle.by_variable}
+        names["tuner"] = _RandomTuner
         try:
             exec(step, names)
         except cn.ScheduleError as error:
@@ -74,10 +95,13 @@ class Trial:
             raise cn.ScheduleError("loop: shrinking has removed it")
         return loops[position]
 
-    def finish(self, replays=True):
+    def finish(self, is_thorough=True):
+        """The thorough checks are those that a schedule seldom bears on, and that would double the time."""
         self._announce(self.steps)
         schedule, target = self.schedule, self.oracle.program.target
-        self._check_trace(replays)
+        self._check_trace()
+        if is_thorough:
+            self._check_replays()
         try:
             kernel = cn.build(schedule, emulate=target == "cuda")
         except cn.ScheduleError as error:
@@ -86,14 +110,16 @@ class Trial:
             self.counts["not built", target] += 1
             self.counts["reason", f"build: {gist(str(error).removeprefix('build: '))}"] += 1
         else:
-            self._check_built(kernel, target)
+            self._check_built(kernel, target, is_thorough)
         if self.iterations() <= _MAX_INTERPRETED:
             self.counts["interpreted", target] += 1
             self.oracle.check_interpreter(cn.interpret(schedule))
 
-    def _check_built(self, kernel, target):
+    def _check_built(self, kernel, target, is_thorough):
         try:
             self.oracle.check_kernel(kernel)
+            if is_thorough or target == "cpu":  # on the GPU it is a kernel of its own
+                self.oracle.check_map(kernel)
         except cn.ArgumentError as error:
             if target == "cpu" or "and the limit is" not in str(error):
                 raise
@@ -102,25 +128,29 @@ class Trial:
         else:
             self.counts["built", target] += 1
 
-    def _check_trace(self, replays):
+    def _check_trace(self):
         trace = self.schedule.trace
         loaded = cn.Trace.from_json(trace.to_json())
         if loaded != trace or str(loaded) != str(trace):
             raise Mismatch("the trace changed in JSON")
-        if replays:
-            from_json, from_python = cn.Schedule(self.oracle.module), cn.Schedule(self.oracle.module)
-            loaded.apply(from_json)
-            exec(str(trace), {"s": from_python})
-            # Terms are printed in the order in which they were made, which a replay need not keep, nor their brackets.
-            texts = [re.sub("[()]", "", str(each)) for each in (self.schedule, from_json, from_python)]
-            if len({"".join(sorted(text)) for text in texts}) > 1:
-                raise Mismatch("a replayed trace gives another module")
+
+    def _check_replays(self):
+        schedule, from_json, from_python = self.schedule, *(cn.Schedule(self.oracle.module) for _ in range(2))
+        cn.Trace.from_json(schedule.trace.to_json()).apply(from_json)
+        exec(str(schedule.trace), {"s": from_python})
+        if not str(schedule) == str(from_json) == str(from_python):
+            raise Mismatch("a replayed trace gives another module")
+        if "cn.extern" not in self.oracle.program.definitions:
+            unpickled = pickle.loads(pickle.dumps(schedule.module))
+            if fingerprint(unpickled) != fingerprint(schedule.module) or str(unpickled) != str(schedule.module):
+                raise Mismatch("the module changed in pickling")
 
 
 def replay(program, steps):
     """Raises if the program under those of `steps` that are accepted breaks the promise."""
     trial = Trial(Oracle(program))
-    for step in steps:
-        trial.attempt(step)
-    trial.finish()
+    with pretending(program):
+        for step in steps:
+            trial.attempt(step)
+        trial.finish()
     return trial

@@ -10,11 +10,12 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
+from fuzzing.processors import pretending
 from fuzzing.programs import Program, random_program
 
 SCHEDULES_PER_PROGRAM = 8
 _PATIENCE = 60  # seconds without a word
-_REPLAY_EVERY = 8
+_THOROUGH_EVERY = 8
 
 
 @dataclass
@@ -82,8 +83,9 @@ def run_case(case, announce=lambda steps: None, counts=None):
 
     trial = Trial(_oracle(case // SCHEDULES_PER_PROGRAM), announce)
     trial.counts = Counter() if counts is None else counts
-    schedule_randomly(trial, random.Random(case))
-    trial.finish(replays=case % _REPLAY_EVERY == 0)
+    with pretending(trial.oracle.program):
+        schedule_randomly(trial, random.Random(case))
+        trial.finish(is_thorough=case % _THOROUGH_EVERY == 0)
 
 
 def _serve(pipe):

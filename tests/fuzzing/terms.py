@@ -1,0 +1,179 @@
+"""Random expressions and tensors, as text.
+
+Sums are only ever taken of small whole numbers, so they are exact in any order, and every result but that of a maths
+function can be compared for equality.
+"""
+
+import math
+import random
+from dataclasses import dataclass
+
+_TYPES = ["float32"] * 8 + ["int32"] * 3 + ["float64", "int64", "float16", "bfloat16", "int8", "int16", "uint8"]
+_CONSTANTS = [1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 9, 11, 12, 13, 16, 17]
+_LARGE_CONSTANTS = [3, 8, 15, 16, 17, 24, 31, 32, 33, 48, 61, 64]
+_MAX_ELEMENTS, _MAX_LARGE_ELEMENTS = 256, 4096
+SMALL = 40  # the greatest factor of a term of a sum
+
+
+@dataclass(frozen=True)
+class Term:
+    """An expression, or with a shape a tensor. Its values are whole numbers up to `bound`, unless that is infinite."""
+
+    text: str
+    dtype: str
+    bound: float
+    shape: tuple = ()
+
+    @property
+    def is_float(self):
+        return "float" in self.dtype
+
+    def to(self, dtype):
+        if dtype == self.dtype:
+            return self
+        term = self if "float" in dtype or not self.is_float else self.small()
+        return Term(f'cn.cast({term.text}, "{dtype}")', dtype, max(term.bound, 256 * (dtype == "uint8")))
+
+    def small(self):
+        if self.bound <= SMALL:
+            return self
+        return Term(f"({f'cn.floor({self.text})' if self.bound == math.inf else self.text} % 13)", self.dtype, 13)
+
+
+def tuple_of(items):
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+class TermWriter:
+    """Extents are text, and `sizes` holds the values of the symbols in each call."""
+
+    def __init__(self, seed, is_large):
+        self.random = rng = random.Random(seed)
+        self.is_large, self.most_elements = is_large, _MAX_LARGE_ELEMENTS if is_large else _MAX_ELEMENTS
+        choices = _LARGE_CONSTANTS if is_large else [*_CONSTANTS, 1, 1, *[0] * (4 if rng.random() < 0.15 else 0)]
+        self.sizes = [{name: rng.choice(choices) for name in "mnk"} for _ in range(3)]
+        share = rng.choice([0, 0, 0.5, 1])
+        self.extents = [name if rng.random() < share else str(rng.choice(choices)) for name in "mnk"]
+        self.dtype = rng.choice(_TYPES)
+        self.lines, self.tensors, self.inputs, self.read = [], [], {}, set()
+        self.approximate, self._declared, self._reduce_axes = [], [], 0
+        self.tensors.append(self.placeholder(rng.sample(self.extents, rng.choice([1, 2, 2, 2, 2, 3]))))
+
+    def values(self, extent):
+        return [eval(extent, dict(sizes)) for sizes in self.sizes]
+
+    def least(self, extent):
+        return min(self.values(extent))
+
+    def elements(self, shape):
+        return max(self.values(" * ".join(["1", *shape])))
+
+    def extent(self, text):
+        return str(eval(text)) if set(text).isdisjoint("mnk") else f"({text})"
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def some_type(self):
+        return self.dtype if self.chance(0.8) else self.random.choice(_TYPES)
+
+    def placeholder(self, shape, dtype=None, limits=None):
+        shape = tuple(shape)
+        while self.elements(shape) > self.most_elements and limits is None:
+            shape = shape[1:]
+        name, dtype = f"X{len(self.inputs)}", dtype or self.some_type()
+        strided = ", strided=True" if self.chance(0.08) else ""
+        self.lines.append(f'{name} = cn.placeholder({tuple_of(shape)}, "{dtype}", "{name}"{strided})')
+        self.inputs[name] = limits or (("0", "10") if dtype == "uint8" else ("-9", "10"))
+        return Term(name, dtype, 9 if limits is None else 1000, shape)
+
+    def positions(self, axes, low, high):
+        """Loaded integers from `low` up to `high`, over one of `axes`."""
+        chosen = self.random.sample(list(axes), min(len(axes), 1))
+        table = self.placeholder([axes[x] for x in chosen], self.random.choice(["int32", "int64"]), (low, high))
+        if chosen and self.chance(0.3):
+            table = self.define(table.shape, self.load(table, ["i"]))
+        return self.load(table, chosen).to("int64").text
+
+    def source(self):
+        return self.tensors[-1] if self.chance(0.7) else self.random.choice(self.tensors)
+
+    def load(self, tensor, indices, guards=()):
+        self.read.add(tensor.text)
+        text = f"{tensor.text}[{', '.join(indices) or '()'}]"
+        if guards:
+            text = f'cn.where({" & ".join(guards)}, {text}, cn.const({self.random.randint(0, 2)}, "{tensor.dtype}"))'
+        return Term(text, tensor.dtype, max(tensor.bound, 2))
+
+    def operand(self, axes):
+        """An element of an old or a new tensor, broadcast over `axes`, which maps index names to extents."""
+        rng = self.random
+        if self.chance(0.4):
+            shape = rng.sample(list(axes.values()), rng.randint(min(len(axes), 1), min(len(axes), 2)))
+            tensor = self.placeholder(shape)
+        else:
+            tensor = rng.choice(self.tensors)
+        indices, guards = [], []
+        for extent in tensor.shape:
+            alike = [name for name in axes if axes[name] == extent]
+            unused = [name for name in alike if name not in indices]
+            index = rng.choice(unused or alike or list(axes) or ["0"])
+            if not alike and index != "0" and self.least(extent) > 0 and self.chance(0.6):
+                index = rng.choice([f"{index} % {extent}", f"cn.minimum({index}, {extent} - 1)", "0"])
+            elif not alike:
+                guards.append(f"({index} < {extent})")
+            indices.append(index)
+        return self.load(tensor, indices, guards)
+
+    def combined(self, a, b):
+        dtype = a.dtype if self.chance(0.85) else self.some_type()
+        a, b = a.to(dtype), b.to(dtype)
+        forms = [("({} + {})", a.bound + b.bound), ("({} - {} * 2)", a.bound + 2 * b.bound)] * 2
+        forms += [("({} * {})", a.bound * b.bound), ("cn.maximum({}, {} + 1)", max(a.bound, b.bound + 1))]
+        forms += [("cn.where({0} < 3, {1}, {0})", max(a.bound, b.bound))]
+        if dtype in ("float32", "float64"):
+            forms += [("({} * 0.3 + {})", math.inf)]
+        form, bound = self.random.choice(forms)
+        return Term(form.format(a.text, b.text), dtype, max(bound, 256 * (dtype == "uint8")))
+
+    def define(self, shape, value):
+        name = self.function(len(shape), value.text)
+        self.lines.append(f'{name} = cn.compute({tuple_of(shape)}, {name.lower()}, "{name}")')
+        return Term(name, value.dtype, value.bound, tuple(shape))
+
+    def function(self, rank, result):
+        name = f"T{len(self.lines)}"
+        used = [line for line in self._declared if line.split()[0] in result]
+        self._declared = [line for line in self._declared if line not in used]
+        self.lines.append(
+            "\n    ".join([f"def {name.lower()}({', '.join('ijpq'[:rank])}):", *used, f"return {result}"])
+        )
+        return name
+
+    def reduce_axis(self, extent):
+        self._reduce_axes += 1
+        name = f"r{self._reduce_axes}_"
+        self._declared.append(f'{name} = cn.reduce_axis({extent}, "{name[:-1]}")')
+        return name
+
+    def reduced(self, value, over, axes, is_full):
+        """A reduction of `value`. With `is_full`, no axis of `over` is ever empty."""
+        kinds = ["sum"] * 7 + ["any", "all", "prod"] + ["max", "min", "argmax", "argmin"] * is_full
+        kind, dtype, bound = self.random.choice(kinds), value.dtype, value.bound
+        if kind == "sum":
+            value = value.small()
+            if self.chance(0.5):
+                factor = "float32" if value.is_float else "int32"
+                factors = value.to(factor), self.operand(axes).to(factor).small()
+                value = Term(f"{factors[0].text} * {factors[1].text}", factor, SMALL**2)
+            dtype, bound = value.dtype if value.is_float else "int64", value.bound * self.most_elements
+            value = value.to("int32") if value.dtype == "uint8" else value
+        elif kind == "prod":
+            value, dtype, bound = Term(f"{value.to('int32').text} * 2 + 1", "int32", 0), "int64", 2.0**63
+        elif kind in ("any", "all"):
+            test = f"cn.reduce_{kind}({value.text} {'> 5' if kind == 'any' else '< 7'}, [{', '.join(over)}])"
+            return Term(f'cn.cast({test}, "int32")', "int32", 1)
+        elif kind.startswith("arg"):
+            value, dtype, bound = value.small(), "int64", self.most_elements
+        result = Term(f"cn.reduce_{kind}({value.text}, [{', '.join(over)}])", dtype, bound)
+        return Term(f"({result.text} % 101)", dtype, 101) if kind == "prod" else result
