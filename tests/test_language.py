@@ -235,6 +235,13 @@ def test_an_extern_stage_calls_a_c_function_between_others():
         cn.extern((n,), "float32", [P], sort)
 
 
+def test_python_s_round_and_divmod():
+    x = np.array([0.5, 2.5, -1.5, 7.25], np.float32)
+    Y = cn.compute((n,), lambda i: round(V[i]) + 10 * divmod(round(i) - 1, 2)[0] + 100 * divmod(V[i], 2)[1])
+    expected = x.round() + 10 * (np.arange(-1, 3) // 2) + 100 * (x % 2)
+    assert cn.interpret(cn.lower("builtins", [V, Y]))(x).tolist() == expected.tolist()
+
+
 LOOSE = cn.reduce_axis(n, name="r")
 
 
@@ -246,6 +253,7 @@ LOOSE = cn.reduce_axis(n, name="r")
         (lambda i: cn.where(0 <= i < n, V[i], 0.0), "(0 <= i) & (i < n)"),
         (lambda i: math.exp(V[i]), "cn.exp"),
         (lambda i: np.exp(V[i]), "cn.exp"),
+        (lambda i: round(V[i], 2), "only to a whole number"),
         (lambda i: sum(V[k] for k in range(n)), "cn.reduce_axis"),
         (lambda i: [1.0, 2.0][i], "placeholder"),
         (lambda i: V[i] + np.ones(3), "placeholder"),
@@ -260,7 +268,7 @@ LOOSE = cn.reduce_axis(n, name="r")
         (lambda i: V + 1, "Index it"),
         (lambda i: V, "Index it"),
         (lambda i: None, "Is a `return` missing?"),
-        (lambda i, j: V[i], "must take 1 indices"),
+        (lambda i, j: V[i], "one index for each axis, which is 1"),
         (lambda i: cn.cast(V[i], "float128"), "float128"),
         (lambda i: cn.const(300, "int8"), "cn.cast"),
         (V, "needs a function"),

@@ -49,7 +49,7 @@ def _axes_for(fn: Callable[..., object], extents: Sequence[Expr], name: str) -> 
             given = signature.bind(*names).arguments
         except TypeError:
             raise DefinitionError(
-                f"{name} has {len(extents)} axes, so its function must take {len(extents)} indices, not {signature}."
+                f"The function of {name} must take one index for each axis, which is {len(extents)}, not {signature}."
             ) from None
         for position, (parameter, value) in enumerate(given.items()):
             if isinstance(value, str):

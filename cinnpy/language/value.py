@@ -53,6 +53,10 @@ class Arithmetic:
         owner = next((x for x in inputs if isinstance(x, Arithmetic) and not isinstance(x, Value)), first)
         return owner._operate(_MIRRORED[name], inputs[::-1]) if name in _MIRRORED else owner._operate(name, inputs)
 
+    @property
+    def dtype(self) -> str:
+        raise NotImplementedError
+
     def _operate(self, name: str, operands: tuple[Any, ...]) -> Self:
         raise NotImplementedError
 
@@ -79,6 +83,14 @@ class Arithmetic:
 
     def __abs__(self) -> Self:
         return self._operate("abs", (self,))
+
+    def __round__(self, ndigits: int | None = None) -> Self:
+        if ndigits:
+            raise DefinitionError(f"`{self}` can be rounded only to a whole number. Scale it before and after.")
+        return self._operate("round", (self,)) if DType[self.dtype].is_float else self
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def __invert__(self) -> Self:
         return self._operate("invert", (self,))
