@@ -219,7 +219,7 @@ class ScheduleBase:
 
     def _run(self, method: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         start_clock()
-        name, before = method.__name__, self._state
+        name, before, variables = method.__name__, self._state, dict(self._variables)
         shown = f"{name}({', '.join(map(_shown, arguments.values()))})"
         try:
             recorded = {key: self._recorded(key, arguments) for key in arguments}
@@ -229,7 +229,7 @@ class ScheduleBase:
                 verify_module(self.module, shown)
             dump(self.module.name, name, lambda: f"# {shown}\n{self.module!r}")
         except BaseException as error:
-            self._state = before
+            self._state, self._variables = before, variables
             if isinstance(error, Refusal):
                 raise error.as_error(shown, before.tree) from None
             raise

@@ -142,3 +142,12 @@ def test_an_empty_reduction_in_the_split_loops_of_its_producer_is_initialised():
     s.reverse_compute_at(total, inner)
     for run_it in (cn.build(s), cn.interpret(s)):
         assert [run_it(np.ones(n, np.float32)) for n in (0, 11)] == [0, 11]
+
+
+def test_a_refused_step_has_no_bearing_on_the_next():
+    program = """X = cn.placeholder((n, 2), "int32", "X")
+    P = cn.compute((n, 2), lambda i, j: X[i, j] + 1, "P")
+    Q = cn.compute((n - 1,), lambda i: cn.reduce_sum(P[i + (r := cn.reduce_axis(2, "r")), 0], [r]), "Q")
+    Y = cn.compute(((n - 1) // 2,), lambda i: Q[2 * i] + Q[2 * i + 1], "Y")"""
+    steps = ["s.simple_compute_at('Q', loop('Y', 0))", "s.compute_at('Q', loop('Y', 0))"]
+    assert run(program, steps) == steps[:1]

@@ -48,12 +48,14 @@ class Trial:
     def __init__(self, oracle, announce=lambda steps: None):
         self.oracle, self._announce = oracle, announce
         self.schedule = cn.Schedule(oracle.module)
-        self.steps = []
+        self.steps = []  # those that were accepted
+        self._tried = []  # a refused step should leave no mark, but a failure may be that it did
         self.counts = Counter()
 
     def attempt(self, step):
         """Whether the step was accepted."""
-        self._announce([*self.steps, step])
+        self._tried.append(step)
+        self._announce(self._tried)
         name, module, length = _primitive(step), self.schedule.module, len(self.schedule.trace)
         names = {"s": self.schedule, "cn": cn, "loop": self._loop, "sizes": self.oracle.by_variable}
         names["tuner"] = _RandomTuner
@@ -73,6 +75,7 @@ class Trial:
     def undo(self, schedule):
         """Goes back to a copy from before the last step."""
         self.schedule = schedule
+        self._tried.pop()
         self.counts["accepted", _primitive(self.steps.pop())] -= 1
 
     def iterations(self):
@@ -97,7 +100,7 @@ class Trial:
 
     def finish(self, is_thorough=True):
         """The thorough checks are those that a schedule seldom bears on, and that would double the time."""
-        self._announce(self.steps)
+        self._announce(self._tried)
         schedule, target = self.schedule, self.oracle.program.target
         self._check_trace()
         if is_thorough:
