@@ -1,7 +1,8 @@
 """The three facts on which a loop tree's correctness rests, each answered with a counterexample.
 
-A block runs each of its points at most once for each life of its buffer, an output's block runs all of them, and what a
-block reads has been finished in the same iteration of the loops that it shares with the writer.
+A block runs each of its points at most once for each life of its buffer, it runs all of them if the buffer leaves the
+kernel, as an output or for a C function, and what a block reads has been finished in the same iteration of the loops
+that it shares with the writer.
 """
 
 from __future__ import annotations

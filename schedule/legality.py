@@ -138,8 +138,11 @@ def _check_dataflow(tree: Tree, buffer: Buffer, moved: Sequence[Site]) -> None:
     if writer in moved and (gap := coverage.abandoned(whole_life)):
         problem = f"{writer.name} {_would(gap)} start the reduction for {_element(writer, gap)}, and not finish it"
         raise Refusal(problem, "Choose a loop further out.", writer.name)
-    if tree.is_output(buffer) and (gap := coverage.incomplete(whole_life)):
-        problem = f"{writer.name} is an output, and {_would(gap)} never compute {_element(writer, gap)}"
+    # A C function has no indices to show what it reads.
+    is_passed = any(reader.block.call for reader in readers)
+    if (tree.is_output(buffer) or is_passed) and (gap := coverage.incomplete(whole_life)):
+        role = "is an output" if tree.is_output(buffer) else "is passed to a C function"
+        problem = f"{writer.name} {role}, and {_would(gap)} never compute {_element(writer, gap)}"
         raise Refusal(problem, "Leave it in its own nest, or choose a loop that visits all of it.", writer.name)
 
 

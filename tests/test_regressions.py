@@ -151,3 +151,13 @@ def test_a_refused_step_has_no_bearing_on_the_next():
     Y = cn.compute(((n - 1) // 2,), lambda i: Q[2 * i] + Q[2 * i + 1], "Y")"""
     steps = ["s.simple_compute_at('Q', loop('Y', 0))", "s.compute_at('Q', loop('Y', 0))"]
     assert run(program, steps) == steps[:1]
+
+
+@pytest.mark.parametrize("place", ["s.simple_compute_at('Q', loop('P', 0))", "s.reverse_compute_at('Q', loop('P', 0))"])
+def test_a_c_function_gets_all_of_a_temporary(place):
+    program = """X = cn.placeholder((n,), "int32", "X")
+    P = cn.compute((n,), lambda i: X[i] + 1, "P")
+    Q = cn.compute((n + 2,), lambda i: cn.where(i < n, P[i], cn.const(1, "int32")), "Q")
+    Y = cn.extern((n + 2,), "int32", [Q, 4 * (n + 2)], copy, "Y")"""
+    steps = [place, "s.split(loop('P', 0), [-1, 4])"]
+    assert place in run(program, steps)
