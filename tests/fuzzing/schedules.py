@@ -99,7 +99,7 @@ class Scheduler:
         factors = [self.factor() for _ in range(self.random.choice([1, 1, 1, 2]))]
         loop = self.pick(self.site().loops, lambda loop: loop.kind in ("serial", "parallel", "vectorize"))
         extent = as_int(loop.stop)
-        rest = -(-extent // factors[0]) + self.chance(0.3) if extent and self.chance(0.1) else -1
+        rest = -(-extent // factors[0]) + self.chance(0.5) if extent and self.chance(0.2) else -1
         factors.insert(0 if self.chance(0.75) else self.random.randint(0, len(factors)), rest)
         self.do("split", loop, factors)
 
@@ -175,6 +175,22 @@ class Scheduler:
         other = self.site(lambda other: other.nest is not site.nest)
         self.do("simple_compute_at", site, self.pick(other.loops[: self.random.randint(1, 3)]))
 
+    def crowd(self):
+        """Brings several blocks to one loop, where each comes to follow the tiles and guards of another."""
+        host = self.site(lambda site: site.loops)
+        loop = self.pick(host.loops)
+        if loop.kind == "serial" and self.chance(0.7):
+            extent, factor = as_int(loop.stop), self.random.choice([1, 2, 2, 3, 4])
+            outer = -(-extent // factor) + 1 if extent and self.chance(0.5) else -1
+            loop = self.pick(self.parts(loop, [outer, factor]))
+        for _ in range(self.random.randint(3, 6)):
+            site = self.site(self._movable)
+            readers, ways = self.tree.consumers(site), ["simple_compute_at"] * (not site.is_under(loop.var))
+            ways += ["compute_at"] * 3 * (bool(readers) and all(x.is_under(loop.var) for x in readers))
+            ways += ["reverse_compute_at"] * 3 * any(x.is_under(loop.var) for x in self.tree.producers(site))
+            if ways and self.tree.sites_under(self.tree.paths.get(loop.var, (loop,))) != [site]:
+                self.do(self.random.choice(ways), site, loop)
+
     def compute_inline(self):
         self.do("compute_inline", self.temporary(lambda site: site.block.kind == "assign" and self._movable(site)))
 
@@ -238,7 +254,7 @@ class Scheduler:
     def moves(self):
         loops = [self.split] * 5 + [self.tile, self.fuse, self.fuse] + [self.reorder] * 3
         marks = [self.parallel, self.vectorize, self.vectorize, self.unroll]
-        places = [self.compute_at] * 5 + [self.reverse_compute_at] * 3 + [self.simple_compute_at] * 2
+        places = [self.compute_at] * 5 + [self.reverse_compute_at] * 3 + [self.simple_compute_at, self.crowd]
         merges = [self.compute_inline, self.reverse_compute_inline, self.cache_read, self.cache_write] * 2
         stores = [self.set_buffer, self.transform_layout, self.storage_align]
         return loops + marks + places + merges + stores + [self.rfactor] * 2
@@ -265,8 +281,8 @@ class Scheduler:
             self.improvise()
 
     def improvise(self):
-        if self.chance(0.2):
-            self.maybe(self.store_at)
+        if self.chance(0.35):
+            self.maybe(self.random.choice([self.store_at, self.crowd]))
         self.wander(self.random.choice([1, 2, 3, 3, 4, 4, 5, 6, 8, 10, 14, MAX_STEPS]))
         # These two would stand in the way of most steps that came after them.
         hints = [move for move, share in ((self.store_at, 0.5), (self.prefetch, 0.15)) if self.chance(share)]

@@ -27,6 +27,7 @@ class StageWriter(TermWriter):
             (self.extent(f"{extent} // 2"), [("2 * @", None), ("2 * @ + 1", None)]),
             (self.extent(f"{extent} * 2"), [("@ // 2", None)]),
             (extent, [(f"(@ + {width}) % {extent}", None)]),
+            (self.extent(f"{extent} * {width}"), [(f"@ % {extent}", None)]),
         ]
         if least >= width:
             views += [(self.extent(f"{extent} - {width}"), [("@", None), (f"@ + {width}", None)])] * 4

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 _TYPES = ["float32"] * 8 + ["int32"] * 3 + ["float64", "int64", "float16", "bfloat16", "int8", "int16", "uint8"]
 _CONSTANTS = [1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 9, 11, 12, 13, 16, 17]
 _LARGE_CONSTANTS = [3, 8, 15, 16, 17, 24, 31, 32, 33, 48, 61, 64]
+_TINY_CONSTANTS = [1, 2, 2, 2, 3, 4]  # where loops vanish, and unlike ones happen to fit each other
 _MAX_ELEMENTS, _MAX_LARGE_ELEMENTS = 256, 4096
 SMALL = 40  # the greatest factor of a term of a sum
 
@@ -51,10 +52,12 @@ class TermWriter:
         self.random = rng = random.Random(seed)
         self.is_large, self.most_elements = is_large, _MAX_LARGE_ELEMENTS if is_large else _MAX_ELEMENTS
         choices = _LARGE_CONSTANTS if is_large else [*_CONSTANTS, 1, 1, *[0] * (4 if rng.random() < 0.15 else 0)]
+        if not is_large and rng.random() < 0.2:
+            choices = _TINY_CONSTANTS
         self.sizes = [{name: rng.choice(choices) for name in "mnk"} for _ in range(3)]
         share = rng.choice([0, 0, 0.5, 1])
         self.extents = [name if rng.random() < share else str(rng.choice(choices)) for name in "mnk"]
-        self.dtype = rng.choice(_TYPES)
+        self.dtype, self._chaining = rng.choice(_TYPES), rng.choice([0.8, 0.8, 0.3])
         self.lines, self.tensors, self.inputs, self.read = [], [], {}, set()
         self.approximate, self._declared, self._reduce_axes = [], [], 0
         self.tensors.append(self.placeholder(rng.sample(self.extents, rng.choice([1, 2, 2, 2, 2, 3]))))
@@ -96,7 +99,7 @@ class TermWriter:
         return self.load(table, chosen).to("int64").text
 
     def source(self):
-        return self.tensors[-1] if self.chance(0.7) else self.random.choice(self.tensors)
+        return self.tensors[-1] if self.chance(self._chaining) else self.random.choice(self.tensors)
 
     def load(self, tensor, indices, guards=()):
         self.read.add(tensor.text)
