@@ -1,8 +1,8 @@
 """The three facts on which a loop tree's correctness rests, each answered with a counterexample.
 
-A block runs each of its points at most once for each life of its buffer, it runs all of them if the buffer leaves the
-kernel, as an output or for a C function, and what a block reads has been finished in the same iteration of the loops
-that it shares with the writer.
+In each life of its buffer, a block runs each of its points, and starts each reduction, at most once. It runs all of
+them if the buffer leaves the kernel, as an output or for a C function. And what a block reads has been finished in the
+same iteration of the loops that it shares with the writer.
 """
 
 from __future__ import annotations
@@ -29,18 +29,40 @@ class Gap:
 
 def repeated(space: Space) -> Gap | None:
     """A point that the block runs twice."""
+    return _collision(space, space.block.bindings, space.guards)
+
+
+def restarted(space: Space) -> Gap | None:
+    """An element whose reduction the block starts twice. That loses the first result, even if no point follows."""
+    if space.block.kind != "reduce":
+        return None
+    starts = _starts(space)
+    return Gap() if starts is None else _collision(starts, _stored(space), starts.conditions)
+
+
+def _starts(space: Space) -> Space | None:
+    """The iterations that set an element of a reduction to its initial value: those that meet `conditions`."""
+    reducing = stepping_vars(space.block.bindings_of("reduce")).intersection(space.free)
+    loops = {var: extent for var, extent in space.free.items() if var not in reducing}
+    exists = (*guards(space.block, element_only=True), *space.conditions)
+    if not free_vars([*loops.values(), *_stored(space), *exists]).isdisjoint(reducing):
+        return None
+    return Space(space.block, loops, space.outer, exists)
+
+
+def _collision(space: Space, coordinates: Sequence[Expr], conditions: Sequence[Expr]) -> Gap | None:
     moving = {var for var, extent in space.free.items() if extent is not ONE}
-    if moving <= _determined(space):
+    if moving <= _determined(space, coordinates):
         return None
     model = Model(space.outer)
-    points = model.points(space.ranges, space.free, [*space.free, *space.block.bindings], space.guards)
+    points = model.points(space.ranges, space.free, [*space.free, *coordinates], conditions)
     example = model.collision(points, len(space.free))
     return None if example is None else Gap(example if points.exact else None)
 
 
-def _determined(space: Space) -> set[Var]:
-    """The free variables whose values follow from the point at which the block is."""
-    known, unknown = set(space.block.bindings), set(space.free)
+def _determined(space: Space, coordinates: Sequence[Expr]) -> set[Var]:
+    """The free variables whose values follow from those of `coordinates`."""
+    known, unknown = set(coordinates), set(space.free)
     progress = None
     while progress != (progress := (len(known), len(unknown))):
         for value in list(known):
@@ -175,12 +197,9 @@ def _missing(writer: Space, reader: Space, indices: Sequence[Expr], conditions: 
 
 def _uninitialised(model: Model, writer: Space, read: Points) -> Gap | None:
     """An element with no points is covered by none, and still needs its initial value."""
-    reducing = stepping_vars(writer.block.bindings_of("reduce"))
-    loops = {var: extent for var, extent in writer.free.items() if var not in reducing}
-    exists = [*guards(writer.block, element_only=True), *writer.conditions]
-    if not free_vars([*loops.values(), *_stored(writer), *exists]).isdisjoint(writer.free.keys() - loops.keys()):
+    if (starts := _starts(writer)) is None:
         return Gap()
-    started = _points(model, Space(writer.block, loops, writer.outer), _stored(writer), exists)
+    started = _points(model, starts, _stored(writer), starts.conditions)
     if not started.exact:
         return Gap()
     absent = model.outside(read, started)

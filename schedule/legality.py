@@ -125,7 +125,7 @@ def _check_dataflow(tree: Tree, buffer: Buffer, moved: Sequence[Site]) -> None:
     for reader in readers:
         if writer in moved or reader in moved:
             _check_covered(tree, writer, reader)
-    if gap := coverage.repeated(whole_life):
+    if gap := coverage.repeated(whole_life) or coverage.restarted(whole_life):
         outside = [x.name for x in readers if common_depth([writer, x]) == depth]
         reason = f"{outside[0]} reads it from outside" if outside else "share_buffer names it"
         reason = "it is an output" if tree.is_output(buffer) else reason

@@ -109,7 +109,10 @@ class LoopSteps(ScheduleBase):
         var = self._new_var("_".join(loop.var.name for loop in chain))
         parts, extent = _fused(self._tree, paths[0][:-1], chain, var)
         fused = For(var, extent, _substituted(chain[-1].body, parts), kinds.pop() if kinds else "serial")
-        self._commit(edited(self._tree, paths[0][:1], [(chain[0], replaced_by(fused))]))
+        # A loop that joins a reduction's own no longer has a say in which elements are started, so that is proved anew.
+        sites = self._tree.sites_under(paths[-1])
+        mixed = [x.name for x in sites if 0 < len(set(chain).intersection(x.loops_feeding("reduce"))) < len(chain)]
+        self._commit(edited(self._tree, paths[0][:1], [(chain[0], replaced_by(fused))]), mixed)
         return Loop(var)
 
     @primitive

@@ -8,11 +8,11 @@ from fuzzing.trial import replay
 import cinnpy as cn
 
 
-def run(definitions, steps, target="cpu", limits=None):
+def run(definitions, steps, target="cpu", limits=None, outputs=("Y",)):
     """The steps that were refused, of a program from X to Y."""
     sizes = [{"m": 5, "n": 7}, {"m": 1, "n": 1}, {"m": 8, "n": 12}]
     text = "\n".join(line.strip() for line in definitions.split("\n"))
-    trial = replay(Program(text, ["Y"], {"X": ("-9", "10"), **(limits or {})}, sizes, target), steps)
+    trial = replay(Program(text, list(outputs), {"X": ("-9", "10"), **(limits or {})}, sizes, target), steps)
     assert trial.counts["built", target]
     return [step for step in steps if step not in trial.steps]
 
@@ -161,3 +161,34 @@ def test_a_c_function_gets_all_of_a_temporary(place):
     Y = cn.extern((n + 2,), "int32", [Q, 4 * (n + 2)], copy, "Y")"""
     steps = [place, "s.split(loop('P', 0), [-1, 4])"]
     assert place in run(program, steps)
+
+
+@pytest.mark.parametrize("kind", ["sum", "argmax"])
+def test_a_reduction_is_not_started_again_in_an_iteration_that_has_none_of_its_points(kind):
+    program = f"""X = cn.placeholder((2,), "float32", "X")
+    P = cn.compute((2,), lambda i: X[i] + 20, "P")
+    Z = cn.compute((2,), lambda i: P[i % 2], "Z")
+    R = cn.compute((), lambda: cn.reduce_{kind}(P[(r := cn.reduce_axis(2, "r"))], [r]), "R")
+    Y = cn.compute((2,), lambda i: Z[i] + cn.cast(R[()], "float32"), "Y")"""
+    steps = ["s.split(loop('Z', 0), [2, 2])", "s.simple_compute_at('R', loop('Z', 1))"]
+    steps += ["s.compute_at('P', loop('Z', 1))", "s.reverse_compute_at('R', loop('Z', 1))"]
+    assert steps[-1] in run(program, steps)
+
+
+def test_a_split_inside_a_split_that_a_reduction_only_borrows():
+    program = """X = cn.placeholder((2, 3), "float32", "X")
+    P = cn.compute((2, 3), lambda i, j: X[i, j] + 1, "P")
+    r, q = cn.reduce_axis(2, "r"), cn.reduce_axis(3, "q")
+    Y = cn.compute((), lambda: cn.reduce_sum(P[r, q], [r, q]), "Y")"""
+    steps = ["s.split(loop('Y', 0), [1, 2, -1])", "s.compute_at('P', loop('Y', 3))"]
+    steps += ["s.reverse_compute_at('Y', loop('Y', 3))", "s.split(loop('Y', 0), [-1, 4])"]
+    assert not run(program, steps)
+    assert not run(program, [*steps, "s.fuse([loop('Y', 1), loop('Y', 2)])"])
+
+
+def test_an_output_with_no_points_is_not_initialised_by_many_iterations():
+    program = """X = cn.placeholder((2,), "float32", "X")
+    Y = cn.compute((2,), lambda i: cn.reduce_sum(X[(r := cn.reduce_axis(-i, "r"))], [r]), "Y")
+    Z = cn.compute((6,), lambda i: Y[i % 2], "Z")"""
+    steps = ["s.compute_at('Y', loop('Z', 0))", "s.parallel(loop('Z', 0))"]
+    assert run(program, steps, outputs=["Y", "Z"]) == steps[:1]

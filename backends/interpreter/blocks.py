@@ -118,9 +118,9 @@ class _Axes:
         # A split of a reduction's own loops skips points, and never the element that they add to.
         inner = _stepping(tuple(block.bindings_of("reduce", "ordered")))
         variables = {node for node in inner if isinstance(node, Var)}
-        self._guarding = self.bindings + tuple(
-            x for x in block.idle if variables.isdisjoint(_stepping((x,))) == spatial
-        )
+        # A split of another loop may lie inside such a split, so each is judged by itself.
+        idle = [node for node in postorder(block.idle) if isinstance(node, Joined)]
+        self._guarding = self.bindings + tuple(x for x in idle if variables.isdisjoint(_stepping((x,))) == spatial)
         self._splits = [node for node in postorder(self._guarding) if isinstance(node, Joined)]
         self._where = TRUE if spatial else block.where
 
