@@ -186,6 +186,14 @@ def test_a_split_inside_a_split_that_a_reduction_only_borrows():
     assert not run(program, [*steps, "s.fuse([loop('Y', 1), loop('Y', 2)])"])
 
 
+def test_a_reduction_in_another_block_s_empty_loop_is_never_started():
+    program = """X = cn.placeholder((1, 0), "float32", "X")
+    P = cn.cumsum(X, 0, "P")
+    R = cn.compute((), lambda: cn.reduce_sum((r := cn.reduce_axis(1, "r")) + 0.5, [r]), "R")
+    Y = cn.compute((1, 0), lambda i, j: P[i, j] * cn.cast(R[()], "float32"), "Y")"""
+    assert not run(program, ["s.simple_compute_at('R', loop('P', 1))"])
+
+
 def test_an_output_with_no_points_is_not_initialised_by_many_iterations():
     program = """X = cn.placeholder((2,), "float32", "X")
     Y = cn.compute((2,), lambda i: cn.reduce_sum(X[(r := cn.reduce_axis(-i, "r"))], [r]), "Y")

@@ -231,7 +231,7 @@ class _Reduction(_Accumulation):
 
     def __init__(self, run: ModuleRun, block: Block, path: Path) -> None:
         super().__init__(run, block, path)
-        reduced = _stepping(self.others.bindings)
+        self._reduced = reduced = _stepping(self.others.bindings)
         self.path = path[next((i for i, loop in enumerate(path) if loop.var in reduced), len(path)) :]
         self._across_threads = [loop for loop in self.path if loop.var in reduced and loop.kind in THREAD_AXES]
         self._progress: dict[Element, _Progress] = {}
@@ -265,7 +265,7 @@ class _Reduction(_Accumulation):
 
     def finish(self, met_empty_loop: bool) -> None:
         if met_empty_loop:
-            self._open_unvisited(self.path, free_vars(self.spatial.bindings))
+            self._open_unvisited(self.path)
         for progress in self._progress.values():
             if len(progress.combined) < progress.total:
                 raise Violation(
@@ -274,13 +274,13 @@ class _Reduction(_Accumulation):
                 )
         self._progress = {}
 
-    def _open_unvisited(self, path: Path, spatial: frozenset[Var]) -> None:
+    def _open_unvisited(self, path: Path) -> None:
         """Reaches the elements that an empty reduction loop kept the block from."""
         if path:
             loop = path[0]
-            for iteration in self.run.iterations(loop) if loop.var in spatial else (0,):
+            for iteration in (0,) if loop.var in self._reduced else self.run.iterations(loop):
                 self.run.loops[loop.var] = iteration
-                self._open_unvisited(path[1:], spatial)
+                self._open_unvisited(path[1:])
         elif (point := self.spatial.enter(known := dict(self.run.scalars))) is not None:
             self._open(point, known)
 
