@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Literal, Self
 
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.expr import TRUE, Buffer, Expr, Joined, Load, Var
 from cinnpy.ir.formula import Formula
 from cinnpy.ir.reducers import Reducer

@@ -6,8 +6,8 @@ Inlining a chain one stage at a time would otherwise rebuild the growing express
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.expr import Buffer, Expr, Load, Var
 from cinnpy.ir.walk import loads, rebuild, substitute
 

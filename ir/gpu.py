@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from cinnpy.ir import index
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.expr import ONE, Buffer, Expr, Var
 from cinnpy.ir.region import invariant_bound
 from cinnpy.ir.space import Space

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING
 
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.expr import Buffer, Expr, Memory, Var
 from cinnpy.ir.signature import Signature
 from cinnpy.ir.stmt import Body

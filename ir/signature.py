@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import Literal
 
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.dtypes import FLOAT64
 from cinnpy.ir.errors import ArgumentError
 from cinnpy.ir.expr import Buffer, Const, Expr, Var

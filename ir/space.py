@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from cinnpy.ir import index
 from cinnpy.ir.block import Block
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.expr import Buffer, Digit, Expr, Joined, Load, Var
 from cinnpy.ir.paths import ALWAYS, Reach, reach
 from cinnpy.ir.ranges import Ranges

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from cinnpy.ir import coverage, gpu, index
 from cinnpy.ir.aliasing import homes
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.expr import ZERO, Buffer, Expr, Load, Memory, Var
 from cinnpy.ir.gpu import KernelPlan
 from cinnpy.ir.module import Layout, Module

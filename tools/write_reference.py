@@ -3,12 +3,12 @@
 import inspect
 import re
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import cinnpy as cn
 from cinnpy import ops
+from cinnpy.ir.caching import cached_property
 from cinnpy.jit import Jitted
 from cinnpy.schedule.trace import PRIMITIVES
 

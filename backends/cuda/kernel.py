@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import statistics
@@ -21,6 +20,7 @@ from cinnpy.backends.cuda.transfers import Transfers
 from cinnpy.backends.kernel import Kernel, Timing, bind_items
 from cinnpy.backends.staging import stage_all
 from cinnpy.ir import index
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.dump import dump
 from cinnpy.ir.errors import BackendError
 from cinnpy.ir.module import Module
@@ -47,7 +47,7 @@ class CudaKernel(Kernel):
     def source(self) -> str:
         return self._planner.usual.source
 
-    @functools.cached_property
+    @cached_property
     def _binary(self) -> Binary:
         return compile_source(self.source, self.arch)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from cinnpy.backends.cuda import limits
 from cinnpy.backends.cuda.plan import AXES, KernelPlan, Plan, Sized, Variant
 from cinnpy.backends.kernel import naming_item
 from cinnpy.ir import index
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.dtypes import INT64
 from cinnpy.ir.dump import dump
 from cinnpy.ir.errors import ScheduleError
@@ -89,7 +89,7 @@ class Planner:
         self._sized: dict[tuple[object, ...], Sized] = {}
         self.usual = self.plan(Variant())
 
-    @functools.cached_property
+    @cached_property
     def program(self) -> Program:
         from cinnpy.ir.passes.pipeline import lower_to_program
 
@@ -172,7 +172,7 @@ class Planner:
             self._sized[key] = sized
         return sized
 
-    @functools.cached_property
+    @cached_property
     def _decisive(self) -> list[Var]:
         """The scalars that sizes and refusals can depend on. A learning rate, say, is not among them."""
         plan = self.usual

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from cinnpy.backends.llvm.entry_calls import Caller, Compiled
 from cinnpy.backends.llvm.machine import Machine
 from cinnpy.backends.llvm.pool import GuestRuntime
 from cinnpy.ir import serialize
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.dump import dump
 from cinnpy.ir.errors import BackendError
 from cinnpy.ir.module import Module

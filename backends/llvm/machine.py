@@ -7,13 +7,14 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from cinnpy.backends.llvm.processors import OPTIONAL_FEATURES, PROCESSORS
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.errors import BackendError
 from cinnpy.ir.target import Target
 

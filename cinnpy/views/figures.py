@@ -5,9 +5,9 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
+from cinnpy.ir.caching import cached_property
 from cinnpy.ir.errors import CinnError
 
 INK = "#80878f"

@@ -5,11 +5,11 @@ import ctypes
 import re
 import types
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 import cinnpy as cn
+from cinnpy.ir.caching import cached_property
 from fuzzing import processors, reference
 from fuzzing.arrays import Mismatch, Placed
 
