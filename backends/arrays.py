@@ -89,6 +89,7 @@ class View:
             "shape": self.shape,
             "strides": self.strides,
             "typestr": f"|V{self.itemsize}",
+            "descr": [("", f"|V{self.itemsize}")],  # optional, but NumPy 2.1.0 crashes without it
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
 
