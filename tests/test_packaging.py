@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SMALL_KERNEL = "import cinnpy, numpy; print(cinnpy.jit(lambda x: x + 1)(numpy.ones(2)))"
 
 
 def run(*command, **options):
@@ -26,18 +25,14 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize(
-    ("source", "command", "printed"),
-    [(wheel_from_sdist, ["-m", "cinnpy.demo", "50"], "in parallel("), (git_url, ["-c", SMALL_KERNEL], "[2. 2.]")],
-    ids=["wheel_from_sdist", "git_url"],
-)
-def test_it_runs_when_installed_outside_the_checkout(source, command, printed, tmp_path):
+@pytest.mark.parametrize("source", [wheel_from_sdist, git_url])
+def test_the_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
     site = tmp_path / "site"
     run("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-compile", "--target", site, source(tmp_path))
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert run("-c", "import cinnpy.ir; print(cinnpy.ir.__file__)", **options).startswith(str(site))
     assert {path.name.partition("-")[0] for path in site.iterdir()} <= {"cinnpy", "bin"}
-    assert printed in run(*command, **options)
+    assert "in parallel(" in run("-m", "cinnpy.demo", "50", **options)
     sources = {path.name for path in (ROOT / "backends").rglob("*") if path.suffix in (".ll", ".h", ".cpp")}
     assert sources <= {path.name for path in site.rglob("*")}
 

@@ -54,6 +54,5 @@ def cost(make, count, order):
 def test_four_times_the_stages_take_about_four_times_the_work(make, count, order, monkeypatch):
     monkeypatch.setenv("CINNPY_VERIFY", "0")  # the verifier reads the whole module after every step
     monkeypatch.setenv("CINNPY_CACHE", "0")
-    count = count if order else min(count, 400)  # each stage is then a function of its own, and slow to compile
     small, large = cost(make, count // 4, order), cost(make, count, order)
     assert {name: large[name] / small[name] for name in small if large[name] > 4.8 * small[name]} == {}

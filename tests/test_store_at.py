@@ -1,5 +1,6 @@
 """Sliding windows. The interpreter computes whole tiles, so what is skipped is counted in the lowered program."""
 
+import contextlib
 import itertools
 import pickle
 import random
@@ -176,9 +177,9 @@ def random_step(s, rng):
 def test_later_steps_are_refused_or_stay_right(seed):
     rng = random.Random(seed)
     s = sliding_blur(depth=1 + seed % 2)
-    for _ in itertools.takewhile(lambda _: len(s.trace) < 8, range(40)):
-        try:  # noqa: SIM105
+    wanted = len(s.trace) + 4
+    for _ in itertools.takewhile(lambda _: len(s.trace) < wanted, range(60)):
+        with contextlib.suppress(cn.ScheduleError):
             random_step(s, rng)
-        except cn.ScheduleError:
-            pass
+    assert len(s.trace) == wanted, "too few steps were accepted to test anything"
     check(s, blurred, *IMAGES, interpret=False)
