@@ -184,7 +184,7 @@ def view_of(name: str, value: object, stream: int | None = None) -> View:
 
 
 def _numpy_view(name: str, value: Array | np.generic) -> View:
-    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):  # `np.ma` would import it
         raise ArgumentError(f"{name} is a masked array, and a kernel would ignore the mask. Pass {name}.filled().")
     array = np.asarray(value)
     read_only = None if array.flags.writeable and isinstance(value, np.ndarray) else "it is read-only"

@@ -16,6 +16,7 @@ import numpy as np
 from cinnpy.backends import IMPORTED_AT
 from cinnpy.backends.files import write_files
 from cinnpy.ir import serialize
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 
 FORMAT = 1
@@ -55,7 +56,8 @@ def is_on() -> bool:
 
 def location() -> Path:
     if not (root := os.environ.get("CINNPY_CACHE_DIR")):
-        import platformdirs
+        with critical_section():
+            import platformdirs
 
         root = platformdirs.user_cache_dir("cinnpy")
     return Path(root).expanduser()

@@ -17,6 +17,7 @@ from typing import Any, Self
 from cinnpy.backends.binding import Binding, Viewer, bind, check_disjoint, host_view, passed_params
 from cinnpy.ir.errors import ArgumentError, BackendError
 from cinnpy.ir.expr import Number, Var
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 from cinnpy.ir.signature import Signature
 
@@ -85,7 +86,9 @@ class Kernel:
         Like `benchmark`, it calls the kernel many times. The result prints as a table, and has a `roofline()`.
         """
         # The limits are measured by kernels, which only the layers above can write.
-        return importlib.import_module("cinnpy.views.profile").profile_of(self.module, self._time_stages(args))
+        with critical_section():
+            profile = importlib.import_module("cinnpy.views.profile")
+        return profile.profile_of(self.module, self._time_stages(args))
 
     def _time_stages(self, args: Sequence[Any]) -> Timing:
         raise BackendError(f"{self.module.name} is emulated, so its times say nothing of a GPU. Profile it on one.")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from cinnpy.backends.kernel import Kernel
 from cinnpy.ir.errors import BackendError, DefinitionError
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 
 if TYPE_CHECKING:
@@ -21,12 +22,14 @@ def build(program: Module | Schedule, emulate: bool = False) -> Kernel:
     """
     module = _module_of(program, "build")
     if module.target.is_gpu:
-        from cinnpy.backends.cuda.kernel import build_cuda
+        with critical_section():
+            from cinnpy.backends.cuda.kernel import build_cuda
 
         return build_cuda(module, emulate)
     if emulate:
         raise BackendError(f'emulate=True runs CUDA C, but {module.name} is for the CPU. Lower it with target="cuda".')
-    from cinnpy.backends.llvm.kernel import CpuKernel
+    with critical_section():
+        from cinnpy.backends.llvm.kernel import CpuKernel
 
     return CpuKernel(module)
 
@@ -36,7 +39,8 @@ def interpret(program: Module | Schedule) -> Interpreter:
 
     It reports out-of-range and uninitialised accesses, races and divergent barriers.
     """
-    from cinnpy.backends.interpreter import Interpreter
+    with critical_section():
+        from cinnpy.backends.interpreter import Interpreter
 
     return Interpreter(_module_of(program, "interpret"))
 

@@ -10,6 +10,7 @@ from cinnpy.ir.aliasing import homes, reads_only_its_own_element, slots_by_liven
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import Buffer
 from cinnpy.ir.functions import TempBuffer
+from cinnpy.ir.locks import critical_section
 from cinnpy.language.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ class TensorGroup:
     """
 
     def __init__(self, outputs: Tensor | Iterable[Tensor]) -> None:
-        import networkx as nx
+        with critical_section():
+            import networkx as nx
 
         given = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, Tensor) else [outputs]
         self.outputs = tuple(dict.fromkeys(_checked(tensor) for tensor in given))
@@ -84,7 +86,8 @@ class TensorGroup:
 
     def _diagram(self) -> Diagram:
         """Until a schedule fuses them, each computed tensor is a kernel, or on the CPU a loop nest, of its own."""
-        from cinnpy.ir.diagram import Cluster, Diagram, Node
+        with critical_section():
+            from cinnpy.ir.diagram import Cluster, Diagram, Node
 
         order = self.topo_order()
         clusters = [Cluster("", [Node(tensor.buffer, "input")]) for tensor in order if not tensor.blocks]

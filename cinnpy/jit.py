@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -16,6 +15,7 @@ from cinnpy.auto import auto_schedule
 from cinnpy.backends.kernel import Kernel
 from cinnpy.compiler import build
 from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.locks import PerProcessLock
 from cinnpy.ir.module import Module
 from cinnpy.language.value import Arithmetic, Var
 from cinnpy.tracing.arguments import FLOAT, PLAIN_TYPES, children, key_of, leaves, mapped
@@ -59,7 +59,7 @@ class Jitted:
         self._function = function
         self._runs: dict[Hashable, Run] = {}
         self._families: dict[Hashable, _Family] = {}
-        self._lock = threading.RLock()
+        self._lock = PerProcessLock()
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         # Every warm call pays for these lines.
@@ -107,7 +107,7 @@ class Jitted:
         names: tuple[str, ...],
         fixed: frozenset[int],
     ) -> Run:
-        with self._lock:
+        with self._lock():
             return runs.get(key) or _stored(runs, key, self._prepare(values, names, fixed), _MOST_CALLS)
 
     def _prepare(self, values: tuple[Any, ...], names: tuple[str, ...], known: frozenset[int]) -> Run:

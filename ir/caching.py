@@ -1,6 +1,8 @@
-"""A `cached_property` that takes no lock."""
+"""Replacements for two caches of the standard library, which are not safe against `fork` or Ctrl-C."""
 
 import functools
+import weakref
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
@@ -18,3 +20,32 @@ class cached_property(functools.cached_property[T]):  # noqa: TID251
             if instance is None:
                 return self
             return instance.__dict__.setdefault(self.attrname, self.func(instance))
+
+
+class _Entry(weakref.ref[Any]):
+    __slots__ = ("key",)
+    key: Hashable
+
+
+class WeakTable:
+    """A `WeakValueDictionary` that runs no Python code when a value dies: a KeyboardInterrupt there would be lost.
+
+    Writers must hold a lock.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, _Entry] = {}
+        self._dead: list[Any] = []
+
+    def get(self, key: Hashable) -> Any:
+        entry = self._entries.get(key)
+        return None if entry is None else entry()
+
+    def __setitem__(self, key: Hashable, value: object) -> None:
+        while self._dead:
+            dead: _Entry = self._dead.pop()
+            if self.get(dead.key) is None:  # or else the key has a new value by now
+                self._entries.pop(dead.key, None)
+        entry = _Entry(value, self._dead.append)
+        entry.key = key
+        self._entries[key] = entry

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.locks import critical_section
 
 
 class DType(Enum):
@@ -43,7 +44,8 @@ class DType(Enum):
     @property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.bfloat16:
-            import ml_dtypes
+            with critical_section():
+                import ml_dtypes
 
             found: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
             return found

@@ -10,19 +10,21 @@ from __future__ import annotations
 import itertools
 import struct
 import threading
-import weakref
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, Self
 
+from cinnpy.ir.caching import WeakTable
 from cinnpy.ir.dtypes import BOOL, INT64, DType
 from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.locks import hold_across_fork
 
 Memory = Literal["global", "shared", "local"]
 Number = bool | int | float
 
 _serials = itertools.count()
-_interned: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
+_interned = WeakTable()
 _interning = threading.RLock()
+hold_across_fork(_interning)
 _NO_VARS: frozenset[Var] = frozenset()
 
 

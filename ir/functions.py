@@ -8,6 +8,7 @@ from cinnpy.ir import index
 from cinnpy.ir.aliasing import homes, slots_by_liveness
 from cinnpy.ir.expr import Buffer, Const, Expr, Var
 from cinnpy.ir.gpu import KernelPlan
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 from cinnpy.ir.printer import function_text
 from cinnpy.ir.signature import Argument
@@ -53,7 +54,8 @@ class LoweredFunc:
         return function_text(self.name, self.args, self.body, self._plan)
 
     def _repr_html_(self) -> str:
-        from cinnpy.ir.display import code_html
+        with critical_section():
+            from cinnpy.ir.display import code_html
 
         return code_html(self)
 

@@ -7,7 +7,6 @@ the set is then an over-estimate, which `Points.exact` records.
 from __future__ import annotations
 
 import math
-import os
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from typing import Any
 from cinnpy.ir import index
 from cinnpy.ir.dtypes import BOOL
 from cinnpy.ir.expr import Const, Expr, IndexOp, NonNegative, Op, Select, Var
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.operators import all_of, any_of, negate
 from cinnpy.ir.ranges import Ranges
 from cinnpy.ir.walk import ordered, plain
@@ -24,7 +24,6 @@ from cinnpy.ir.walk import ordered, plain
 _MAX_CASE_SPLITS = 10  # each doubles the number of pieces that isl works on
 _MAX_TERMS = 100
 _lock = threading.RLock()  # isl's context is not safe for threads
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @dataclass(frozen=True)
@@ -134,10 +133,10 @@ class Model:
 
     @contextmanager
     def _sets(self, *many: Points) -> Iterator[list[Any]]:
-        import islpy
-
         params = ", ".join(self._params.names.values())
-        with _lock:
+        with critical_section(), _lock:
+            import islpy
+
             sets = []
             for points in many:
                 names = [f"c{position}" for position in range(len(points.coordinates))]
@@ -158,9 +157,9 @@ class Model:
 
     def collision(self, points: Points, inputs: int) -> Example | None:
         """The other coordinates of two points that differ in the first `inputs` coordinates alone."""
-        import islpy
-
         with self._sets(points) as (graph,):
+            import islpy
+
             dims = islpy.dim_type
             mapping = islpy.Map.from_range(graph).move_dims(dims.in_, 0, dims.out, 0, inputs)
             pairs = mapping.apply_range(mapping.reverse())

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from cinnpy.ir.caching import cached_property
 from cinnpy.ir.expr import Buffer, Expr, Memory, Var
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.signature import Signature
 from cinnpy.ir.stmt import Body
 from cinnpy.ir.target import Target
@@ -92,7 +93,8 @@ class Module:
         return self
 
     def _repr_html_(self) -> str:
-        from cinnpy.ir.display import code_html
+        with critical_section():
+            from cinnpy.ir.display import code_html
 
         return code_html(self)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cinnpy.ir.expr import Expr, Var
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.stmt import Body, For, Stmt
 from cinnpy.ir.tree import Site, Tree
 
@@ -56,7 +57,8 @@ def nested(loops: Mapping[Var, Expr], inner: Stmt) -> Stmt:
 
 def in_dependency_order(tree: Tree) -> Body:
     """The nests, with as few as possible put off so that each follows those it waits for. Unchanged if none can be."""
-    import networkx as nx
+    with critical_section():
+        import networkx as nx
 
     module = tree.module
     graph: nx.DiGraph[Stmt] = nx.DiGraph()

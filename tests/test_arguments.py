@@ -184,12 +184,14 @@ def test_calls_leak_no_references():
     assert later_counts == counts and later_blocks - blocks < 80
 
 
-def test_a_dropped_kernel_frees_its_code_at_once():
+def test_a_dropped_kernel_frees_its_code_by_the_next_build():
     kernel = cn.build(add_module())
     kernel(ONES, ONES[::-1])
-    library = weakref.ref(kernel._caller._library)
+    library, code = weakref.ref(kernel._caller._library), kernel._caller._library._jit
     del kernel
     assert library() is None
+    cn.build(add_module())
+    assert code.closed
 
 
 def test_the_gil_is_released():

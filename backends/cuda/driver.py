@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from cinnpy.backends.cuda.nvrtc import INSTALL_HINT
 from cinnpy.ir.errors import BackendError
+from cinnpy.ir.locks import PerProcessLock, critical_section
 
 LEGACY_STREAM = 1  # the default stream, as the driver, DLPack and the CUDA array interface all number it
 _OLDEST_DRIVER = 13000
@@ -30,7 +30,8 @@ _POOL_SHARE = 8
 def api() -> Any:
     """The module `cuda.bindings.driver`, initialised."""
     try:
-        from cuda.bindings import driver
+        with critical_section():
+            from cuda.bindings import driver
     except ImportError as error:
         raise BackendError(f"Running on a GPU needs the cuda extra. {INSTALL_HINT}") from error
     try:
@@ -77,7 +78,7 @@ def arch_of(ordinal: int) -> str:
 
 
 _devices: dict[int, Device] = {}
-_opening = threading.Lock()
+_opening = PerProcessLock()
 
 
 class Device:
@@ -85,7 +86,7 @@ class Device:
 
     @staticmethod
     def of(ordinal: int) -> Device:
-        with _opening:
+        with _opening():
             if ordinal not in _devices:
                 _devices[ordinal] = Device(ordinal)
             return _devices[ordinal]
@@ -95,7 +96,7 @@ class Device:
         self.ordinal, self.arch = ordinal, arch_of(ordinal)
         self._context = call("cuDevicePrimaryCtxRetain", handle)
         self._held: collections.deque[tuple[Event, object]] = collections.deque()
-        self._holding = threading.RLock()
+        self._holding = PerProcessLock()
         with self.active():
             properties = driver.CUmemPoolProps()
             properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -133,7 +134,7 @@ class Device:
 
     def hold(self, until: Event, owners: object) -> None:
         """Keeps `owners` alive while the GPU may be using their memory, and lets go of earlier ones that it is not."""
-        with self._holding:
+        with self._holding():
             self._held.append((until, owners))
             while self._held and self._held[0][0].is_done():
                 self._held.popleft()

@@ -23,6 +23,7 @@ from cinnpy.ir import index
 from cinnpy.ir.caching import cached_property
 from cinnpy.ir.dump import dump
 from cinnpy.ir.errors import BackendError
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 
 _ROUNDS = 7
@@ -67,7 +68,8 @@ class CudaKernel(Kernel):
 
     def export(self, path: str | os.PathLike[str]) -> list[Path]:
         """Writes the source, the cubin and the launch sizes to `path` with .cu, .cubin and .json added."""
-        from cinnpy.backends.cuda.export import export
+        with critical_section():
+            from cinnpy.backends.cuda.export import export
 
         return export(self._planner, self.module.signature, self.arch, path)
 
@@ -98,7 +100,8 @@ class GpuKernel(CudaKernel):
         return seconds[0]
 
     def _time_stages(self, args: Sequence[Any]) -> Timing:
-        from cinnpy.ir.stages import Origins
+        with critical_section():
+            from cinnpy.ir.stages import Origins
 
         origins, timings = Origins(self.module), []
 

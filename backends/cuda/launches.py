@@ -21,6 +21,7 @@ from cinnpy.ir.dtypes import INT64
 from cinnpy.ir.dump import dump
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Var
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 from cinnpy.ir.program import Program
 from cinnpy.ir.walk import free_vars
@@ -91,13 +92,15 @@ class Planner:
 
     @cached_property
     def program(self) -> Program:
-        from cinnpy.ir.passes.pipeline import lower_to_program
+        with critical_section():
+            from cinnpy.ir.passes.pipeline import lower_to_program
 
         return lower_to_program(self._module)
 
     def plan(self, variant: Variant) -> Plan:
         def make() -> list[bytes]:
-            from cinnpy.backends.cuda.emitter import emit
+            with critical_section():
+                from cinnpy.backends.cuda.emitter import emit
 
             plan = emit(self.program, variant)
             dump(self._module.name, "cuda", lambda: plan.source, "cu")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from cinnpy.backends.cache import cached
 from cinnpy.ir.errors import BackendError
+from cinnpy.ir.locks import critical_section
 
 INSTALL_HINT = 'In the checkout, run: pip install ".[cuda]".'
 # Only fma() may fuse. Division, square roots and subnormals follow IEEE 754 by default.
@@ -51,6 +52,7 @@ def version() -> str:
 
 
 @functools.cache
+@critical_section()
 def _load() -> tuple[Any, str]:
     """The bindings, and the compiler's version."""
     try:
@@ -77,6 +79,7 @@ def _output(program: object, kind: str) -> bytes:
     return bytes(output)
 
 
+@critical_section()
 def _compile(source: str, arch: str) -> list[bytes]:
     nvrtc = _load()[0]
     # With a driver present NVRTC keeps a cache of its own, and a hit there has no report of registers.

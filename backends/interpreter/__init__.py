@@ -16,6 +16,7 @@ from cinnpy.backends.interpreter.threads import ProgramRun
 from cinnpy.backends.staging import stage
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Buffer, Expr
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 from cinnpy.ir.program import Program
 
@@ -30,7 +31,8 @@ class Interpreter:
 
     def __init__(self, module: Module, program: Program | None = None) -> None:
         if program is None and module.target.is_gpu:
-            from cinnpy.ir.passes.pipeline import lower_to_program
+            with critical_section():
+                from cinnpy.ir.passes.pipeline import lower_to_program
 
             with suppress(ScheduleError):
                 program = lower_to_program(module)

@@ -15,6 +15,7 @@ from cinnpy.backends.llvm import jit
 from cinnpy.backends.llvm.entry_code import Host, Plan, entry_ir
 from cinnpy.backends.llvm.machine import LLVM_LOCK, Machine
 from cinnpy.ir.errors import BackendError
+from cinnpy.ir.locks import critical_section
 
 _Kernel = TypeVar("_Kernel", bound=Kernel)
 
@@ -134,7 +135,7 @@ _entry: Entry | None = None
 
 def get_entry() -> Entry:
     global _entry
-    with LLVM_LOCK:
+    with critical_section(), LLVM_LOCK:
         if _entry is None:
             _entry = Entry()
             # Kernels may be called, and freed, while the interpreter is clearing this module.

@@ -22,6 +22,7 @@ from cinnpy.ir import expr_printer
 from cinnpy.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from cinnpy.ir.expr import Buffer, Var
 from cinnpy.ir.index import SIZE_LIMIT
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.program import Program
 
 VERSION = 1
@@ -117,6 +118,7 @@ def _wrapper(program: Program, parameters: list[_Parameter]) -> str:
     return "\n".join([*externals, f"define i32 @{_WRAPPER}({declared}) nounwind {{", *lines, "}"])
 
 
+@critical_section()
 def _link(name: str, core: str, runtime: str, wrapper: str) -> str:
     """One module that shows a linker only `name`, and a runtime that all kernels with the same one will share."""
     with closing(llvm.create_context()) as context, closing(llvm.parse_assembly(core, context)) as module:

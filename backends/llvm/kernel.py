@@ -20,6 +20,7 @@ from cinnpy.ir import serialize
 from cinnpy.ir.caching import cached_property
 from cinnpy.ir.dump import dump
 from cinnpy.ir.errors import BackendError
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 from cinnpy.ir.program import Program
 
@@ -49,7 +50,8 @@ class CpuKernel(Kernel):
 
     @cached_property
     def source(self) -> str:
-        from cinnpy.backends.llvm.codegen import emit_core
+        with critical_section():
+            from cinnpy.backends.llvm.codegen import emit_core
 
         return str(emit_core(self._program, self._machine))
 
@@ -58,7 +60,8 @@ class CpuKernel(Kernel):
         return self._machine.assembly(self.source)
 
     def export(self, path: str | os.PathLike[str]) -> list[Path]:
-        from cinnpy.backends.llvm.export import export
+        with critical_section():
+            from cinnpy.backends.llvm.export import export
 
         return export(self._program, self.source, self._machine, path)
 
@@ -67,7 +70,8 @@ class CpuKernel(Kernel):
         self._runnable().use_runtime(ctypes.addressof(runtime))
 
     def _time_stages(self, args: Sequence[Any]) -> Timing:
-        from cinnpy.backends.llvm.sampling import time_stages
+        with critical_section():
+            from cinnpy.backends.llvm.sampling import time_stages
 
         scalars = bind(self.module.signature, args).scalars
         return time_stages(self, self._program, args, scalars, partial(CpuKernel, self.module))
@@ -75,7 +79,8 @@ class CpuKernel(Kernel):
     @cached_property
     def _program(self) -> Program:
         """Not made at all for a kernel that comes from the cache and is only called."""
-        from cinnpy.ir.passes.pipeline import lower_to_program
+        with critical_section():
+            from cinnpy.ir.passes.pipeline import lower_to_program
 
         return lower_to_program(self.module)
 

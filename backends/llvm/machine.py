@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -16,11 +15,13 @@ import llvmlite.binding as llvm
 from cinnpy.backends.llvm.processors import OPTIONAL_FEATURES, PROCESSORS
 from cinnpy.ir.caching import cached_property
 from cinnpy.ir.errors import BackendError
+from cinnpy.ir.locks import critical_section, hold_across_fork
 from cinnpy.ir.target import Target
 
-# llvmlite holds this re-entrant lock during each call. A child must not inherit it, or LLVM's state, mid-call.
+# llvmlite holds this re-entrant lock during each call, also for other users such as Numba. Ours are all made in
+# critical sections: an exception at the wrong bytecode would leave the lock held, or free an object twice.
 LLVM_LOCK = llvm.ffi.lib._lock
-os.register_at_fork(before=LLVM_LOCK.__enter__, after_in_parent=LLVM_LOCK.__exit__, after_in_child=LLVM_LOCK.__exit__)
+hold_across_fork(LLVM_LOCK)
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 
@@ -39,6 +40,7 @@ class Machine:
 
     @staticmethod
     @cache
+    @critical_section()
     def host() -> Machine:
         triple = llvm.get_process_triple().replace("arm64", "aarch64")
         if triple.partition("-")[0] not in OPTIONAL_FEATURES:
@@ -78,15 +80,18 @@ class Machine:
         """All that decides the machine code for given IR."""
         return [self.triple, self.cpu, self.features, llvmlite.__version__, str(llvm.llvm_version_info)]
 
+    @critical_section()
     def optimize(self, source: object) -> str:
         with self._parsed(source, optimize=True) as module:
             return str(module)
 
+    @critical_section()
     def object_code(self, source: object, optimize: bool = True, quick: bool = False) -> bytes:
         """A position-independent object file, for `jit.load` or a linker. `quick` trades its speed for compile time."""
         with self._parsed(source, optimize) as module:
             return bytes(_target_machine(self, quick).emit_object(module))
 
+    @critical_section()
     def assembly(self, source: object, optimize: bool = True) -> str:
         with self._parsed(source, optimize) as module:
             return str(_target_machine(self).emit_assembly(module))

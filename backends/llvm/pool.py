@@ -28,6 +28,7 @@ from string import Template
 from cinnpy.backends import cache, threads
 from cinnpy.backends.llvm import jit
 from cinnpy.backends.llvm.machine import LLVM_LOCK, Machine
+from cinnpy.ir.locks import critical_section
 
 RUNTIME_SYMBOL = "cinnpy_runtime"
 # The positions of the runtime's fields, in units of a pointer.
@@ -77,7 +78,7 @@ class GuestRuntime(ctypes.Structure):
 
 def _loaded() -> jit.Library:
     global _library
-    with LLVM_LOCK:
+    with critical_section(), LLVM_LOCK:
         _library = _library or _load()
     return _library
 

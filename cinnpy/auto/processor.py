@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cinnpy.backends.threads import get_num_threads
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.target import Target
 
 # What a tile may count on keeping in each cache, in bytes: about half of what current processors have.
@@ -19,7 +20,8 @@ class Processor:
 
     @staticmethod
     def of(target: Target) -> Processor:
-        from cinnpy.backends.llvm.machine import Machine
+        with critical_section():
+            from cinnpy.backends.llvm.machine import Machine
 
         machine = Machine.of(target)
         return Processor(machine.vector_bits // 8, machine.vector_registers, get_num_threads())

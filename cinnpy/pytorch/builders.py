@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import gc
 import sys
-import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 
+from cinnpy.ir.locks import PerProcessLock
+
 _THREADS = 3  # one in LLVM, one waiting for it, and one in Python
 _SWITCH_SECONDS = 2e-4  # LLVM is entered dozens of times for a kernel, and each return waits this long for the GIL
 _YOUNG_OBJECTS = 100_000  # Python's own threshold makes it walk all of PyTorch's heap again and again
-_lock = threading.RLock()
+_lock = PerProcessLock()
 
 
 @contextmanager
 def builders() -> Iterator[Executor]:
     """One graph at a time has them, as two settings of the interpreter are changed meanwhile."""
-    with _lock, _tuned_interpreter():
+    with _lock(), _tuned_interpreter():
         executor = ThreadPoolExecutor(_THREADS)
         try:
             yield executor

@@ -16,6 +16,7 @@ import numpy as np
 from cinnpy.backends.arrays import view_of
 from cinnpy.ir.dtypes import DType
 from cinnpy.ir.errors import ArgumentError
+from cinnpy.ir.locks import critical_section
 from cinnpy.language.value import Arithmetic
 
 FLOAT = object()  # the key of any Python float
@@ -100,7 +101,8 @@ def describe(name: str, value: Any) -> Any:
     if hasattr(value, "__dlpack__"):
         view = view_of(name, value)
     elif hasattr(value, "__cuda_array_interface__"):
-        from cinnpy.backends.cuda.foreign import interface_view
+        with critical_section():
+            from cinnpy.backends.cuda.foreign import interface_view
 
         view = interface_view(name, value, 0)[0]
     else:

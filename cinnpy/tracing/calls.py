@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import inspect
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,8 +73,7 @@ class Call:
             return leaf
 
         args, keywords = self._mapped(stand_in)
-        with _tracing(True):
-            returned = self._function(*args, **keywords)
+        returned = _context(is_tracing=True).run(self._function, *args, **keywords)
         outputs: list[Tensor] = []
 
         def record(_: str, value: object) -> int:
@@ -95,14 +95,12 @@ class Call:
 
     def lower(self, traced: Traced) -> Module:
         target = "cuda" if any(array.on_gpu for array in self.arrays.values()) else "cpu"
-        with _tracing(False):  # this may be a call on arrays from inside another traced function
-            return lower(self.name, [*traced.params.values(), *traced.outputs], target)
+        # This may be a call on arrays from inside another traced function.
+        return _context(is_tracing=False).run(lower, self.name, [*traced.params.values(), *traced.outputs], target)
 
 
-@contextlib.contextmanager
-def _tracing(state: bool) -> Iterator[None]:
-    token = tracing.set(state)
-    try:
-        yield
-    finally:
-        tracing.reset(token)
+def _context(is_tracing: bool) -> contextvars.Context:
+    """A copy of the current context, so that nothing has to be reset after an interrupt."""
+    context = contextvars.copy_context()
+    context.run(tracing.set, is_tracing)
+    return context

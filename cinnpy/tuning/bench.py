@@ -19,6 +19,7 @@ from cinnpy.backends.threads import set_num_threads
 from cinnpy.compiler import build
 from cinnpy.ir import serialize
 from cinnpy.ir.expr import Var
+from cinnpy.ir.locks import critical_section
 from cinnpy.schedule import Trace
 from cinnpy.views import Schedule
 
@@ -102,7 +103,8 @@ def agrees(result: Array, expected: Array) -> bool:
     """Whether they are the same, but for what another order of a floating-point sum can change."""
     if expected.dtype.kind in "biu":
         return bool(np.array_equal(result, expected))
-    import ml_dtypes
+    with critical_section():
+        import ml_dtypes
 
     tolerance = math.sqrt(ml_dtypes.finfo(expected.dtype).eps)  # type: ignore[no-untyped-call]
     result, expected = (x.astype(np.promote_types(x.dtype, np.float32), copy=False) for x in (result, expected))

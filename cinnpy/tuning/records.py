@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from cinnpy.ir.errors import ArgumentError
+from cinnpy.ir.locks import critical_section
 
 FORMAT, VERSION = "cinnpy.tuning", 1
 
@@ -101,7 +102,8 @@ class Records:
 def _default_path(key: Mapping[str, Any]) -> Path | None:
     if os.environ.get("CINNPY_CACHE") == "0":
         return None
-    import platformdirs
+    with critical_section():
+        import platformdirs
 
     root = os.environ.get("CINNPY_CACHE_DIR") or platformdirs.user_cache_dir("cinnpy")
     return Path(root).expanduser() / "tuning" / f"{digest(json.dumps(key))}.jsonl"

@@ -16,6 +16,7 @@ from cinnpy.backends.threads import get_num_threads
 from cinnpy.ir import serialize
 from cinnpy.ir.errors import ArgumentError, DefinitionError, ScheduleError
 from cinnpy.ir.expr import Var
+from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 from cinnpy.schedule import Trace
 from cinnpy.tuning.bench import Outcome, Problem
@@ -47,8 +48,6 @@ def tune(
     `executor` at a time. Measurements go to the file `records`, by default in the cache folder. A search that was
     interrupted goes on from them, and one that had at least as many seconds is not repeated. `args` are not written.
     """
-    from tqdm import tqdm  # tqdm.auto warns in a notebook that lacks ipywidgets
-
     _check_options(module, seconds, executor, jobs, timeout)
     binding = bind(module.signature, args)
     sizes = {var: int(size) for var, size in binding.scalars.items() if var in module.signature.sizes}
@@ -76,12 +75,19 @@ def tune(
             record = Record(candidate.trace, candidate.choices, rule, outcome.ratio, outcome.failure)
             store.add(record)
             search.learn(record)
-            bar.set_postfix_str(f"{1 / search.best_ratio:.2f}x the rule's speed", refresh=False)
-            bar.update(min(time.monotonic() - began, seconds) - bar.n)
+            show(search.best_ratio)
             yield record
 
+    @critical_section()  # tqdm has a global lock
+    def show(ratio: float) -> None:
+        bar.set_postfix_str(f"{1 / ratio:.2f}x the rule's speed", refresh=False)
+        bar.update(min(time.monotonic() - began, seconds) - bar.n)
+
     layout = "{l_bar}{bar}| {n:.0f}/{total:.0f} s{postfix}"
-    bar = tqdm(total=seconds, desc=f"Tuning {module.name}", bar_format=layout, disable=not (progress and seconds))
+    with critical_section():
+        from tqdm import tqdm  # tqdm.auto warns in a notebook that lacks ipywidgets
+
+        bar = tqdm(total=seconds, desc=f"Tuning {module.name}", bar_format=layout, disable=not (progress and seconds))
     try:
         # What won under other rules is still a schedule of this program, and may still be the best.
         batch = [Candidate(x.trace, x.choices) for x in results[-1:] if x.rule != rule and x.trace != search.rule.trace]
@@ -92,10 +98,11 @@ def tune(
         winners = [x for x in measure(search.leaders(_FINALISTS), _FINAL_ROUNDS) if x.ratio < _CLEAR_WIN]
         best = min(winners, key=lambda record: record.ratio, default=Record(search.rule.trace, {}, rule, 1.0))
         store.add(replace(best, budget=float(seconds)))
-        bar.set_postfix_str(f"{1 / best.ratio:.2f}x the rule's speed")
+        show(best.ratio)
     finally:
-        bar.close()
-        worker.close()
+        with critical_section():
+            worker.close()
+            bar.close()
     return (winners and _replayed(module, best.trace)) or search.schedule
 
 
@@ -119,11 +126,13 @@ def _check_options(module: object, seconds: Any, executor: object, jobs: Any, ti
 
 def _key(module: Module, binding: Binding) -> dict[str, Any]:
     if module.target.is_gpu:
-        from cinnpy.backends.cuda import driver
+        with critical_section():
+            from cinnpy.backends.cuda import driver
 
         processor = module.target.arch or driver.arch_of(driver.current_ordinal())
     else:
-        from cinnpy.backends.llvm.machine import Machine
+        with critical_section():
+            from cinnpy.backends.llvm.machine import Machine
 
         processor = Machine.of(module.target).cpu
     sizes = [int(binding.scalars[var]) for var in module.signature.scalars if var in module.signature.sizes]

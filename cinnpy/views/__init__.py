@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from cinnpy import schedule
+from cinnpy.ir.locks import critical_section
 
 if TYPE_CHECKING:
     from cinnpy.ir.diagram import Diagram
@@ -20,13 +21,15 @@ class Schedule(schedule.Schedule):
 
     def history(self) -> History:
         """Each step so far, with what it changed in the IR."""
-        from cinnpy.views.history import History
+        with critical_section():
+            from cinnpy.views.history import History
 
         return History.of(self)
 
     def graph(self) -> Diagram:
         """The tensors as they stand, with a box round those of each GPU kernel, or of each loop nest on the CPU."""
-        from cinnpy.views.graph import graph_of
+        with critical_section():
+            from cinnpy.views.graph import graph_of
 
         return graph_of(self.module)
 
@@ -35,13 +38,15 @@ class Schedule(schedule.Schedule):
 
         Give the kernel's arguments, or its symbolic sizes by name. They must be small.
         """
-        from cinnpy.views.picture import picture_of
+        with critical_section():
+            from cinnpy.views.picture import picture_of
 
         return picture_of(self.module, args, sizes)
 
     def explain(self, /, **sizes: int) -> Findings:
         """What will be slow, why, and the step that would mend it. Symbolic sizes are 1024 unless given by name."""
-        from cinnpy.views.explain import explain
+        with critical_section():
+            from cinnpy.views.explain import explain
 
         return explain(self._initial.tree.module, self.module, sizes)
 

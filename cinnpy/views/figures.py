@@ -9,6 +9,7 @@ from typing import Any
 
 from cinnpy.ir.caching import cached_property
 from cinnpy.ir.errors import CinnError
+from cinnpy.ir.locks import critical_section
 
 INK = "#80878f"
 _STYLE: Any = {
@@ -31,7 +32,8 @@ class Picture:
     @cached_property
     def figure(self) -> Any:
         with _styled():
-            from matplotlib.figure import Figure
+            with critical_section():
+                from matplotlib.figure import Figure
 
             figure = Figure(layout="constrained")
             self._draw(figure)
@@ -57,7 +59,8 @@ class Picture:
 
 def _styled() -> Any:
     try:
-        import matplotlib
+        with critical_section():
+            import matplotlib
     except ImportError:
         raise CinnError('Pictures need matplotlib. In the checkout, run: pip install ".[viz]".') from None
     return matplotlib.rc_context(_STYLE)

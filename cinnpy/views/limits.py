@@ -10,6 +10,7 @@ import numpy as np
 
 from cinnpy.backends.threads import get_num_threads
 from cinnpy.compiler import build
+from cinnpy.ir.locks import critical_section
 from cinnpy.language.reductions import reduce_axis, reduce_sum
 from cinnpy.language.stages import compute
 from cinnpy.language.tensor import placeholder
@@ -26,7 +27,8 @@ _LEAST_BYTES, _MOST_BYTES = 1 << 20, 1 << 28
 @cache
 def peak_flops(threads: int, dtype: str = "float32") -> float:
     """The CPU's rate of multiply-adds, each counted as two, on registers and the nearest cache."""
-    from cinnpy.backends.llvm.machine import Machine
+    with critical_section():
+        from cinnpy.backends.llvm.machine import Machine
 
     width = _SUMS * Machine.host().vector_bits // (8 * np.dtype(dtype).itemsize)
     s = _repeated_sums(threads, width, _CPU_STEPS, dtype, "cpu")
