@@ -259,6 +259,8 @@ class _KernelWriter:
             case Store(place, value):
                 position, text = self._exprs.texts(place.indices[0], _added(place, value) if stmt.atomic else value)
                 self._line(f"{self._exprs.element(place.buffer, position)} = {text};")
+            case VectorMove(registers, memory, 16, False) if memory.buffer.memory == "shared":
+                self._line(f"load_shared(&{self._element(registers)}, &{self._element(memory)});")
             case VectorMove(registers, memory, width, is_store):
                 verb, to, origin = ("store", memory, registers) if is_store else ("load", registers, memory)
                 word = _FLOAT_WORDS.get((memory.dtype, width), _WORDS[width])

@@ -79,6 +79,8 @@ template <class Word> Word* aligned_as(const void* place) {
   return (Word*)place;
 }
 
+inline void load_shared(void* registers, const void* memory) { memcpy(registers, aligned_as<uint4>(memory), 16); }
+
 // Only one fiber runs at a time.
 template <class T, class Value> void atomicAdd(T* place, Value value) { *place += value; }
 inline unsigned atomicCAS(unsigned* place, unsigned expected, unsigned wanted) {

@@ -65,6 +65,16 @@ __device__ inline void prefetch(const void* place) {
 extern __shared__ __align__(16) u8 shared_memory[];""",
     "aligned_as": """
 template <class Word> __device__ inline Word* aligned_as(const void* place) { return (Word*)place; }""",
+    # NVRTC splits a vector load written in C++ and joins it again, and on some runs reads part of it twice.
+    "load_shared": """
+template <class T> __device__ inline void load_shared(T* registers, const T* memory) {  // 16 bytes
+  uint4 word;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+               : "r"((u32)__cvta_generic_to_shared(memory))
+               : "memory");
+  memcpy(registers, &word, sizeof word);
+}""",
 }
 
 # Each may use those before it.

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.special
 from cuda_examples import random
 from cuda_support import DEVICES, build_on
 from numpy.testing import assert_allclose
@@ -27,7 +26,7 @@ def layernorm(x, gain, bias):
 
 
 def softmax(x):
-    return scipy.special.softmax(x, axis=1)
+    return np.exp(x) / np.exp(x).sum(1, keepdims=True)
 
 
 CASES = [
@@ -96,8 +95,6 @@ def test_the_matmul_s_main_loop_is_only_loads_and_fused_multiplies():
     main = max((body for _, body in loops), key=lambda body: body.count("fma.rn.f32"))
     accesses = re.findall(r"\b(?:ld|st)\.[\w.]+", main)
     assert (main.count("fma.rn.f32"), main.count("bar.sync"), main.count("@")) == (8 * 64, 1, 1)
-    assert all(".v4." in access for access in accesses if access.startswith("ld.global"))
-    # Given the same source, NVRTC now and then reads part of a shared vector a second time.
-    shared = [access for access in accesses if access.startswith("ld.shared")]
-    assert sum(".v4." in access for access in shared) == 8 * 4 and len(shared) < 2 * 8 * 4
+    assert all(".v4." in access for access in accesses if access.startswith("ld"))
+    assert sum(access.startswith("ld.shared") for access in accesses) == 8 * 4
     assert main.rindex("ld.global") < main.index("fma.rn.f32") < main.index("st.shared")
