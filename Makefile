@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling every file of the extras would take most of the install. Python compiles the few that get imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo tutorials notebooks docs test pytest lint fuzz fuzz-graphs bench bench-models bench-gpu accuracy clean
+.PHONY: demo tutorials notebooks docs test pytest test-gpu test-arm lint fuzz fuzz-graphs bench bench-models bench-gpu accuracy clean
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -24,6 +24,14 @@ test: .venv/test
 
 pytest: .venv/test
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+# Installs nothing, so it needs no network. FAKE=1 rehearses it over a fake driver.
+test-gpu: PYTHON := $(if $(wildcard .venv/test),$(BIN)/python,$(PYTHON))
+test-gpu:
+	$(PYTHON) -m pytest -m gpu -q -rfE --tb=short $(if $(FAKE),--fake-driver) $(ARGS)
+
+test-arm: | $(BIN)/pip
+	$(BIN)/python tools/test_arm.py $(ARGS)
 
 lint: .venv/test
 	$(BIN)/ruff check .

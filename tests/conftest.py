@@ -4,6 +4,7 @@ import tempfile
 import pytest
 
 os.environ.setdefault("CINNPY_VERIFY", "1")
+pytest_plugins = ["gpu_run"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,14 +24,18 @@ def why_no_gpu():
     return None
 
 
+def require_gpu():
+    if why_no_gpu():
+        pytest.skip(f"needs a GPU: {why_no_gpu()}")
+
+
 DEVICES = ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 def build_on(device, program):
     """A kernel for one of DEVICES. Either way, the real NVRTC has compiled it."""
     if device == "gpu":
-        if why_no_gpu():
-            pytest.skip(f"needs a GPU: {why_no_gpu()}")
+        require_gpu()
         return cn.build(program)
     kernel = cn.build(program, emulate=True)
     assert ".entry" in kernel.asm

@@ -1,7 +1,5 @@
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from cuda_support import DEVICES, build_on
 
 import cinnpy as cn
@@ -14,35 +12,44 @@ def blur(x):
     return rows[:-2] + rows[1:-1] + rows[2:]
 
 
-# Each is ours, PyTorch's, and shapes that are large enough to be tiled but that no tile divides.
+def softmax(x, axis=-1):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def patches(x):
+    """The 3 x 3 window round each pixel of padded images."""
+    return np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
+
+
+# Each is ours, NumPy's, and shapes that are large enough to be tiled but that no tile divides.
 KERNELS = {
-    "matmul": (lambda a, b: a @ b, torch.matmul, [(37, 801), (801, 147)]),
+    "matmul": (lambda a, b: a @ b, np.matmul, [(37, 801), (801, 147)]),
     "linear": (
         lambda a, w, b: cn.relu(a @ w.T + b),
-        lambda a, w, b: F.linear(a, w, b).relu(),
+        lambda a, w, b: np.maximum(a @ w.T + b, 0),
         [(70, 33), (90, 33), (90,)],
     ),
     "gram": (lambda a: a @ a.T, lambda a: a @ a.T, [(41, 29)]),
-    "few_rows": (lambda a, b: a @ b, torch.matmul, [(3, 70), (70, 301)]),
-    "matvec": (lambda a, b: a @ b, torch.matmul, [(70, 301), (301,)]),
-    "batched": (lambda a, b: a @ b, torch.matmul, [(5, 17, 9), (5, 9, 19)]),
+    "few_rows": (lambda a, b: a @ b, np.matmul, [(3, 70), (70, 301)]),
+    "matvec": (lambda a, b: a @ b, np.matmul, [(70, 301), (301,)]),
+    "batched": (lambda a, b: a @ b, np.matmul, [(5, 17, 9), (5, 9, 19)]),
     "conv": (
         lambda x, w: cn.relu(ops.conv2d(x, w, padding=1, stride=2)),
-        lambda x, w: F.conv2d(x, w, padding=1, stride=2).relu(),
+        lambda x, w: np.maximum(np.einsum("ncyxij,ocij->noyx", patches(x)[:, :, ::2, ::2], w), 0),
         [(2, 5, 13, 37), (19, 5, 3, 3)],
     ),
     "depthwise": (
         lambda x, w: ops.conv2d(x, w, padding=1, groups=3),
-        lambda x, w: F.conv2d(x, w, padding=1, groups=3),
+        lambda x, w: np.einsum("ncyxij,cij->ncyx", patches(x), w[:, 0]),
         [(1, 3, 45, 37), (3, 1, 3, 3)],
     ),
-    "attention": (ops.attention, F.scaled_dot_product_attention, [(1, 2, 101, 8)] * 3),
-    "softmax": (lambda x: ops.softmax(x, -1), lambda x: x.softmax(-1), [(21, 2301)]),
-    "short_softmax": (lambda x: ops.softmax(x, -1), lambda x: x.softmax(-1), [(301, 7)]),
-    "column_softmax": (lambda x: ops.softmax(x, 0), lambda x: x.softmax(0), [(301, 150)]),
-    "sum": (ops.sum, torch.sum, [(301, 1001)]),
-    "column_max": (lambda x: ops.max(x - 10, 0), lambda x: (x - 10).amax(0), [(3001, 70)]),
-    "argmax": (lambda x: ops.argmax(cn.floor(x), 1), lambda x: x.floor().argmax(1), [(33, 333)]),
+    "attention": (ops.attention, lambda q, k, v: softmax(q @ k.mT / 8**0.5) @ v, [(1, 2, 101, 8)] * 3),
+    "softmax": (lambda x: ops.softmax(x, -1), softmax, [(21, 2301)]),
+    "short_softmax": (lambda x: ops.softmax(x, -1), softmax, [(301, 7)]),
+    "column_softmax": (lambda x: ops.softmax(x, 0), lambda x: softmax(x, 0), [(301, 150)]),
+    "sum": (ops.sum, np.sum, [(301, 1001)]),
+    "column_max": (lambda x: ops.max(x - 10, 0), lambda x: (x - 10).max(0), [(3001, 70)]),
+    "argmax": (lambda x: ops.argmax(cn.floor(x), 1), lambda x: np.floor(x).argmax(1), [(33, 333)]),
     "blur": (blur, blur, [(77, 1001)]),
     "transpose_add": (lambda a, b: a + b.T, lambda a, b: a + b.T, [(101, 77), (77, 101)]),
     "cumsum": (lambda x: cn.cumsum(x * 2, 0) + 1, lambda x: (x * 2).cumsum(0) + 1, [(33, 77)]),
@@ -58,7 +65,7 @@ def lowered(fn, shapes, target="cpu", dtype="float32"):
 def assert_matches(kernel, reference, shapes):
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
-    exact = reference(*[torch.from_numpy(x).double() for x in arrays]).numpy()
+    exact = reference(*[x.astype(np.float64) for x in arrays])
     np.testing.assert_allclose(kernel(*arrays), exact, rtol=0, atol=2e-5 * np.abs(exact).max(initial=0))
 
 
@@ -78,9 +85,13 @@ def test_on_the_cpu(name, caplog):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", KERNELS)
-def test_on_the_gpu(name, device):
+def test_on_the_gpu(name, device, caplog):
+    caplog.set_level("DEBUG", "cinnpy.auto")
     ours, reference, shapes = KERNELS[name]
-    assert_matches(build_on(device, cn.auto_schedule(lowered(ours, shapes, "cuda"))), reference, shapes)
+    s = cn.auto_schedule(lowered(ours, shapes, "cuda"))
+    assert "threadIdx.x" in str(s)
+    assert not caplog.text, "a rule's step was refused"
+    assert_matches(build_on(device, s), reference, shapes)
 
 
 @pytest.mark.parametrize("name", ["matmul", "softmax", "sum", "transpose_add"])

@@ -1,5 +1,6 @@
-"""Every operator on every type, on each back end, against NumPy and SciPy."""
+"""Every operator on every type, on each back end, against NumPy and the C library."""
 
+import ctypes
 import functools
 import inspect
 import math
@@ -8,7 +9,6 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-import scipy.special
 from elementwise_support import (
     BACK_ENDS,
     FLOATS,
@@ -70,6 +70,12 @@ def fma(a, b, c):
     return result
 
 
+def in_long_double(name):
+    """The C library's function in its widest type, rounded to float64."""
+    function = ctypes.CFUNCTYPE(ctypes.c_longdouble, ctypes.c_longdouble)((f"{name}l", ctypes.CDLL(None)))
+    return lambda x: np.array([function(each) for each in x.astype(np.float64).tolist()])
+
+
 def with_numpy(names):
     return {name: getattr(np, name) for name in names.split()}
 
@@ -114,10 +120,10 @@ ON_FLOATS = {
 ROUNDED = {
     **with_numpy("exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh power"),
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
-    "erf": lambda x: scipy.special.erf(x.astype(np.float64)),
-    "erfc": lambda x: scipy.special.erfc(x.astype(np.float64)),
-    "lgamma": lambda x: np.where(np.isinf(x), np.inf, scipy.special.gammaln(x.astype(np.float64))),
+    **{name: in_long_double(name) for name in ("erf", "erfc", "lgamma")},
 }
+# NVIDIA's bounds for float32, where they reach ours of 4 ULP. They count from the rounded result, hence the half.
+CUDA_ULP = {"tan": 4.5, "power": 4.5, "erfc": 4.5, "lgamma": 6.5}
 
 
 def exact_references(dtype):
@@ -170,8 +176,13 @@ def test_rounded_operators(dtype, back_end):
     for name, reference in ROUNDED.items():
         arrays, got = operands(dtype)[: arity(name)], results(dtype, back_end)[name]
         wanted = reference(*[x.astype(np.float64).astype(np.longdouble) for x in arrays])
-        close = ulp_error(got, wanted) <= (0.51 if dtype.endswith("float16") else 4)
-        if dtype == "float64" and name in ("erfc", "lgamma"):  # where SciPy is no more exact than libm
+        limit = CUDA_ULP.get(name, 4) if (back_end, dtype) == ("gpu", "float32") else 4
+        close = ulp_error(got, wanted) <= (0.51 if dtype.endswith("float16") else limit)
+        if (back_end, name) == ("gpu", "lgamma") and dtype != "float64":
+            # NVIDIA gives no bound among the zeros of lgamma, where terms as large as 16 cancel.
+            among_zeros = (arrays[0] > -10.001) & (arrays[0] < -2.264)
+            close |= among_zeros & (np.abs(got.astype(np.float64) - wanted) <= 6.5 * np.spacing(np.float32(16)))
+        if dtype == "float64" and name in ("erfc", "lgamma"):  # where neither libm nor Python keeps to 4 ULP
             close |= np.isclose(got, wanted, rtol=1e-13, atol=1e-14 if name == "lgamma" else 1e-300)
             close |= (name == "lgamma") & (np.abs(arrays[0]) < 1e-307) & np.isclose(got, -np.log(np.abs(arrays[0])))
         assert_all(close, name, got, wanted, arrays)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import scipy.stats
 from elementwise_support import BACK_ENDS, assert_all, edge_values, run, same_bits, ulp_error
 
 import cinnpy as cn
@@ -154,6 +153,8 @@ def test_philox_gives_the_published_vectors(back_end):
 
 
 def test_random_numbers_have_their_distributions_under_every_schedule():
+    import scipy.stats  # which this file's GPU tests must do without
+
     formulas = {
         "uniform": lambda i: cn.rand(7, i),
         "normal": lambda i: cn.randn(7, i),

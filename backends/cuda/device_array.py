@@ -12,6 +12,7 @@ import numpy as np
 
 from cinnpy.backends import dlpack
 from cinnpy.backends.arrays import Array, View, dense_strides
+from cinnpy.backends.cuda import foreign
 from cinnpy.backends.cuda.driver import LEGACY_STREAM, Device, Event, call
 from cinnpy.ir.dtypes import DType
 
@@ -30,6 +31,10 @@ class _Allocation:
             event.precede(stream)
 
     def free(self) -> None:
+        # The garbage collector can run during a capture, which a wait for the whole GPU would invalidate.
+        if self.lent_to and foreign.is_capturing(self.device.ordinal):
+            self.device.put_off.append(self.free)
+            return
         if self.lent_to - {LEGACY_STREAM}:
             call("cuCtxSynchronize")  # those streams may be unknown, or gone by now
         stream = LEGACY_STREAM if self.lent_to else self.device.own_stream
@@ -66,6 +71,8 @@ class DeviceArray:
         array = np.empty(self.shape, self.dtype)
         if array.size:
             with self._allocation.device.active():
+                if self in self._allocation.device.captured:  # a replay may be writing it, on any stream
+                    call("cuCtxSynchronize")
                 self._allocation.precede(LEGACY_STREAM)
                 download(self._allocation.address, array, LEGACY_STREAM)
         return array
@@ -75,11 +82,13 @@ class DeviceArray:
             raise ValueError("An array on a GPU cannot be given to NumPy without a copy.")
         return np.asarray(self.numpy(), dtype)
 
-    def _view_on(self, stream: int) -> View:
-        self._allocation.precede(stream)
+    def _view(self) -> View:
         dtype, address = self._dtype, self._allocation.address
         strides = dense_strides(self.shape, dtype.itemsize)
         return View(address, self.shape, strides, dtype.name, dtype.itemsize, self, device=self.__dlpack_device__())
+
+    def _ready_on(self, stream: int) -> None:
+        self._allocation.precede(stream)
 
     def _used_until(self, stream: int, event: Event) -> None:
         self._allocation.uses[stream] = event

@@ -21,6 +21,7 @@ _ADVICE = {
     "CUDA_ERROR_STUB_LIBRARY": f"The libcuda that was found is a stub. Install NVIDIA's driver. {_WITHOUT_GPU}",
     "CUDA_ERROR_NOT_INITIALIZED": 'CUDA does not survive a fork. Start processes by the "spawn" method.',
     "CUDA_ERROR_NO_BINARY_FOR_GPU": 'The kernel was built for another GPU. Lower it with target="cuda".',
+    "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT": "The default stream is unusable during this capture. Pass stream=.",
 }
 # Freed memory is kept for the next call, up to this share of the GPU's. By default none would outlast a wait.
 _POOL_SHARE = 8
@@ -77,6 +78,15 @@ def arch_of(ordinal: int) -> str:
     return f"sm_{major}{minor}"
 
 
+def capture_of(stream: int) -> int | None:
+    """The number of the CUDA graph capture that `stream` is part of, if any. Its device must be active."""
+    if not int(call("cuStreamIsCapturing", stream)):
+        return None
+    returned = api().cuStreamGetCaptureInfo(stream)
+    _checked("cuStreamGetCaptureInfo", returned)
+    return int(returned[2])
+
+
 _devices: dict[int, Device] = {}
 _opening = PerProcessLock()
 
@@ -97,6 +107,8 @@ class Device:
         self._context = call("cuDevicePrimaryCtxRetain", handle)
         self._held: collections.deque[tuple[Event, object]] = collections.deque()
         self._holding = PerProcessLock()
+        self.captured: set[object] = set()  # what CUDA graphs use; a graph can be replayed at any later time
+        self.put_off: collections.deque[Callable[[], object]] = collections.deque()  # releases that met a capture
         with self.active():
             properties = driver.CUmemPoolProps()
             properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -107,7 +119,7 @@ class Device:
             call(
                 "cuMemPoolSetAttribute", self._pool, driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, kept
             )
-            # For freeing arrays, which may outlive the streams that they were used on.
+            # For freeing arrays, which may outlive the streams that they were used on, and for work outside a capture.
             self.own_stream = int(call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
     @contextlib.contextmanager
@@ -115,7 +127,12 @@ class Device:
         """Makes the context current in this thread, and afterwards puts back the one that was."""
         call("cuCtxPushCurrent", self._context)
         try:
-            yield
+            # In the default mode, loading a module or querying any event would invalidate a capture in any thread.
+            mode = call("cuThreadExchangeStreamCaptureMode", api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                yield
+            finally:
+                call("cuThreadExchangeStreamCaptureMode", mode)
         finally:
             call("cuCtxPopCurrent")
 
@@ -138,6 +155,8 @@ class Device:
             self._held.append((until, owners))
             while self._held and self._held[0][0].is_done():
                 self._held.popleft()
+            for _ in range(len(self.put_off)):
+                self.put_off.popleft()()
 
 
 class Event:
@@ -145,13 +164,21 @@ class Event:
 
     def __init__(self, device: Device, stream: int, timed: bool = False) -> None:
         flags = api().CUevent_flags
+        self._capture = capture_of(stream)
         self.handle = call("cuEventCreate", int(flags.CU_EVENT_DEFAULT if timed else flags.CU_EVENT_DISABLE_TIMING))
         device.when_dropped(self, functools.partial(call, "cuEventDestroy", self.handle))
         call("cuEventRecord", self.handle, stream)
 
     def precede(self, stream: int) -> None:
-        """Makes later work on `stream` wait for this point. The host does not wait."""
-        call("cuStreamWaitEvent", stream, self.handle, 0)
+        """Makes later work on `stream` wait for this point.
+
+        No dependency may enter or leave a capture. So the host waits for a point outside one, and whoever replays the
+        graph has to wait for a point inside it.
+        """
+        if self._capture == capture_of(stream):
+            call("cuStreamWaitEvent", stream, self.handle, 0)
+        elif self._capture is None:
+            call("cuEventSynchronize", self.handle)
 
     def is_done(self) -> bool:
         returned = api().cuEventQuery(self.handle)

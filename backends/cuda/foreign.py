@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,33 @@ def current_stream(library: str, ordinal: int) -> int:
     )
 
 
+def captured_stream(ordinal: int) -> int | None:
+    """PyTorch's or CuPy's current stream on the GPU, which must be active, if it is being captured into a graph."""
+    libraries = ["torch"] if _torch_uses_cuda() else []
+    libraries += ["cupy"] if hasattr(sys.modules.get("cupy"), "ndarray") else []
+    streams = {current_stream(library, ordinal) for library in libraries} - {driver.LEGACY_STREAM}
+    return next((stream for stream in streams if driver.capture_of(stream) is not None), None)
+
+
+def is_capturing(ordinal: int) -> bool:
+    """Whether a capture is under way on the active GPU, as far as can be told: the driver answers only for a stream."""
+    try:
+        driver.capture_of(driver.LEGACY_STREAM)  # which fails while a blocking stream is captured
+        return captured_stream(ordinal) is not None
+    except BackendError:
+        return True
+
+
+def _selected(ordinal: int) -> AbstractContextManager[object]:
+    """Makes the GPU PyTorch's current one, as its `__dlpack__` demands. Making the context current is not enough."""
+    return sys.modules["torch"].cuda.device(ordinal) if _torch_uses_cuda() else nullcontext()
+
+
+def _torch_uses_cuda() -> bool:
+    torch: Any = sys.modules.get("torch")
+    return hasattr(torch, "cuda") and torch.cuda.is_initialized()
+
+
 def stream_number(stream: Any) -> int:
     """The driver's handle for a stream of any library."""
     if hasattr(stream, "__cuda_stream__"):
@@ -48,17 +76,22 @@ def stream_number(stream: Any) -> int:
     return number or driver.LEGACY_STREAM
 
 
-def placement(values: Iterable[Any], stream: object) -> tuple[int, int]:
-    """The GPU of the first array that is on one, and `stream` or else the current one of that array's library."""
-    placed = [(value, ordinal) for value in values if (ordinal := _ordinal_of(value)) is not None]
-    ordinal = placed[0][1] if placed else driver.current_ordinal()
-    if stream is not None:
-        return ordinal, stream_number(stream)
-    library = next(filter(None, (library_of(value) for value, _ in placed)), None)
-    return ordinal, driver.LEGACY_STREAM if library is None else current_stream(library, ordinal)
+@contextmanager
+def placement(values: Iterable[Any], stream: object) -> Iterator[tuple[driver.Device, int]]:
+    """The GPU of the first array that is on one, active meanwhile, and `stream` or else the one that arrays imply."""
+    placed = [(value, ordinal) for value in values if (ordinal := ordinal_of(value)) is not None]
+    device = driver.Device.of(placed[0][1] if placed else driver.current_ordinal())
+    with _selected(device.ordinal), device.active():
+        if stream is not None:
+            yield device, stream_number(stream)
+        elif library := next(filter(None, (library_of(value) for value, _ in placed)), None):
+            yield device, current_stream(library, device.ordinal)
+        else:  # on the default stream, a call on the results of captured calls would be left out of their graph
+            yield device, (captured_stream(device.ordinal) if placed else None) or driver.LEGACY_STREAM
 
 
-def _ordinal_of(value: Any) -> int | None:
+def ordinal_of(value: Any) -> int | None:
+    """The GPU that `value` is on, if any."""
     try:
         if has_only_interface(value):
             view = interface_view("", value, 0)[0]

@@ -13,7 +13,7 @@ import numpy as np
 from cinnpy.backends.arrays import Array, View, view_of
 from cinnpy.backends.cuda import foreign, limits
 from cinnpy.backends.cuda.device_array import DeviceArray, download
-from cinnpy.backends.cuda.driver import Device, Event, LoadedModule, call
+from cinnpy.backends.cuda.driver import Device, Event, LoadedModule, call, capture_of
 from cinnpy.backends.cuda.launches import Launch
 from cinnpy.backends.cuda.nvrtc import compile_source
 from cinnpy.ir.dtypes import DType
@@ -44,9 +44,7 @@ extern "C" __global__ void copy_strided(char* to, const char* from, const long l
 @contextlib.contextmanager
 def queue_for(values: list[object], stream: object) -> Iterator[GpuQueue]:
     """A queue on the GPU that `values` are on, whose context is current meanwhile."""
-    ordinal, number = foreign.placement(values, stream)
-    device = Device.of(ordinal)
-    with device.active():
+    with foreign.placement(values, stream) as (device, number):
         queue = GpuQueue(device, number)
         try:
             yield queue
@@ -57,19 +55,43 @@ def queue_for(values: list[object], stream: object) -> Iterator[GpuQueue]:
         queue.close()
 
 
+def view_anywhere(name: str, value: object) -> View:
+    """An array of any library on any device, for its type and shape alone. No stream is made to wait for another."""
+    if isinstance(value, DeviceArray):
+        return value._view()
+    if foreign.has_only_interface(value):
+        return foreign.interface_view(name, value, 0)[0]
+    if foreign.ordinal_of(value) is None:
+        return view_of(name, value)
+    with foreign.placement([value], None) as (_, stream):
+        return view_of(name, value, stream)
+
+
 class GpuQueue:
+    """While `stream` is captured into a CUDA graph, launches and temporaries go into the graph.
+
+    Outputs and tables of arguments have to outlast a replay, so they are made outside the graph and never freed.
+    """
+
     def __init__(self, device: Device, stream: int) -> None:
         self.device, self.stream = device, stream
+        self._is_captured = capture_of(stream) is not None
         self._scratch: list[int] = []
         self._arrays: list[DeviceArray] = []
         self._producers: set[int] = set()  # the streams that came with CUDA array interfaces
         self._held: list[object] = []
 
+    def refuse_capture(self, cause: str) -> None:
+        """For what needs the host to wait. It queues nothing, so the capture can go on."""
+        if self._is_captured:
+            raise BackendError(f"This call cannot be captured in a CUDA graph, because {cause}.")
+
     def view(self, name: str, value: object) -> View:
         """Describes an argument, and orders this stream after the work that is pending on it."""
         if isinstance(value, DeviceArray):
             self._arrays.append(value)
-            view = value._view_on(self.stream)
+            value._ready_on(self.stream)
+            view = value._view()
         elif foreign.has_only_interface(value):
             view, producer = foreign.interface_view(name, value, self.device.ordinal)
             if producer is not None and producer != self.stream:
@@ -78,6 +100,7 @@ class GpuQueue:
         else:
             view = view_of(name, value, self.stream)
         if view.on_host:
+            self.refuse_capture(f"{name} is in the host's memory. Pass an array on the GPU")
             return view
         if view.device[0] not in foreign.ON_GPU:
             raise ArgumentError(f"{name} is on a device of DLPack type {view.device[0]}, which is not a CUDA GPU.")
@@ -94,13 +117,20 @@ class GpuQueue:
         return view
 
     def new_array(self, shape: tuple[int, ...], dtype: DType) -> View:
-        return self.view("", DeviceArray(self.device, shape, dtype, self.stream))
+        stream = self.device.own_stream if self._is_captured else self.stream
+        return self.view("", DeviceArray(self.device, shape, dtype, stream))
 
     def scratch(self, size: int) -> int:
         self._scratch.append(self.device.allocate(size, self.stream))
         return self._scratch[-1]
 
     def upload(self, array: Array) -> int:
+        if self._is_captured:
+            outside = self.device.own_stream
+            address = self.device.allocate(array.nbytes, outside)
+            call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, outside)
+            call("cuStreamSynchronize", outside)
+            return address
         address = self.scratch(array.nbytes)
         if array.size:
             call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
@@ -128,10 +158,10 @@ class GpuQueue:
 
     def launch(self, module: LoadedModule, launch: Launch) -> None:
         function = module.function(launch.symbol, limits.most_shared(self.device.arch) if launch.shared else 0)
-        self._held.append(module)
+        (self.device.captured.add if self._is_captured else self._held.append)(module)
         try:
             call("cuLaunchKernel", function, *launch.extents, launch.shared, self.stream, launch.parameters, 0)
-            if os.environ.get("CINNPY_DEBUG_SYNC") == "1":
+            if os.environ.get("CINNPY_DEBUG_SYNC") == "1" and not self._is_captured:
                 call("cuStreamSynchronize", self.stream)
         except BackendError as error:
             grid, block = tuple(launch.extents[:3]), tuple(launch.extents[3:])
@@ -145,7 +175,10 @@ class GpuQueue:
             array._used_until(self.stream, done)
         for producer in self._producers:
             done.precede(producer)
-        self.device.hold(done, self._held)
+        if self._is_captured:  # as with any graph, other libraries' arrays are for the caller to keep alive
+            self.device.captured.update(self._arrays)
+        else:
+            self.device.hold(done, self._held)
 
 
 @functools.cache

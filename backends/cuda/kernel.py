@@ -151,6 +151,10 @@ class GpuKernel(CudaKernel):
     ) -> list[Any]:
         values = [item for value in args for item in (value if mapped and isinstance(value, list | tuple) else [value])]
         with queue_for(values, stream) as queue:
+            if perform is not None:
+                queue.refuse_capture("it times the kernel")
+            if self._planner.usual.has_checks:
+                queue.refuse_capture(f"{self.module.name} waits for the GPU to check indices that come from data")
             transfers = Transfers(queue, self._bind(args, mapped, queue.view), self._planner.usual.may_alias)
             run = self._planner.prepare(transfers.problems, mapped, queue.device.arch, queue)
             if perform is None:

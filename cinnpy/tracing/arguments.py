@@ -98,13 +98,13 @@ def describe(name: str, value: Any) -> Any:
         return Scalar(None)
     if isinstance(value, _UNCHANGING) or hasattr(type(value), "_is_jitted"):
         return type(value), value
-    if hasattr(value, "__dlpack__"):
+    if isinstance(value, np.ndarray):
         view = view_of(name, value)
-    elif hasattr(value, "__cuda_array_interface__"):
+    elif hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
         with critical_section():
-            from cinnpy.backends.cuda.foreign import interface_view
+            from cinnpy.backends.cuda.gpu_queue import view_anywhere
 
-        view = interface_view(name, value, 0)[0]
+        view = view_anywhere(name, value)
     else:
         raise ArgumentError(
             f"{name} is a {type(value).__name__}, which could change without its kernel being rebuilt. A jit function "

@@ -1,12 +1,26 @@
 """Small CUDA schedules that several test files use."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import cinnpy as cn
+from cinnpy.backends.arrays import view_of
+from cinnpy.backends.cuda.gpu_queue import queue_for
+from cinnpy.ir.dtypes import DType
 
 
 def random(*shape, dtype="float32", seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
+
+
+def on_the_gpu(array):
+    """A copy as a DeviceArray, which takes no other library."""
+    with queue_for([], None) as queue:
+        copy = queue.new_array(array.shape, DType[array.dtype.name])
+        queue.copy(copy, replace(view_of("array", array), address=queue.upload(array)))
+        queue.wait()
+    return copy.owner
 
 
 def schedule_of(args, name="f", target="cuda"):

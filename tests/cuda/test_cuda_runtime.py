@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,30 @@ def test_the_driver_path_against_a_fake_driver():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-W", "error", cases]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def gpu_run(*options, **variables):
+    """`pytest -m gpu`, where nothing can be imported but pytest and what CUDA kernels need."""
+    absent = "llvmlite torch cupy jax scipy nbformat markdown_it matplotlib transformers xdist hypothesis"
+    script = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent.split()})); sys.exit(pytest.main())"
+    command = [sys.executable, "-c", script, "-m", "gpu", "-q", "-p", "no:cacheprovider", *options]
+    variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} | variables
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=variables, capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_the_gpu_run_needs_no_other_package_and_passes_its_library_tests_on_the_fake_driver():
+    status, output = gpu_run("--fake-driver", "-k", "test_cuda_libraries or restricted")
+    assert status == 0, output
+    assert "nothing ran on a GPU" in output
+    assert re.findall(r"not run: \d+, (.*)", output) == ["needs torch"]
+
+
+def test_the_gpu_run_fails_unless_a_test_ran():
+    status, output = gpu_run(CUDA_VISIBLE_DEVICES="")
+    assert status == 1 and "the GPU tests cannot run. No NVIDIA" in output
+    status, output = gpu_run("--fake-driver", Path(__file__).with_name("test_cuda_libraries.py"), "-k", "torch_compile")
+    assert status != 0 and "passed: 0" in output
 
 
 @pytest.mark.skipif(not why_no_gpu(), reason="needs a machine without a GPU")

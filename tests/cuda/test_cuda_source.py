@@ -5,7 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from cuda_examples import add, random, schedule_of, spread
+from cuda_examples import add, on_the_gpu, random, schedule_of, spread
 from cuda_support import DEVICES, build_on
 from numpy.testing import assert_array_equal
 
@@ -153,7 +153,9 @@ def test_only_pointers_that_cannot_alias_are_restricted(device):
     kernel = build_on(device, together([C], [A, B], lanes=4))
     assert re.findall(r"__restrict__ (\w+)", kernel.source) == ["A", "B", "C"]
     a = random(100)
-    assert_array_equal(kernel(a, a, a), random(100) + random(100)[::-1])
+    if device == "gpu":  # arrays on the host are uploaded apart, and so never alias
+        a = on_the_gpu(a)
+    assert_array_equal(np.asarray(kernel(a, a, a)), random(100) + random(100)[::-1])
     assert re.findall(r"__restrict__ (\w+)", kernel._planner._plans[Variant(aliased=True)].source) == ["B"]
 
 
@@ -167,7 +169,8 @@ def test_an_update_in_place_skips_the_copy_of_its_base(device):
     kernel, a, expected = build_on(device, s), random(50, 8), random(50, 8)
     expected[-2] = random(8)
     assert_array_equal(kernel(a, random(8), np.array([-2])), expected)
-    assert_array_equal(kernel(a, random(8), np.array([-2]), a), expected)
+    a = on_the_gpu(a) if device == "gpu" else a
+    assert_array_equal(np.asarray(kernel(a, random(8), np.array([-2]), a)), expected)
 
 
 def test_a_deep_graph_with_many_diamonds(device):
