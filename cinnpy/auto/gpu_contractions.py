@@ -49,9 +49,12 @@ def schedule(work: Work, group: Group, done: list[str]) -> None:
     finish = s.cache_write(name, "local").name if group.root == name else group.root
     s.reverse_compute_at(finish, thread)
     _in_registers(work, finish, thread)
+    # cache_read redirects every read of a tensor, so the tile of one that is on both sides would span both.
+    on_both_sides = {x.buffer for x in loads([contraction.left])} & {x.buffer for x in loads([contraction.right])}
     for operand, axis in ((contraction.left, row.axis), (contraction.right, column.axis)):
         for load in loads([operand])[-1:]:
-            work.tried(_stage, work, name, load, axis.var, step, window[-1])
+            if load.buffer not in on_both_sides:
+                work.tried(_stage, work, name, load, axis.var, step, window[-1])
     done += [name, group.root]
 
 
