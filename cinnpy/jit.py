@@ -18,7 +18,7 @@ from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.locks import PerProcessLock
 from cinnpy.ir.module import Module
 from cinnpy.language.value import Arithmetic, Var
-from cinnpy.tracing.arguments import FLOAT, PLAIN_TYPES, children, key_of, leaves, mapped
+from cinnpy.tracing.arguments import FLOAT, PLAIN_TYPES, bits_of, children, key_of, leaves, mapped
 from cinnpy.tracing.calls import Call, Place, Traced
 from cinnpy.tracing.equivalence import bindings
 from cinnpy.views import Schedule
@@ -111,10 +111,11 @@ class Jitted:
             return runs.get(key) or _stored(runs, key, self._prepare(values, names, fixed), _MOST_CALLS)
 
     def _prepare(self, values: tuple[Any, ...], names: tuple[str, ...], known: frozenset[int]) -> Run:
-        """What runs calls like this one, where the floats at `known` have these values."""
+        """What runs calls like this one, where the scalars at `known` have these values."""
         split = len(values) - len(names)
         call = Call(self._function, values[:split], dict(zip(names, values[split:], strict=True)))
         traced, fixed = _trace_floats(call, known)
+        fixed |= known | traced.specialised
         is_flat = all(children(value) is None for value in values)
         run = _adapted(self._kernel_for(call, traced, fixed), traced, len(values) if is_flat else None)
         if fixed == known:
@@ -123,7 +124,7 @@ class Jitted:
 
         def key_for(values: tuple[Any, ...]) -> Hashable:
             flat = values if is_flat else leaves(values)
-            return tuple([flat[position].hex() for position in positions])  # which tells 0.0 from -0.0
+            return tuple([bits_of(flat[position]) for position in positions])
 
         runs = {key_for(values): run}
 
@@ -155,7 +156,7 @@ def jit(function: Callable[..., Any]) -> Jitted:
     """Makes a function of tensors callable on arrays. It is traced, scheduled, built, and cached by type and shape.
 
     Floats and NumPy scalars are arguments of the kernel. Each value of an int, bool, string or None gets a kernel of
-    its own, as does that of a float that Python has to know. From the second shape on, sizes that vary are symbolic.
+    its own, as does that of a scalar that Python has to know. From the second shape on, sizes that vary are symbolic.
     The function must depend on its arguments alone: whatever else it reads is fixed when it is traced.
     """
     return Jitted(function)
@@ -174,7 +175,8 @@ def _general(call: Call, exact: Traced, fixed: Iterable[int], symbols: Mapping[P
         traced = call.trace(frozenset(fixed), symbols)
     except Exception:  # it needs a number, and may say so in any way
         return None
-    return traced if bindings(traced, exact, call.leaves) is not None else None
+    is_same = traced.specialised == exact.specialised and bindings(traced, exact, call.leaves) is not None
+    return traced if is_same else None
 
 
 def _trace_floats(call: Call, known: frozenset[int]) -> tuple[Traced, frozenset[int]]:

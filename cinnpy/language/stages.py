@@ -19,7 +19,7 @@ from cinnpy.ir.stmt import Call, ExternFunction
 from cinnpy.language.definition import Lifter, Stage, accumulator_type
 from cinnpy.language.reductions import total_type
 from cinnpy.language.tensor import Shape, Tensor, as_index, extents_of, name_or
-from cinnpy.language.value import Operand, Value, as_node, common_type, converted, scalar_vars, unwrap
+from cinnpy.language.value import Operand, Value, as_node, common_type, converted, python_number, scalar_vars, unwrap
 
 
 def compute(shape: Shape, fn: Callable[..., Operand], name: str | None = None) -> Tensor:
@@ -148,6 +148,7 @@ def cumsum(tensor: Tensor, axis: int, name: str | None = None, dtype: object = N
 
 def checked_axis(axis: Any, rank: int) -> int:
     """The position that `axis` names, counting from the end if it is negative."""
+    axis = python_number(axis)
     if isinstance(axis, bool | Value) or not hasattr(axis, "__index__") or not -rank <= axis < rank:
         raise DefinitionError(f"axis={axis!r} does not name one of {rank} axes.")
     return as_python_int(axis) % rank

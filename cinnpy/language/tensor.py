@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
+import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
 
@@ -15,11 +16,24 @@ from cinnpy.ir.expr import Buffer, Const, Expr, Load
 from cinnpy.ir.signature import Requirement
 from cinnpy.ir.walk import free_vars, ordered
 from cinnpy.language.indexing import Indexer
-from cinnpy.language.value import Arithmetic, Value, as_node, as_size, cast, checked_name, operate, ops, scalar_vars
+from cinnpy.language.numpy_functions import unsupported
+from cinnpy.language.traced_call import scalar_arguments, tracing
+from cinnpy.language.value import (
+    Arithmetic,
+    Value,
+    as_node,
+    as_size,
+    cast,
+    checked_name,
+    operate,
+    ops,
+    python_number,
+    scalar_vars,
+)
 
 Shape = Sequence[int | Value] | int | Value
 MAX_RANK = 32
-tracing = ContextVar("tracing", default=False)  # whether `jit` is running a function on placeholders
+_VIEWS = ("slice", "transpose", "reshape", "squeeze", "expand_dims")  # the operators that in NumPy do not copy
 
 
 def _method(family: str, name: str) -> Callable[..., Tensor]:
@@ -28,6 +42,23 @@ def _method(family: str, name: str) -> Callable[..., Tensor]:
         return result
 
     method.__name__, method.__doc__ = name, f"`cn.ops.{name}` of this tensor."
+    return method
+
+
+def _in_place(name: str, symbol: str) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: object) -> Tensor:
+        result: Tensor = getattr(self, f"__{name}__")(other)
+        source = self
+        while source.name in _VIEWS and len(source.inputs) == 1:
+            source = source.inputs[0]
+        if tracing.get() and not source.blocks:
+            warnings.warn(
+                f"`{symbol}=` does not change the caller's array {source.name}: under jit it makes a new tensor. "
+                f"Write `a = a {symbol} b`, and return the result.",
+                stacklevel=2,
+            )
+        return result
+
     return method
 
 
@@ -77,17 +108,21 @@ class Tensor(Arithmetic):
     def __getitem__(self, key: Any) -> Any:
         indices = key if isinstance(key, tuple) else (key,)
         cuts = any(x is None or x is Ellipsis or isinstance(x, slice | Tensor) for x in indices)
-        if cuts or (0 < len(indices) < self.ndim and not any(isinstance(x, Value) for x in indices)):
+        are_numbers = all(not isinstance(x, Value) or scalar_arguments(x.node) for x in indices)
+        if cuts or (0 < len(indices) < self.ndim and are_numbers):
             return ops("slicing").subscript(self, indices)
-        if tracing.get() and all(type(x) is int for x in indices) and min(indices, default=0) < 0:
-            return ops("slicing").subscript(self, indices)[()]  # as on the arrays that the function is written for
         if len(indices) != self.ndim:
             example = ", ".join("ijklmnop"[: self.ndim]) or "()"
             raise DefinitionError(
                 f"{self.name} has {self.ndim} axes, but was given {len(indices)} "
                 f"{'index' if len(indices) == 1 else 'indices'}. Give one for each axis, as in {self.name}[{example}]."
             )
-        return Value(Load(self.buffer, tuple(as_index(value, f"An index of {self.name}") for value in indices)))
+        nodes = [as_index(value, f"An index of {self.name}") for value in indices]
+        if tracing.get() and are_numbers:  # as on the arrays that the function is written for
+            if all(isinstance(x, Const) for x in nodes) and any(Value(x) < 0 for x in nodes):
+                return ops("slicing").subscript(self, tuple(map(python_number, indices)))[()]
+            nodes = list(map(_from_either_end, nodes, self.buffer.shape))
+        return Value(Load(self.buffer, tuple(nodes)))
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         raise DefinitionError(f"{self.name} cannot be assigned to. Define a new tensor with cn.compute or cn.scatter.")
@@ -102,6 +137,9 @@ class Tensor(Arithmetic):
 
     def __iter__(self) -> NoReturn:
         raise DefinitionError(f"{self.name} cannot be iterated over. To add its elements up, use cn.reduce_sum.")
+
+    def __array__(self, *args: object, **keywords: object) -> NoReturn:
+        raise unsupported("asarray", self, "Use the functions of cn and cn.ops, or call NumPy on the kernel's result.")
 
     def __bool__(self) -> bool:
         if self._truth is None or tracing.get():
@@ -136,6 +174,11 @@ class Tensor(Arithmetic):
 
     __hash__ = object.__hash__
     __matmul__ = _method("contractions", "matmul")
+    __iadd__, __isub__, __imul__ = _in_place("add", "+"), _in_place("sub", "-"), _in_place("mul", "*")
+    __itruediv__, __ifloordiv__ = _in_place("truediv", "/"), _in_place("floordiv", "//")
+    __imod__, __ipow__, __imatmul__ = _in_place("mod", "%"), _in_place("pow", "**"), _in_place("matmul", "@")
+    __iand__, __ior__, __ixor__ = _in_place("and", "&"), _in_place("or", "|"), _in_place("xor", "^")
+    __ilshift__, __irshift__ = _in_place("lshift", "<<"), _in_place("rshift", ">>")
     sum, prod, max, min = (_method("reductions", name) for name in ("sum", "prod", "max", "min"))
     mean, var, std = (_method("reductions", name) for name in ("mean", "var", "std"))
     argmax, argmin, any, all = (_method("reductions", name) for name in ("argmax", "argmin", "any", "all"))
@@ -208,11 +251,26 @@ def as_index(value: object, role: str) -> Expr:
     return operators.cast(node, INT64)
 
 
+def _from_either_end(position: Expr, extent: Expr) -> Expr:
+    is_negative = operators.apply("less", position, expr.ZERO)
+    return operators.select(is_negative, operators.apply("add", position, extent), position)
+
+
+def for_shape(value: object) -> object:
+    """Each variable in a shape is a size, so a scalar argument of `jit` that cannot be one gives its value."""
+    scalars = scalar_arguments(value.node) if isinstance(value, Value) else {}
+    return value if all(0 <= each < index.SIZE_LIMIT for each in scalars.values()) else python_number(value)
+
+
 def extents_of(shape: object, owner: str) -> tuple[tuple[Expr, ...], tuple[Requirement, ...]]:
     """A shape as index arithmetic on sizes, and what it requires of them."""
     given = list(shape) if isinstance(shape, Sequence) and not isinstance(shape, str) else [shape]
+    given = list(map(for_shape, given))
     if len(given) > MAX_RANK:
         raise DefinitionError(f"{owner} has {len(given)} axes, and the limit is {MAX_RANK}.")
+    for size in given:
+        if isinstance(size, numbers.Integral) and int(size) >= index.SIZE_LIMIT:  # `as_index` would clamp a huge one
+            raise DefinitionError(f"{owner} would have an axis of {size} elements, which is too many.")
     nodes = [as_index(extent, f"An extent of {owner}") for extent in given]
     for node in nodes:
         if node.has_load or not all(var in scalar_vars for var in node.free):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import operator
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import reduce, wraps
-from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from cinnpy.ir import expr, operators
 from cinnpy.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, as_dtype, promote
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import Const, Expr, Number
+from cinnpy.language.numpy_functions import TAKE_TENSORS, unsupported
+from cinnpy.language.traced_call import specialise
 
 if TYPE_CHECKING:
     from cinnpy.language.tensor import Tensor
@@ -42,13 +46,26 @@ def _binary(name: str, swapped: bool = False) -> Callable[[_Self, Any], _Self]:
 class Arithmetic:
     """Python's operators, as rows of the operator table."""
 
+    def __array_function__(self, function: Any, types: object, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        if name in TAKE_TENSORS:
+            return function._implementation(*args, **keywords)
+        if isinstance(self, Value):  # NumPy holds it as an object, which some functions can work with
+            with suppress(Exception):
+                return function._implementation(*map(python_number, args), **keywords)
+        raise unsupported(name, self)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         # An operator with a NumPy scalar on its left arrives here.
-        name = ufunc.__name__
-        if method != "__call__" or keywords or name not in (*_OPERATOR_UFUNCS, *_MIRRORED):
-            raise DefinitionError(
-                f"NumPy's {name} cannot take `{self}`. Use cinnpy's own, such as cn.exp or cn.ops.sum."
-            )
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        if "out" in keywords:
+            raise unsupported(name, self, "Nothing is written in place: use `a = a + b` for `a += b` or out=a.")
+        is_operator = name in (*_OPERATOR_UFUNCS, *_MIRRORED)
+        if keywords or not is_operator:
+            numbers = [x if (n := python_number(x)) is x else DType[x.dtype].numpy.type(n) for x in inputs]
+            if any(isinstance(x, Arithmetic) for x in (*numbers, *keywords.values())):
+                raise unsupported(name, self, f"Leave out {min(keywords)}=." if is_operator else "")
+            return getattr(ufunc, method)(*numbers, **keywords)
         first = next(x for x in inputs if isinstance(x, Arithmetic))
         owner = next((x for x in inputs if isinstance(x, Arithmetic) and not isinstance(x, Value)), first)
         return owner._operate(_MIRRORED[name], inputs[::-1]) if name in _MIRRORED else owner._operate(name, inputs)
@@ -121,7 +138,8 @@ class Value(Arithmetic):
         return self._operate("not_equal", (self, other)) if _is_operand(other) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self.node)
+        number = specialise(self.node)  # so that it finds its entry in a dict
+        return hash(self.node if number is None else number)
 
     def __repr__(self) -> str:
         return repr(self.node)
@@ -132,19 +150,29 @@ class Value(Arithmetic):
                 return bool(value)
             case expr.Op("equal" | "not_equal" as name, (a, b)) if a is b and not a.dtype.is_float:
                 return name == "equal"
+        if (number := specialise(self.node)) is not None:
+            return bool(number)
         raise DefinitionError(
             f"`{self}` is known only when the kernel runs, so Python cannot branch on it.\n\n"
             "Write cn.where(condition, a, b) for `a if condition else b`, cn.maximum and cn.minimum for max and min, "
             "and `&`, `|` and `~` for `and`, `or` and `not`. Write `0 <= i < n` as `(0 <= i) & (i < n)`."
         )
 
-    def __float__(self) -> NoReturn:
+    def __float__(self) -> float:
+        if (number := specialise(self.node)) is not None:
+            return float(number)
         raise DefinitionError(
             f"`{self}` is known only when the kernel runs, so it is not a Python float.\n\n"
             'Use cn.exp, cn.sqrt and the like in place of math\'s functions, and cn.cast(x, "float32") for float(x).'
         )
 
-    def __index__(self) -> NoReturn:
+    def __int__(self) -> int:
+        number = specialise(self.node)
+        return self.__index__() if number is None else int(number)
+
+    def __index__(self) -> int:
+        if (number := specialise(self.node)) is not None:
+            return operator.index(number)  # type: ignore[arg-type]  # which refuses a float
         raise DefinitionError(
             f"`{self}` is known only when the kernel runs, so it is not a Python int.\n\n"
             "To loop over it, use cn.reduce_axis in place of range. To index with it, make the list or array a "
@@ -201,6 +229,14 @@ class UnknownFloat(float):
     node: Expr
 
 
+def python_number(value: Any) -> Any:
+    """For where a number has to be known now: a NumPy scalar, or `jit`'s symbol for one, as Python's. Others stay."""
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        return float(value) if value.dtype.kind == "f" else value.item()
+    number = specialise(value.node) if isinstance(value, Value) else None
+    return value if number is None else number
+
+
 def checked_name(name: object) -> str:
     if not isinstance(name, str) or not name:
         raise DefinitionError(f"A name must be a string that is not empty, not {name!r}.")
@@ -219,8 +255,7 @@ def unwrap(operand: object) -> Expr | Number:
         return unknown
     if isinstance(operand, Value):
         return operand.node
-    if isinstance(operand, np.generic | np.ndarray) and operand.ndim == 0:
-        operand = operand.item()
+    operand = python_number(operand)
     if isinstance(operand, int | float):
         return operand
     if isinstance(operand, Arithmetic):
@@ -348,7 +383,7 @@ def cast(x: Operand, dtype: object) -> Value:
 
 def const(value: Operand, dtype: object) -> Value:
     """A number of a stated type. Unlike `cast`, it refuses one that an integer type cannot hold."""
-    number, wanted = unwrap(value), as_dtype(dtype)
+    number, wanted = unwrap(python_number(value)), as_dtype(dtype)
     if isinstance(number, Expr):
         raise DefinitionError(f"const takes a number, not `{number}`. Use cn.cast to convert a symbolic value.")
     if not wanted.is_float and not (wanted.limits[0] <= number <= wanted.limits[1] and number == int(number)):

@@ -19,6 +19,7 @@ from cinnpy.language.value import (
     as_node,
     cast,
     elementwise,
+    python_number,
     scalar_vars,
     where,
     whole_tensor_error,
@@ -66,9 +67,9 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, *, seed: Any =
 
     The element at row-major position `k` is kept if `rand(seed, k) >= p`, so one seed always gives one mask.
     """
-    op = Definition("dropout", input)
-    if not isinstance(p, numbers.Real) or not 0 <= float(p) <= 1:
-        raise op.error(f"p must be a Python number from 0 to 1, not {p!r}")
+    op, given = Definition("dropout", input), python_number(p)
+    if not isinstance(given, numbers.Real) or not 0 <= (p := float(given)) <= 1:
+        raise op.error(f"p must be a Python number from 0 to 1, not {given!r}")
     if not training or p == 0:
         return input
     if seed is None:
@@ -78,6 +79,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, *, seed: Any =
 
     def element(*point: Value) -> Value:
         factor = where(rand(key, flat_index(point, shape)) >= p, cast(1 / (1 - p) if p < 1 else 0, work), 0)
-        return cast(input[point] * factor, input.dtype)
+        kept: Value = input[point] * factor
+        return cast(kept, input.dtype)
 
     return op.stage(shape, element)

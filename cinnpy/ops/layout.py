@@ -15,7 +15,7 @@ from cinnpy.ir.expr import ONE, ZERO, Const, Expr
 from cinnpy.ir.operators import all_of, any_of, in_range
 from cinnpy.language.stages import checked_axis
 from cinnpy.language.tensor import Shape, Tensor
-from cinnpy.language.value import Value, cast, where
+from cinnpy.language.value import Value, cast, python_number, where
 from cinnpy.ops.shapes import Axes, Definition, Extents, Size, flat_index, listed, picked, promoted, stretched
 
 
@@ -181,7 +181,7 @@ def pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_value
         raise op.error(f"mode must be constant, {', '.join(_PAD_SOURCES)}, not {mode!r}")
     widths = [op.sizes(pair, "a width") for pair in _pairs(op, pad_width, array.ndim, "pad_width")]
     fills = _pairs(op, constant_values, array.ndim, "constant_values")
-    if mode != "constant" and not (isinstance(constant_values, int) and constant_values == 0):
+    if mode != "constant" and not (isinstance(python_number(constant_values), int) and constant_values == 0):
         raise op.error(f"constant_values does not apply to the mode {mode}")
     for (before, after), extent in zip(widths, old, strict=True):
         op.require(all_of(map(index.non_negative, (before, after))), "a width cannot be negative")

@@ -17,8 +17,8 @@ from cinnpy.ir.signature import Requirement
 from cinnpy.language.indexing import Indexer
 from cinnpy.language.reductions import reduce_axis
 from cinnpy.language.stages import checked_axis, compute
-from cinnpy.language.tensor import Tensor, as_index, sizes_in
-from cinnpy.language.value import Operand, Value, cast, common_type, scalar_vars
+from cinnpy.language.tensor import Tensor, as_index, for_shape, sizes_in
+from cinnpy.language.value import Operand, Value, cast, common_type, python_number, scalar_vars
 
 Extents: TypeAlias = tuple[Expr, ...]
 Size: TypeAlias = int | Value
@@ -84,6 +84,7 @@ class Definition:
             self.same(extent, due, problem)
 
     def integer(self, value: Any, role: str, least: int | None = None) -> int:
+        value = python_number(value)
         if isinstance(value, bool | Value) or not hasattr(value, "__index__") or np.ndim(value):
             raise self.error(f"{role} must be a Python int, not {value!r}")
         if least is not None and value < least:
@@ -92,6 +93,13 @@ class Definition:
 
     def size(self, value: object, role: str) -> Expr:
         """An int, or an expression of sizes, as index arithmetic. It may be negative."""
+        value = for_shape(value)
+        if not isinstance(value, Value) and abs(self.integer(value, role)) >= index.SIZE_LIMIT:
+            raise self.error(f"{role} must be under 2**40 in magnitude, not {value}")
+        return self.position(value, role)
+
+    def position(self, value: object, role: str) -> Expr:
+        """As `size`, but an int that is beyond every axis is clamped."""
         if not isinstance(value, Value):
             return index.of(max(-index.SIZE_LIMIT, min(self.integer(value, role), index.SIZE_LIMIT)))
         node = as_index(value, f"{self.name}: {role}")

@@ -12,7 +12,7 @@ from cinnpy.ir.operators import in_range, select
 from cinnpy.ir.ranges import Ranges
 from cinnpy.ir.simplify import simplify
 from cinnpy.language.stages import checked_axis
-from cinnpy.language.tensor import Tensor, sizes_in
+from cinnpy.language.tensor import Tensor, for_shape, sizes_in
 from cinnpy.language.value import Value
 from cinnpy.ops.layout import reshape
 from cinnpy.ops.shapes import Definition, Size
@@ -39,7 +39,7 @@ def subscript(a: Tensor, key: tuple[Any, ...]) -> Tensor:
             sources.append((each, 0, len(shape)))
             shape += each.buffer.shape
         else:
-            at = op.size(each, "an index that is not a slice or a tensor")
+            at = op.position(each, "an index that is not a slice or a tensor")
             place = _by_sign(at, at, extent + at, known)
             op.require(in_range(place, extent), f"index {each} is out of range for an axis of {extent} elements")
             sources.append((place, 0, 0))
@@ -85,10 +85,10 @@ def _range_of(op: Definition, part: slice, extent: Expr, known: Ranges) -> tuple
     low, high = (ZERO, extent) if step > 0 else (index.of(-1), extent - 1)
     lower, upper = (part.start, part.stop) if step > 0 else (part.stop, part.start)
     if lower is not None:
-        bound = op.size(lower, "a bound of a slice")
+        bound = op.position(for_shape(lower), "a bound of a slice")
         low = _by_sign(bound, bound, index.maximum(extent + bound, low), known)
     if upper is not None:
-        bound = op.size(upper, "a bound of a slice")
+        bound = op.position(for_shape(upper), "a bound of a slice")
         high = _by_sign(bound, index.minimum(bound, high), extent + bound, known)
     whole = lower is None and upper is None and abs(step) == 1
     length = extent if whole else simplify(index.maximum(index.ceildiv(high - low, abs(step)), 0), known)

@@ -16,6 +16,7 @@ import numpy as np
 from cinnpy.backends.arrays import view_of
 from cinnpy.ir.dtypes import DType
 from cinnpy.ir.errors import ArgumentError
+from cinnpy.ir.index import SIZE_LIMIT
 from cinnpy.ir.locks import critical_section
 from cinnpy.language.value import Arithmetic
 
@@ -41,6 +42,7 @@ class Scalar:
     """A NumPy scalar or, with no type, a Python float."""
 
     dtype: DType | None
+    may_be_size: bool = False
 
 
 def children(value: Any) -> Iterator[tuple[Any, Any]] | None:
@@ -80,6 +82,8 @@ def _learn(value: Any) -> Callable[[Any], Any]:
     key: Callable[[Any], Any] = partial(describe, "An argument")
     if children(value) is not None:
         key = partial(structure, key_of_leaf=key_of)
+    elif isinstance(value, np.integer) and value.dtype.kind in "iu":
+        key = lambda each: (type(each), 0 <= int(each) < SIZE_LIMIT)  # noqa: E731
     elif isinstance(value, np.generic | Arithmetic) and not isinstance(value, str):
         key = type
     elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
@@ -93,7 +97,8 @@ def _learn(value: Any) -> Callable[[Any], Any]:
 def describe(name: str, value: Any) -> Any:
     """An `Array`, a `Scalar`, or the type and value of something static."""
     if isinstance(value, np.generic) and not isinstance(value, str):
-        return Scalar(_element_type(name, value.dtype.name))
+        dtype = _element_type(name, value.dtype.name)
+        return Scalar(dtype, dtype.is_integer and 0 <= value.item() < SIZE_LIMIT)
     if isinstance(value, float):
         return Scalar(None)
     if isinstance(value, _UNCHANGING) or hasattr(type(value), "_is_jitted"):
@@ -111,6 +116,11 @@ def describe(name: str, value: Any) -> Any:
             "takes arrays, numbers, strings, None, types, enums and functions, and tuples, lists and dicts of them."
         )
     return Array(_element_type(name, view.type_name), view.shape, not view.on_host)
+
+
+def bits_of(scalar: float | np.generic) -> Hashable:
+    """A key for its value, which tells 0.0 from -0.0 and finds a NaN again."""
+    return scalar.hex() if isinstance(scalar, float) else scalar.tobytes()
 
 
 def _element_type(name: str, type_name: str) -> DType:

@@ -10,13 +10,16 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.module import Module
 from cinnpy.language.stages import compute
-from cinnpy.language.tensor import Tensor, placeholder, tracing
+from cinnpy.language.tensor import Tensor, placeholder
+from cinnpy.language.traced_call import TracedCall, tracing
 from cinnpy.language.value import PythonFloat, Value, Var
 from cinnpy.lowering import lower
-from cinnpy.tracing.arguments import Array, Scalar, describe, leaves, mapped, structure
+from cinnpy.tracing.arguments import Array, Scalar, bits_of, describe, leaves, mapped, structure
 
 Place = tuple[int, int]  # (leaf, axis)
 
@@ -26,6 +29,7 @@ class Traced:
     params: dict[int, Tensor | Var]  # what stands for each leaf that the kernel is given, by its position
     outputs: list[Tensor]
     form: Any  # what the function returned, with each output's position in its place
+    specialised: frozenset[int]  # the positions of the NumPy scalars whose values Python asked for
 
 
 class Call:
@@ -54,26 +58,30 @@ class Call:
     def family(self, fixed: Collection[int]) -> Hashable:
         """All that the kernel depends on, but for the extents of arrays."""
         kinds = [(x.dtype, len(x.shape), x.on_gpu) if isinstance(x, Array) else x for x in self.kinds]
-        values = [(k, self.leaves[k].hex()) for k in sorted(fixed)]
+        values = [(k, bits_of(self.leaves[k])) for k in sorted(fixed)]
         return structure((self._args, self._keywords), lambda leaf: None), tuple(kinds), tuple(values)
 
     def trace(self, fixed: Collection[int], symbols: Mapping[Place, Var]) -> Traced:
         """The floats at `fixed` are passed as they are, and the extents at `symbols` are symbolic."""
         params: dict[int, Tensor | Var] = {}
-        kinds = enumerate(self.kinds)
+        kinds, call = enumerate(self.kinds), TracedCall()
 
         def stand_in(name: str, leaf: Any) -> Any:
             k, kind = next(kinds)
             if isinstance(kind, Array):
                 shape = [symbols.get((k, axis), size) for axis, size in enumerate(kind.shape)]
                 params[k] = leaf = placeholder(shape, kind.dtype, name)
+            elif isinstance(kind, Scalar) and kind.dtype:
+                params[k] = var = Var(name, kind.dtype)
+                call.scalars[var.node] = leaf.item()
+                return var
             elif isinstance(kind, Scalar) and k not in fixed:
-                params[k] = var = Var(name, kind.dtype or "float64")
-                return var if kind.dtype else PythonFloat(var.node)
+                params[k] = var = Var(name, "float64")
+                return PythonFloat(var.node)
             return leaf
 
         args, keywords = self._mapped(stand_in)
-        returned = _context(is_tracing=True).run(self._function, *args, **keywords)
+        returned = _context(call).run(self._function, *args, **keywords)
         outputs: list[Tensor] = []
 
         def record(_: str, value: object) -> int:
@@ -81,10 +89,11 @@ class Call:
             return len(outputs) - 1
 
         form = mapped(record, returned)
-        return Traced(params, outputs, form)
+        specialised = [k for k, param in params.items() if isinstance(param, Var) and param.node in call.specialised]
+        return Traced(params, outputs, form, frozenset(specialised))
 
     def _output(self, value: object, earlier: list[Tensor]) -> Tensor:
-        if isinstance(value, Value | int | float):
+        if isinstance(value, Value | int | float | np.generic):
             return compute((), lambda: value, "result")
         if not isinstance(value, Tensor):
             raise DefinitionError(
@@ -96,11 +105,11 @@ class Call:
     def lower(self, traced: Traced) -> Module:
         target = "cuda" if any(array.on_gpu for array in self.arrays.values()) else "cpu"
         # This may be a call on arrays from inside another traced function.
-        return _context(is_tracing=False).run(lower, self.name, [*traced.params.values(), *traced.outputs], target)
+        return _context(None).run(lower, self.name, [*traced.params.values(), *traced.outputs], target)
 
 
-def _context(is_tracing: bool) -> contextvars.Context:
+def _context(call: TracedCall | None) -> contextvars.Context:
     """A copy of the current context, so that nothing has to be reset after an interrupt."""
     context = contextvars.copy_context()
-    context.run(tracing.set, is_tracing)
+    context.run(tracing.set, call)
     return context

@@ -1,0 +1,49 @@
+"""What NumPy's functions do when they are given a tensor or a symbolic value: nearly all name a replacement."""
+
+from __future__ import annotations
+
+import importlib
+
+from cinnpy.ir.errors import DefinitionError
+
+# These only use a tensor's shape, subscripts and methods.
+TAKE_TENSORS = frozenset([
+    "shape", "ndim", "size", "transpose", "swapaxes", "moveaxis", "rollaxis", "squeeze", "flip", "split", "array_split",
+    "hsplit", "vsplit", "dsplit",
+])  # fmt: skip
+
+# Where the replacement does not have NumPy's name.
+_REPLACEMENTS = {
+    "cn.abs": ["absolute", "fabs"],
+    "cn.cast": ["astype"],
+    "cn.clamp": ["clip"],
+    "cn.cumsum": ["cumulative_sum", "add.accumulate"],
+    "cn.power": ["float_power"],
+    "cn.round": ["rint", "around"],
+    "cn.scatter_add": ["add.at", "bincount"],
+    "cn.trunc": ["fix"],
+    "cn.ops.concatenate": ["hstack", "vstack", "append"],
+    "cn.ops.einsum": ["inner", "outer", "tensordot", "vecdot", "trace"],
+    "cn.ops.matmul": ["dot"],
+    "cn.ops.max": ["amax", "maximum.reduce"],
+    "cn.ops.mean": ["average"],
+    "cn.ops.min": ["amin", "minimum.reduce"],
+    "cn.ops.prod": ["multiply.reduce"],
+    "cn.ops.reshape": ["ravel"],
+    "cn.ops.sum": ["add.reduce"],
+}
+
+
+def unsupported(name: str, operand: object, advice: str = "") -> DefinitionError:
+    """The error for `numpy.<name>` on `operand`."""
+    advice = advice or f"Use {_replacement(name)}."
+    return DefinitionError(f"np.{name} cannot take `{operand}`, which has no value until the kernel runs. {advice}")
+
+
+def _replacement(name: str) -> str:
+    package = importlib.import_module("cinnpy")
+    for prefix, module in (("cn", package), ("cn.ops", package.ops)):
+        if name in module.__all__:
+            return f"{prefix}.{name}"
+    others = "the functions of cn and cn.ops, or define the result with cn.compute"
+    return next((ours for ours, theirs in _REPLACEMENTS.items() if name in theirs), others)

@@ -1,0 +1,38 @@
+"""What the language knows of the call that `jit` is tracing, if there is one."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from cinnpy.ir.evaluate import evaluate
+from cinnpy.ir.expr import Expr, Number, Var
+
+
+@dataclass
+class TracedCall:
+    """A NumPy scalar argument is symbolic, but Python may ask for its value. The trace is then tied to that value."""
+
+    scalars: dict[Var, Number] = field(default_factory=dict)
+    specialised: set[Var] = field(default_factory=set)
+
+
+tracing: ContextVar[TracedCall | None] = ContextVar("tracing", default=None)
+
+
+def scalar_arguments(node: Expr) -> dict[Var, Number]:
+    """The NumPy scalar arguments that `node` is computed from, or nothing if it depends on anything else."""
+    call = tracing.get()
+    if call is None or node.has_load or not node.free <= call.scalars.keys():
+        return {}
+    return {var: call.scalars[var] for var in node.free}
+
+
+def specialise(node: Expr) -> Number | None:
+    """The value of `node` in this call, if the NumPy scalar arguments decide it."""
+    call, scalars = tracing.get(), scalar_arguments(node)
+    if call is None or not scalars:
+        return None
+    call.specialised.update(scalars)
+    value: Number = evaluate(node, scalars)
+    return value
