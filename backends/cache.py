@@ -1,4 +1,4 @@
-"""The disk cache of compiled code. Whatever goes wrong with it, the only cost is a fresh compile."""
+"""The disk cache of compiled code. Whatever goes wrong with it, the only costs are a warning and a fresh compile."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import hashlib
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -15,7 +16,9 @@ import numpy as np
 
 from cinnpy.backends import IMPORTED_AT
 from cinnpy.backends.files import write_files
-from cinnpy.ir import serialize
+from cinnpy.ir import serialize, settings
+from cinnpy.ir.dump import is_dumping
+from cinnpy.ir.errors import CinnError
 from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 
@@ -45,8 +48,10 @@ def cached(key: Sequence[str | Module], make: Callable[[], Sequence[bytes]]) -> 
     parts = _read(path, digest)
     if parts is None:
         parts = make()
-        with contextlib.suppress(OSError):
+        try:
             _write(path, digest, _join(parts))
+        except OSError as error:
+            _warn(f"{folder} cannot be written to: {error.strerror}")
     return parts
 
 
@@ -55,34 +60,48 @@ def is_on() -> bool:
 
 
 def location() -> Path:
-    if not (root := os.environ.get("CINNPY_CACHE_DIR")):
-        with critical_section():
-            import platformdirs
+    if root := settings.folder("CINNPY_CACHE_DIR"):
+        return root
+    with critical_section():
+        import platformdirs
 
-        root = platformdirs.user_cache_dir("cinnpy")
-    return Path(root).expanduser()
+    root = Path(platformdirs.user_cache_dir("cinnpy"))
+    if not root.is_absolute():
+        raise CinnError("This user has no home folder, and CINNPY_CACHE_DIR is not set.")
+    return root
 
 
 def entries() -> dict[Path, os.stat_result]:
     """The entries of every format, and no other file that shares their folder."""
     found = {}
-    for path in location().glob(f"v[0-9]*/[0-9a-f]/*{_SUFFIX}"):
-        with contextlib.suppress(FileNotFoundError):  # another process is evicting
-            found[path] = path.stat()
+    try:
+        for path in location().glob(f"v[0-9]*/[0-9a-f]/*{_SUFFIX}"):
+            with contextlib.suppress(FileNotFoundError):  # another process is evicting
+                found[path] = path.stat()
+    except OSError as error:
+        raise CinnError(f"The cache (CINNPY_CACHE_DIR) cannot be read: {error}") from None
     return found
 
 
 def _folder() -> Path | None:
     """Where entries are kept, unless the cache is off or someone else could put code there."""
     # A dump is of the passes, which a hit would skip.
-    if os.environ.get("CINNPY_CACHE") == "0" or os.environ.get("CINNPY_DUMP_IR"):
+    if not settings.switch("CINNPY_CACHE", default=True) or is_dumping():
         return None
     try:
         folder = location() / f"v{FORMAT}"
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        return folder if _compiler_digest() and _is_private(folder.stat()) else None
-    except (OSError, RuntimeError):  # the latter for a user with no home
-        return None
+        if _is_private(folder.stat()):
+            return folder if _compiler_digest() else None
+        _warn(f"another user owns {folder} or can write to it")
+    except (OSError, CinnError) as error:
+        _warn(str(error).removesuffix("."))
+    return None
+
+
+def _warn(cause: str) -> None:
+    advice = "Set CINNPY_CACHE_DIR to another folder, or CINNPY_CACHE=0."
+    warnings.warn(f"Compiled code is not cached: {cause}. {advice}", stacklevel=1)
 
 
 def _is_private(status: os.stat_result) -> bool:

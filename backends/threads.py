@@ -25,7 +25,8 @@ def get_num_threads() -> int:
     global _count
     if _count is None:
         text = os.environ.get("CINNPY_NUM_THREADS", "").strip()
-        _count = _checked(int(text) if text.isdecimal() else text, "CINNPY_NUM_THREADS") if text else usable_cpus()
+        given = int(text) if text.isdecimal() and len(text) < 100 else text
+        _count = _checked(given, "CINNPY_NUM_THREADS") if text else usable_cpus()
     return _count
 
 

@@ -9,6 +9,7 @@ import runpy
 import sys
 import textwrap
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -21,6 +22,7 @@ from cinnpy.ir.errors import CinnError
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="cinnpy", description="Looks into the cinnpy tensor compiler.")
+    parser.add_argument("--version", action="version", version=f"cinnpy {_version()}")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="what cinnpy finds on this machine").set_defaults(run=_info)
     dump = commands.add_parser("dump", help="run a script, and show the IR after each step and pass with its time")
@@ -42,6 +44,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _version() -> str:
+    try:
+        return metadata.version("cinnpy")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def _info(options: argparse.Namespace) -> None:
     import llvmlite.binding as llvm
 
@@ -50,7 +59,7 @@ def _info(options: argparse.Namespace) -> None:
 
     host = Machine.host
     facts: dict[str, Callable[[], str]] = {
-        "cinnpy": lambda: f"{metadata.version('cinnpy')} on Python {platform.python_version()}",
+        "cinnpy": lambda: f"{_version()} on Python {platform.python_version()}",
         "CPU": lambda: (
             f"{host().cpu} ({host().triple}), {host().vector_registers} vectors of {host().vector_bits} bits"
         ),
@@ -85,7 +94,13 @@ def _gpus() -> str:
 def _cache_summary() -> str:
     sizes = [status.st_size for status in cache.entries().values()]
     amount = f"{len(sizes)} entries, {sum(sizes) / 2**20:.1f} of {cache.SIZE_LIMIT >> 20} MiB"
-    return f"{cache.location()}: {amount}{'' if cache.is_on() else ' (off)'}"
+    with warnings.catch_warnings(record=True, action="always") as causes:
+        state = "" if cache.is_on() else " (off)"
+    return " ".join([f"{_cache_folder()}: {amount}{state}", *[str(each.message) for each in causes]])
+
+
+def _cache_folder() -> str:
+    return os.fsencode(cache.location()).decode(errors="backslashreplace")  # a path need not be valid text
 
 
 def _cache(options: argparse.Namespace) -> None:
@@ -98,7 +113,7 @@ def _cache(options: argparse.Namespace) -> None:
             path.unlink(missing_ok=True)
     except OSError as error:
         raise CinnError(f"The cache could not be cleared: {error}") from None
-    print(f"Removed {len(entries)} entries from {cache.location()}.")
+    print(f"Removed {len(entries)} entries from {_cache_folder()}.")
 
 
 def _dump(options: argparse.Namespace) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from cinnpy.ir import settings
 from cinnpy.ir.errors import CinnError
 
 # Takes a module's name, the label of a step or pass, its text, its suffix, and the seconds that it took.
@@ -45,8 +46,8 @@ def dump(module_name: str, label: str, text: Callable[[], str], suffix: str = "p
     if _listeners:
         _listeners[-1](module_name, label, text, suffix, time.perf_counter() - _started)
         start_clock()
-    elif is_dumping():
-        write_dump(Path(os.environ["CINNPY_DUMP_IR"]).absolute(), module_name, label, text(), suffix)
+    elif folder := settings.folder("CINNPY_DUMP_IR"):
+        write_dump(folder.absolute(), module_name, label, text(), suffix)
 
 
 def write_dump(folder: Path, module_name: str, label: str, text: str, suffix: str) -> None:

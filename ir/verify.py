@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterable
 
+from cinnpy.ir import settings
 from cinnpy.ir.block import Block
 from cinnpy.ir.dtypes import BOOL, INT64
 from cinnpy.ir.errors import InvalidIRError
@@ -17,7 +17,7 @@ from cinnpy.ir.walk import free_vars, postorder
 
 
 def is_verifying() -> bool:
-    return os.environ.get("CINNPY_VERIFY", "0") not in ("", "0")
+    return settings.switch("CINNPY_VERIFY")
 
 
 class _Verifier:

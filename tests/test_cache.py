@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import stat
 from unittest import mock
 
@@ -109,12 +110,15 @@ def test_an_entry_under_another_key_is_not_used(folder):
 
 
 def test_a_folder_that_cannot_be_written_or_made(folder, monkeypatch):
-    with mock.patch.object(os, "open", side_effect=PermissionError):  # root ignores a folder's mode
+    refusing = mock.patch.object(os, "open", side_effect=PermissionError)  # root ignores a folder's mode
+    with refusing, pytest.warns(UserWarning, match="not cached: .* cannot be written to"):
         assert adds()
     assert not entries(folder)
     (folder / "file").touch()
-    monkeypatch.setenv("CINNPY_CACHE_DIR", str(folder / "file"))
-    assert adds()
+    for setting in (str(folder / "file"), "~nouser/x", str(folder / ("x" * 300))):
+        monkeypatch.setenv("CINNPY_CACHE_DIR", setting)
+        with pytest.warns(UserWarning, match=f"not cached: .*{re.escape(setting)}"):
+            assert adds()
 
 
 def test_entries_are_private(folder, compiles):
@@ -124,7 +128,8 @@ def test_entries_are_private(folder, compiles):
     entry.chmod(0o666)
     assert adds() and compiles.call_count == 2
     entry.parents[1].chmod(0o777)
-    assert adds() and compiles.call_count == 3
+    with pytest.warns(UserWarning, match="another user"):
+        assert adds() and compiles.call_count == 3
 
 
 @pytest.mark.parametrize("variable", ["CINNPY_CACHE", "CINNPY_DUMP_IR"])

@@ -1,10 +1,12 @@
 """The tuner's search, workers and records. Where a test needs to know which schedule is faster, it makes times up."""
 
 import importlib
+import itertools
 import json
 import os
 import shutil
 import signal
+import warnings
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -130,9 +132,69 @@ def test_a_search_goes_on_after_an_interrupt_and_damage(tuned, path):
     line = whole.splitlines(keepends=True)[0]
     later = line.replace(b'"version": 1', b'"version": 2', 1).replace(b'"budget": null', b'"budget": 999')
     path.write_bytes(b"\xff\xfe\n[]\n" + whole + later + line[:99])
-    assert tuned(second := Scripted()) == (8, 32)
-    assert first.searched and set(first.searched).isdisjoint(second.searched)
-    assert tuned(third := Scripted()) == (8, 32) and not third.final
+    for executor in (second := Scripted(), third := Scripted()):
+        with pytest.warns(UserWarning, match=r"Skipping lines 1, 2, \d+, \d+ of .*records.jsonl"):
+            assert tuned(executor) == (8, 32)
+    assert first.searched and set(first.searched).isdisjoint(second.searched) and not third.final
+
+
+LAYOUTS = {
+    "lines": lambda values: "".join(json.dumps(value) + "\n" for value in values),
+    "spaced lines": lambda values: "\n\n".join(json.dumps(value, sort_keys=True) for value in values),
+    "indented": lambda values: "\n".join(json.dumps(value, indent=2) for value in values),
+    "list": json.dumps,
+    "indented list": lambda values: json.dumps(values, indent="\t"),
+    "list of lines": lambda values: "[\n" + ",\n".join(map(json.dumps, values)) + "\n]",
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_records_that_were_saved_again_are_read_and_never_corrupted(tuned, path, layout):
+    tuned(Scripted())
+    values = [json.loads(line) for line in path.read_text().splitlines()]
+    encodings = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+    for encoding, newline in itertools.product(encodings, ["\n", "\r\n", "\r"]):
+        path.write_bytes(saved := LAYOUTS[layout](values).replace("\n", newline).encode(encoding))
+        store = records.Records(values[0]["key"], path)
+        with warnings.catch_warnings(action="error"):
+            found = store.read()
+            assert len(found) == len(values)
+            if layout in ("lines", "spaced lines") and encoding.startswith("utf-8"):
+                store.add(found[0])
+                assert len(store.read()) == len(values) + 1
+                continue
+        with pytest.warns(UserWarning, match="cannot add to .*records.jsonl"):
+            store.add(found[0])
+        assert path.read_bytes() == saved
+    with warnings.catch_warnings(action="error"):
+        assert tuned(executor := Scripted()) == (8, 32) and not executor.searched
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_file_that_was_cut_short_loses_only_its_last_record(path, layout, encoding):
+    values = [json.loads(line) for line in (DATA / "tuning_v1.jsonl").read_text().splitlines()]
+    for cut in range(15, 200, 23):
+        path.write_bytes(LAYOUTS[layout](values).encode(encoding)[:-cut])
+        with pytest.warns(UserWarning, match=r"Skipping (line|item) \d+ of .*records.jsonl"):
+            assert len(records.Records(values[0]["key"], path).read()) == len(values) - 1
+
+
+@pytest.mark.parametrize("content", [b"import cinnpy\n", b'{"a": 1}\n', bytes(range(256)), b"{" * 10_000, b"{\n"])
+def test_a_file_of_something_else_is_named_and_left_alone(tuned, path, content):
+    path.write_bytes(content)
+    with pytest.warns(UserWarning, match="records.jsonl") as seen:
+        assert tuned(Scripted(), seed=np.int64(1)) == (8, 32)
+    assert len(seen) == 2 and path.read_bytes() == content
+
+
+def test_records_with_nowhere_to_go(tuned, monkeypatch):
+    for path in ("~nouser/x", "a\0b", os.devnull + "/x"):
+        with raises(cn.ArgumentError, "cannot be kept"):
+            tuned(Scripted(), records=path)
+    monkeypatch.setenv("CINNPY_CACHE_DIR", "~nouser/x")
+    with pytest.warns(UserWarning, match="cannot be kept in the cache folder: CINNPY_CACHE_DIR"):
+        assert tuned(Scripted(), records=None) == (8, 32)
 
 
 def test_a_result_that_no_longer_applies_is_searched_for_again(tuned, path):

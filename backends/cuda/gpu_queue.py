@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,6 +15,7 @@ from cinnpy.backends.cuda.device_array import DeviceArray, download
 from cinnpy.backends.cuda.driver import Device, Event, LoadedModule, call, capture_of
 from cinnpy.backends.cuda.launches import Launch
 from cinnpy.backends.cuda.nvrtc import compile_source
+from cinnpy.ir import settings
 from cinnpy.ir.dtypes import DType
 from cinnpy.ir.errors import ArgumentError, BackendError
 
@@ -161,7 +161,7 @@ class GpuQueue:
         (self.device.captured.add if self._is_captured else self._held.append)(module)
         try:
             call("cuLaunchKernel", function, *launch.extents, launch.shared, self.stream, launch.parameters, 0)
-            if os.environ.get("CINNPY_DEBUG_SYNC") == "1" and not self._is_captured:
+            if settings.switch("CINNPY_DEBUG_SYNC") and not self._is_captured:
                 call("cuStreamSynchronize", self.stream)
         except BackendError as error:
             grid, block = tuple(launch.extents[:3]), tuple(launch.extents[3:])

@@ -10,16 +10,20 @@ import hashlib
 import json
 import math
 import os
+import re
 import warnings
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cinnpy.ir.errors import ArgumentError
-from cinnpy.ir.locks import critical_section
+from cinnpy.backends import cache
+from cinnpy.ir import settings
+from cinnpy.ir.errors import ArgumentError, CinnError
 
 FORMAT, VERSION = "cinnpy.tuning", 1
+_VALUE_START = re.compile(r"[^\s\[\],]")  # skips the punctuation of a list, so one that is cut short can be read
 
 
 @dataclass(frozen=True)
@@ -50,23 +54,48 @@ class Records:
         if not isinstance(path, str | os.PathLike | None):
             raise ArgumentError(f"records must be the path of a file, not {path!r}.")
         self._key = dict(key)
-        self._path = _default_path(key) if path is None else Path(path).expanduser()
+        self._path: Path | None = None
+        self._why_read_only: str | None = None
+        if path is None and not settings.switch("CINNPY_CACHE", default=True):
+            return
         try:
-            if self._path is not None:
-                self._path.parent.mkdir(0o700 if path is None else 0o777, parents=True, exist_ok=True)
-                self._path.open("ab").close()
-        except OSError as error:
-            if path is not None and not os.path.isfile(self._path or ""):
-                raise ArgumentError(f"The tuning records cannot be kept in {path}: {error.strerror}.") from None
+            self._path = _default_path(key) if path is None else Path(path).expanduser()
+            self._path.parent.mkdir(0o700 if path is None else 0o777, parents=True, exist_ok=True)
+            self._path.open("ab").close()
+        except (OSError, RuntimeError, ValueError, CinnError) as error:
+            if os.path.isfile(self._path or ""):  # it can still be read
+                return
+            problem = f"The tuning records cannot be kept in {path or 'the cache folder'}: {error}"
+            if path is not None:
+                raise ArgumentError(problem) from None
+            warnings.warn(problem, stacklevel=3)
+            self._path = None
 
     def read(self) -> list[Record]:
-        lines: list[bytes] = []
-        with contextlib.suppress(OSError):
-            lines = self._path.read_bytes().splitlines() if self._path else []
-        return [record for line in lines if (record := self._parsed(line)) is not None]
+        """Warns of whatever cannot be read. After this, `add` leaves alone a file that is not one record a line."""
+        try:
+            content = self._path.read_bytes() if self._path else b""
+        except OSError as error:
+            warnings.warn(f"The tuning records in {self._path} cannot be read: {error.strerror}.", stacklevel=3)
+            self._path = None
+            return []
+        values, unit = _lines(content), "line"
+        if values is None:
+            values, unit = _document(content), "item"
+            self._why_read_only = "it is not UTF-8 text with one record on each line"
+        records = {number: _record(value) for number, value in values.items()}
+        if bad := [str(number) for number, record in records.items() if record is None]:
+            places = f"{unit}{'s' * (len(bad) > 1)} {', '.join(bad[:5])}{', ...' * (len(bad) > 5)}"
+            warnings.warn(
+                f"Skipping {places} of {self._path}: damaged, not tuning records, or from a later cinnpy.", stacklevel=3
+            )
+        return [record for number, record in records.items() if record and values[number]["key"] == self._key]
 
     def add(self, record: Record) -> None:
         if self._path is None:
+            return
+        if self._why_read_only:
+            self._stop_adding(self._why_read_only)
             return
         fields = vars(record) | {"trace": json.loads(record.trace), "ratio": None if record.failure else record.ratio}
         line = json.dumps({"format": FORMAT, "version": VERSION, "key": self._key, **fields}).encode() + b"\n"
@@ -76,34 +105,56 @@ class Records:
                 is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
                 file.write(b"\n" * is_torn + line)
         except OSError as error:
-            warnings.warn(f"Tuning goes on, but cannot add to {self._path}: {error.strerror}.", stacklevel=2)
-            self._path = None
+            self._stop_adding(error.strerror)
 
-    def _parsed(self, line: bytes) -> Record | None:
-        """None for a line that is damaged, of another key, or of a later version."""
+    def _stop_adding(self, cause: str | None) -> None:
+        warnings.warn(f"Tuning goes on, but cannot add to {self._path}: {cause}.", stacklevel=3)
+        self._path = None
+
+
+def _lines(content: bytes) -> dict[int, Any] | None:
+    """The JSON value on each line, or None for one with none. None altogether if the file has some other layout."""
+    lines = {k: x for k, line in enumerate(content.splitlines(), 1) if (x := line.removeprefix(BOM_UTF8).strip())}
+    values: dict[int, Any] = dict.fromkeys(lines)
+    for number, line in lines.items():
+        with contextlib.suppress(ValueError, RecursionError):
+            values[number] = json.loads(line.decode())
+    start = json.dumps({"format": FORMAT})[:-1].encode()
+    is_only_torn = all(len(line) > 1 and start.startswith(line[: len(start)]) for line in lines.values())
+    is_list = content.removeprefix(BOM_UTF8).lstrip().startswith(b"[")
+    return values if is_only_torn or (not is_list and any(map(_record, values.values()))) else None
+
+
+def _document(content: bytes) -> dict[int, Any]:
+    """The values in a file that was saved as UTF-16, indented or made a list. None stands for the rest, if damaged."""
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    decoder, values, end = json.JSONDecoder(), list[Any](), 0
+    while found := _VALUE_START.search(text, end):
         try:
-            data = json.loads(line)
+            value, end = decoder.raw_decode(text, found.start())
         except (ValueError, RecursionError):
-            return None
-        match data:
-            case {
-                "version": 1,
-                "trace": dict(trace),
-                "choices": dict(choices),
-                "rule": str(rule),
-                "ratio": int() | float() | None as ratio,
-                "failure": str() | None as failure,
-                "budget": int() | float() | None as budget,
-            } if data.get("format") == FORMAT and data.get("key") == self._key and (ratio is None or ratio > 0):
-                return Record(json.dumps(trace), choices, rule, ratio or math.inf, failure, budget)
-        return None
+            values.append(None)
+            break
+        values.append(value)
+    return dict(enumerate(values, 1))
 
 
-def _default_path(key: Mapping[str, Any]) -> Path | None:
-    if os.environ.get("CINNPY_CACHE") == "0":
-        return None
-    with critical_section():
-        import platformdirs
+def _record(value: Any) -> Record | None:
+    """None for a value that is damaged, or of a later version."""
+    match value:
+        case {
+            "version": 1,
+            "key": dict(),
+            "trace": dict(trace),
+            "choices": dict(choices),
+            "rule": str(rule),
+            "ratio": int() | float() | None as ratio,
+            "failure": str() | None as failure,
+            "budget": int() | float() | None as budget,
+        } if value.get("format") == FORMAT and (ratio is None or ratio > 0):
+            return Record(json.dumps(trace), choices, rule, ratio or math.inf, failure, budget)
+    return None
 
-    root = os.environ.get("CINNPY_CACHE_DIR") or platformdirs.user_cache_dir("cinnpy")
-    return Path(root).expanduser() / "tuning" / f"{digest(json.dumps(key))}.jsonl"
+
+def _default_path(key: Mapping[str, Any]) -> Path:
+    return cache.location() / "tuning" / f"{digest(json.dumps(key))}.jsonl"

@@ -18,6 +18,7 @@ from cinnpy.ir.errors import ArgumentError, DefinitionError, ScheduleError
 from cinnpy.ir.expr import Var
 from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
+from cinnpy.language.value import python_number
 from cinnpy.schedule import Trace
 from cinnpy.tuning.bench import Outcome, Problem
 from cinnpy.tuning.records import Record, Records, digest
@@ -51,7 +52,7 @@ def tune(
     _check_options(module, seconds, executor, jobs, timeout)
     binding = bind(module.signature, args)
     sizes = {var: int(size) for var, size in binding.scalars.items() if var in module.signature.sizes}
-    search, store = Search(module, sizes, seed), Records(_key(module, binding), records)
+    search, store = Search(module, sizes, python_number(seed)), Records(_key(module, binding), records)
     rule, past = digest(search.rule.trace), store.read()
     results = [record for record in past if record.budget is not None]
     if results and results[-1].rule == rule and (results[-1].budget or 0) >= seconds:
