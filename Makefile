@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling every file of the extras would take most of the install. Python compiles the few that get imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo tutorials notebooks docs test pytest test-gpu test-arm lint fuzz fuzz-graphs bench bench-models bench-gpu accuracy clean
+.PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint fuzz fuzz-graphs bench bench-models bench-gpu accuracy clean
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -18,6 +18,12 @@ notebooks: .venv/tutorials
 
 docs: .venv/base
 	$(BIN)/python tools/write_reference.py
+
+# For between edits: ruff, and the tests of the language and of schedule steps. Those that failed last time go first.
+QUICK = $(foreach name,language group lowering bounds printer verifier trace *_steps,$(shell find tests -name 'test_$(name).py'))
+quick: .venv/test
+	$(BIN)/ruff check .
+	$(BIN)/pytest -x --failed-first -n auto --maxprocesses 4 $(QUICK)
 
 test: .venv/test
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
