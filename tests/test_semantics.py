@@ -174,3 +174,11 @@ def test_random_numbers_have_their_distributions_under_every_schedule():
 def test_a_seed_must_be_an_integer():
     with pytest.raises(cn.DefinitionError, match=r"seed .* must be an integer, not float32"):
         cn.rand(0.5, 0)
+
+
+def test_a_sum_widens_the_factors_of_a_product_and_no_other_summand():
+    A, r = cn.placeholder((2,), "int8"), cn.reduce_axis(2)
+    terms = A[r] * A[r], A[r] * A[r] + 1, A[r].astype("int32") * A[r] + 1
+    module = cn.lower("sums", [A, *[cn.compute((), lambda x=x: cn.reduce_sum(x, r, dtype="int32")) for x in terms]])
+    for kernel in (cn.build(module), cn.interpret(module)):
+        assert kernel(np.int8([100, 100])) == (20_000, 34, 20_002)
