@@ -1,10 +1,22 @@
 import os
+import sys
 import tempfile
 
 import pytest
 
 os.environ.setdefault("CINNPY_VERIFY", "1")
 pytest_plugins = ["gpu_run"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Off Linux there is no NVRTC and no emulator, so a test that reaches either is skipped."""
+    try:
+        return (yield)
+    except Exception as error:
+        if sys.platform != "linux" and "That needs Linux" in str(error):
+            pytest.skip("needs NVRTC or the CUDA emulator, and so Linux")
+        raise
 
 
 @pytest.fixture(scope="session", autouse=True)

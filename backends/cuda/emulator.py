@@ -11,6 +11,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 import weakref
@@ -23,6 +24,7 @@ from cinnpy.backends.arrays import Array
 from cinnpy.backends.cache import cached
 from cinnpy.backends.cuda import names
 from cinnpy.backends.cuda.launches import Launch
+from cinnpy.backends.cuda.nvrtc import NEEDS_LINUX
 from cinnpy.ir.errors import BackendError
 
 _POISON = 0xFF
@@ -41,6 +43,8 @@ os.register_at_fork(before=_launching.acquire, after_in_parent=_launching.releas
 
 
 def find_compiler() -> list[str]:
+    if sys.platform != "linux":  # the emulator relies on ELF's section symbols
+        raise BackendError(f"emulate=True builds CUDA C for the host. {NEEDS_LINUX}")
     chosen = shlex.split(os.environ.get("CXX", ""))
     for name, *options in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if path := shutil.which(name):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from cinnpy.backends.cache import cached
 from cinnpy.ir.errors import BackendError
 from cinnpy.ir.locks import critical_section
 
-INSTALL_HINT = 'In the checkout, run: pip install ".[cuda]".'
+NEEDS_LINUX = "That needs Linux. interpret() runs a CUDA schedule on any system."
+INSTALL_HINT = NEEDS_LINUX if sys.platform == "darwin" else 'In the checkout, run: pip install ".[cuda]".'
 # Only fma() may fuse. Division, square roots and subnormals follow IEEE 754 by default.
 _OPTIONS = ("--fmad=false", "--std=c++17", "--ptxas-options=-v")
 

@@ -139,8 +139,11 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         kind = operands[0].type
         return self.external(f"llvm.{name}.{mangled(kind)}", kind, operands)
 
-    def call_pointer(self, pointer: Value, result: Type, operands: Sequence[Value]) -> Value:
-        return self.call(_Callee(pointer, ir.FunctionType(result, [x.type for x in operands])), operands)
+    def call_pointer(
+        self, pointer: Value, result: Type, operands: Sequence[Value], attributes: dict[int, str] | None = None
+    ) -> Value:
+        callee = _Callee(pointer, ir.FunctionType(result, [x.type for x in operands]))
+        return self.call(callee, operands, arg_attrs=attributes)
 
     def freeze(self, value: Value) -> Value:
         frozen = ir.Instruction(self.block, value.type, "freeze", [value])

@@ -39,7 +39,7 @@ _library: jit.Library | None = None
 
 def runtime_ir(machine: Machine, standalone: bool = True) -> str:
     """A standalone module sizes the pool itself, and `RUNTIME_SYMBOL` is its only external definition."""
-    parts = ["pool", "heap", machine.triple.partition("-")[0]]
+    parts = ["pool", "heap", machine.triple.partition("-")[0], "darwin" if "-apple-" in machine.triple else "linux"]
     parts += ["standalone"] if standalone else ["hosted", "openmp"]
     folder = resources.files(__package__) / "runtime"
     text = "\n".join((folder / f"{part}.ll").read_text(encoding="utf-8") for part in parts)

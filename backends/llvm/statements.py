@@ -14,7 +14,7 @@ from cinnpy.backends.llvm.transpose import read_tiles
 from cinnpy.backends.llvm.unread_lanes import with_unread_lanes
 from cinnpy.backends.llvm.values import Values
 from cinnpy.ir import index
-from cinnpy.ir.expr import Buffer, Expr, Load
+from cinnpy.ir.expr import Buffer, Load
 from cinnpy.ir.paths import reach
 from cinnpy.ir.stmt import Allocate, Body, Call, Check, ExternFunction, For, If, Prefetch, Stmt, Store, walk
 
@@ -80,8 +80,7 @@ class Statements:
             case Check():
                 self._check(stmt)
             case Call():
-                operands = [self._argument(x) for x in (*stmt.inputs, stmt.output)]
-                self.b.call_pointer(self.externs[stmt.function], VOID, operands)
+                self._call_extern(stmt)
             case Prefetch(place) if self.values.width(*place.indices) is None:
                 memory.prefetch(self.b, self.values.address(place.buffer, place.indices[0]))
             case Prefetch(place):
@@ -196,9 +195,10 @@ class Statements:
         b.block.instructions.append(f"store volatile i32 {mark.stage}, ptr {word}")
         b.position_at_end(b.block)
 
-    def _argument(self, given: Buffer | Expr) -> Value:
-        if isinstance(given, Buffer):
-            return self.values.storage[given].pointer
-        value = self.values.of(given)
-        # C compilers count on the caller to extend a narrow argument.
-        return self.b.resize(value, I32, given.dtype.kind == "i") if given.dtype.bits < 32 else value
+    def _call_extern(self, stmt: Call) -> None:
+        given = (*stmt.inputs, stmt.output)
+        operands = [self.values.storage[x].pointer if isinstance(x, Buffer) else self.values.of(x) for x in given]
+        # The caller extends a narrow argument in a register. It keeps its type, as macOS packs those on the stack.
+        narrow = {k: x.dtype for k, x in enumerate(given) if not isinstance(x, Buffer) and x.dtype.bits < 32}
+        extensions = {k: "signext" if dtype.kind == "i" else "zeroext" for k, dtype in narrow.items()}
+        self.b.call_pointer(self.externs[stmt.function], VOID, operands, extensions)

@@ -20,6 +20,7 @@ import cinnpy as cn
 from cinnpy.backends.cuda import driver, emitter, emulator, nvrtc
 from cinnpy.backends.cuda.launches import Launch
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC or the CUDA emulator, and so Linux")
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 
 
@@ -72,6 +73,13 @@ def test_a_missing_extra_or_compiler_says_what_to_do(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(cn.BackendError, match=r"needs a C\+\+ compiler"):
         cn.build(add(), emulate=True)
+
+
+def test_the_emulator_says_that_it_needs_linux(monkeypatch):
+    schedule = add()
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(cn.BackendError, match=r"needs Linux\. interpret\(\)"):
+        cn.build(schedule, emulate=True)
 
 
 def test_an_architecture_can_be_named():

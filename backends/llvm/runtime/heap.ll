@@ -11,7 +11,6 @@
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
-declare i32 @madvise(ptr, i64, i32)
 declare i64 @pthread_self()
 
 ; Each thread starts at its own place on the shelf, and so tends to get back the block that is in its cache.
@@ -92,11 +91,10 @@ label:
   %huge = icmp uge i64 %bytes, 4194304
   br i1 %huge, label %advise, label %done
 advise:
-  ; 14 is Linux's MADV_HUGEPAGE. Other systems refuse it, which does no harm.
   %inside = getelementptr i8, ptr %block, i64 65535
   %page = call ptr @llvm.ptrmask.p0.i64(ptr %inside, i64 -65536)
   %length = sub i64 %size, 131072
-  call i32 @madvise(ptr %page, i64 %length, i32 14)
+  call void @system.use_huge_pages(ptr %page, i64 %length)
   br label %done
 done:
   ret ptr %block

@@ -13,7 +13,6 @@ declare i64 @atol(ptr)
 declare ptr @fopen(ptr, ptr)
 declare i32 @fscanf(ptr, ptr, ...)
 declare i32 @fclose(ptr)
-declare i32 @sched_getaffinity(i32, i64, ptr)
 
 define internal i64 @pool.threads(ptr %setting) nounwind {
 entry:
@@ -35,7 +34,6 @@ done:
 
 define internal i64 @size.default() nounwind {
 entry:
-  %cpus = alloca [64 x i64]
   %numbers = alloca [3 x i64]
   %text = call ptr @getenv(ptr @size.variable)
   %unset = icmp eq ptr %text, null
@@ -47,20 +45,7 @@ parse:
 obey:
   ret i64 %asked
 ask:
-  call void @llvm.memset.p0.i64(ptr %cpus, i8 0, i64 512, i1 false)
-  call i32 @sched_getaffinity(i32 0, i64 512, ptr %cpus)
-  br label %count
-count:
-  %word = phi i64 [ 0, %ask ], [ %word.next, %count ]
-  %before = phi i64 [ 0, %ask ], [ %visible, %count ]
-  %bits.at = getelementptr i64, ptr %cpus, i64 %word
-  %bits = load i64, ptr %bits.at
-  %ones = call i64 @llvm.ctpop.i64(i64 %bits)
-  %visible = add i64 %before, %ones
-  %word.next = add i64 %word, 1
-  %more = icmp ult i64 %word.next, 64
-  br i1 %more, label %count, label %limit
-limit:
+  %visible = call i64 @system.cpus()
   store [3 x i64] [i64 0, i64 100000, i64 0], ptr %numbers
   %period.at = getelementptr i64, ptr %numbers, i64 1
   call void @size.read(ptr @size.v1_quota, ptr %numbers)
