@@ -142,13 +142,14 @@ def test_threads_start_on_first_need_then_sleep_and_let_the_process_end():
         import time
         def tasks():
             return [x.read_text().rpartition(")")[2].split()[0] for x in Path("/proc/self/task").glob("*/stat")]
+        others = len(tasks()) - 1  # qemu has a thread of its own
         run, out = counting(), np.zeros(100, "f")
         run(1, out)
-        print(len(tasks()))
+        print(len(tasks()) - others)
         run(100, out)
-        while tasks().count("S") < 2:
+        while tasks().count("S") < 2 + others:
             time.sleep(0.01)
-        print(len(tasks()))
+        print(len(tasks()) - others)
         run(100, out)
     """
     assert run_script(script, CINNPY_NUM_THREADS="3").split() == ["1", "3"]

@@ -1,4 +1,4 @@
-"""Runs the CPU back end's tests on AArch64 Linux, under qemu-user: `make test-arm`. Arguments are passed to pytest.
+"""Runs the CPU back end's tests on AArch64 Linux, under qemu-user: `make test-arm`. Any arguments replace the files.
 
 It checks values. An emulator says nothing of speed, and keeps its host's stronger memory ordering.
 """
@@ -19,7 +19,9 @@ PLATFORMS = ["manylinux2014_aarch64", *[f"manylinux_2_{minor}_aarch64" for minor
 SUBJECTS = """threads llvm_vectors llvm_operators llvm_programs llvm_schedules arguments map operators reduction_steps
 loop_steps placement_steps memory_steps prefetch"""
 # The CUDA emulator would be compiled for the host, and the interpreter has no code that depends on the processor.
-SELECTION = ["-m", "not gpu", "-k", "not emulated and not interpreter"]
+LEFT_OUT = ["emulated", "interpreter"]
+LEFT_OUT += ["sizes_itself_without_python"]  # links with the host's C compiler
+LEFT_OUT += ["fork_while_other_threads"]  # qemu 7.2 itself aborts when the child of a threaded process starts a thread
 
 PROCESSOR = "neoverse-n1"
 # LLVM learns the processor from this file, and qemu would show it the host's.
@@ -80,9 +82,11 @@ def main(arguments):
     python = emulated_python(FOLDER / "python", qemu)
     host = "from cinnpy.backends.llvm.machine import Machine; print(Machine.host().cpu, Machine.host().triple)"
     subprocess.run([python, "-c", host], check=True)
-    files = [path for subject in SUBJECTS.split() for path in ROOT.glob(f"tests/**/test_{subject}.py")]
+    names = [f"test_{subject}.py" for subject in SUBJECTS.split()]
+    files = [require(next((ROOT / "tests").rglob(name), None), f"{name} under tests/") for name in names]
     os.chdir(ROOT)
-    os.execv(python, [python, "-m", "pytest", *SELECTION, *(arguments or files)])
+    selection = ["-m", "not gpu", "-k", f"not ({' or '.join(LEFT_OUT)})"]
+    os.execv(python, [python, "-m", "pytest", *selection, *(arguments or files)])
 
 
 if __name__ == "__main__":

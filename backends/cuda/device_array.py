@@ -33,7 +33,7 @@ class _Allocation:
     def free(self) -> None:
         # The garbage collector can run during a capture, which a wait for the whole GPU would invalidate.
         if self.lent_to and foreign.is_capturing(self.device.ordinal):
-            self.device.put_off.append(self.free)
+            self.device.put_off(self.free)
             return
         if self.lent_to - {LEGACY_STREAM}:
             call("cuCtxSynchronize")  # those streams may be unknown, or gone by now

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -108,7 +109,7 @@ class Device:
         self._held: collections.deque[tuple[Event, object]] = collections.deque()
         self._holding = PerProcessLock()
         self.captured: set[object] = set()  # what CUDA graphs use; a graph can be replayed at any later time
-        self.put_off: collections.deque[Callable[[], object]] = collections.deque()  # releases that met a capture
+        self._put_off: dict[int, list[Callable[[], object]]] = {}  # by thread
         with self.active():
             properties = driver.CUmemPoolProps()
             properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -155,8 +156,12 @@ class Device:
             self._held.append((until, owners))
             while self._held and self._held[0][0].is_done():
                 self._held.popleft()
-            for _ in range(len(self.put_off)):
-                self.put_off.popleft()()
+        for release in self._put_off.pop(threading.get_ident(), ()):
+            release()
+
+    def put_off(self, release: Callable[[], object]) -> None:
+        """Until this thread's next call outside a capture. Another thread cannot tell when its capture has ended."""
+        self._put_off.setdefault(threading.get_ident(), []).append(release)
 
 
 class Event:

@@ -9,6 +9,7 @@ capture()          a context in which the current stream is captured; it gives a
 """
 
 import contextlib
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -119,8 +120,8 @@ class _Array:
         return borrowed.capsule
 
 
-class StandIn:
-    """`module` has as much of the library `name` as cinnpy uses."""
+class StandIn(threading.local):
+    """`module` has as much of the library `name` as cinnpy uses. Each thread has its own current stream and GPU."""
 
     def __init__(self, name, fake, blocking=False):
         self.name, self._fake, self._blocking = name, fake, blocking

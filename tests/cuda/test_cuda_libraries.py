@@ -196,18 +196,19 @@ def test_a_capture_survives_refused_calls_dropped_arrays_and_other_threads(libra
     replay()
     assert_array_equal(library.numpy(out), A + A)
     assert_array_equal(beside.numpy(), B + B)
-    assert driver.Device.of(0).put_off
+    assert driver.Device.of(0)._put_off
     adder(a, a, out)
-    assert not driver.Device.of(0).put_off
+    assert not driver.Device.of(0)._put_off
 
 
 @pytest.fixture
-def torch():
+def torch(request):
+    if FAKE_DRIVER in request.config.stash:
+        pytest.skip("PyTorch itself needs the real driver")
     torch = imported("torch")
     torch.manual_seed(0)
     torch.compiler.reset()
-    with torch.backends.cudnn.flags(allow_tf32=False):
-        yield torch
+    return torch
 
 
 def compiled(torch, model, **options):

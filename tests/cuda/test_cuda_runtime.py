@@ -45,7 +45,7 @@ def test_the_gpu_run_needs_no_other_package_and_passes_its_library_tests_on_the_
     status, output = gpu_run("--fake-driver", "-k", "test_cuda_libraries or restricted")
     assert status == 0, output
     assert "nothing ran on a GPU" in output
-    assert re.findall(r"not run: \d+, (.*)", output) == ["needs torch"]
+    assert re.findall(r"not run: \d+, (.*)", output) == ["PyTorch itself needs the real driver"]
 
 
 def test_the_gpu_run_fails_unless_a_test_ran():
