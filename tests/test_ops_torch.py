@@ -95,6 +95,13 @@ def test_softmax_at_the_extremes():
     assert_array_equal(cn.jit(lambda x: ops.softmax(x * -1.7e14))(scores), scores == scores.min(1, keepdims=True))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_constant_row_has_no_spread(dtype):
+    x = np.array([[0.1], [1234.567], [-3e36]], dtype).repeat(777, 1)
+    results = cn.jit(lambda x: [ops.layer_norm(x, (777,), eps=1e-12), ops.var(x, 1), ops.std(x.T, 0)])(x)
+    assert not any(each.any() for each in results)
+
+
 def test_dropout():
     x, drop = normal(200, 100), cn.jit(ops.dropout)
     result = drop(x, 0.25, seed=np.int64(7))

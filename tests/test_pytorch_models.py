@@ -3,6 +3,7 @@ import ctypes
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -13,8 +14,9 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cinnpy as cn
-from cinnpy.pytorch import Report
-from cinnpy.pytorch.compiling import GraphCompiler, decompositions
+from cinnpy.pytorch import Report, kernels
+from cinnpy.pytorch.compiling import GraphCompiler
+from cinnpy.pytorch.decompositions import decompositions
 from cinnpy.pytorch.threads import guest_runtime
 
 
@@ -42,13 +44,13 @@ class Layer(nn.Module):
         return x + nn.functional.gelu(self.out(mixed.transpose(1, 2).flatten(2)))
 
 
-def transformer(layers=1):
+def transformer(layers=2):
     return nn.Sequential(nn.Embedding(50, 32), *[Layer() for _ in range(layers)]), torch.randint(50, (2, 9))
 
 
 def convnet():
-    first, second = nn.Conv2d(3, 20, 3, stride=2, padding=1), nn.Conv2d(20, 5, 1, bias=False)
-    return nn.Sequential(first, nn.BatchNorm2d(20), nn.ReLU(), second, nn.AdaptiveAvgPool2d(1)), torch.randn(
+    first, second = nn.Conv2d(3, 36, 3, stride=2, padding=1), nn.Conv2d(36, 5, 1, bias=False)
+    return nn.Sequential(first, nn.BatchNorm2d(36), nn.ReLU(), second, nn.AdaptiveAvgPool2d(1)), torch.randn(
         2, 3, 13, 11
     )
 
@@ -82,6 +84,51 @@ def test_frozen_weights_are_packed_once_and_again_when_changed(make, monkeypatch
         weight.mul_(2)
     torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
     assert packs
+
+
+def stepped(optimizer, **options):
+    def update(model):
+        model.weight.grad = torch.zeros_like(model.weight)
+        model.weight.grad[3, 7] = 1
+        optimizer([model.weight], lr=0.5, **options).step()
+
+    return update
+
+
+def load_one_changed_element(model):
+    state = {name: value.clone() for name, value in model.state_dict().items()}
+    state["weight"][3, 7] += 1
+    model.load_state_dict(state)
+
+
+IN_PLACE_UPDATES = [
+    *[stepped(getattr(torch.optim, x), fused=True) for x in ("SGD", "Adam", "AdamW", "Adagrad")],
+    *[stepped(getattr(torch.optim, x), foreach=each) for x in ("SGD", "RMSprop") for each in (False, True)],
+    load_one_changed_element,
+    lambda model: model.weight[3, 7].add_(1),
+    lambda model: model.weight.data.mul_(2),
+    lambda model: model.weight.data[5].zero_(),
+    lambda model: model.weight.data[:, 9].zero_(),
+    lambda model: model.weight.detach().numpy().fill(0.5),
+]
+REPLACEMENTS = [
+    lambda model: setattr(model.weight, "data", torch.randn(40, 50)),
+    lambda model: model.load_state_dict(nn.Linear(50, 40).state_dict(), assign=True),
+]
+
+
+@pytest.mark.parametrize(("made", "used"), [(False, False), (False, True), (True, True)])
+def test_frozen_weights_follow_every_update_in_and_out_of_inference_mode(made, used):
+    with torch.inference_mode(made):
+        model, x = nn.Linear(50, 40), torch.randn(4, 50)
+    fast, report = compiled(model, freeze=True)
+    with torch.inference_mode(used), torch.no_grad():
+        before = fast(x)
+        for update in IN_PLACE_UPDATES + REPLACEMENTS * (made == used):
+            update(model)
+            assert not torch.allclose(before, before := model(x))
+            torch.testing.assert_close(fast(x), before)
+    assert [fallback.operator for fallback in report.fallbacks] == ["freeze"] * made
 
 
 @torch.no_grad()
@@ -173,7 +220,7 @@ def test_the_model_sees_pytorchs_meaning_where_ours_differs():
     look_up, report = compiled(nn.Embedding(4, 3))
     with pytest.raises(IndexError):
         look_up(torch.tensor([0, -1]))
-    assert not report.fallbacks
+    assert not report.fallbacks and list(report.reruns.values()) == [1] and "Run again in eager" in str(report)
 
     def casts(x):
         return x.to(torch.uint8), x.to(torch.int8), x.clamp(x.new_tensor(torch.nan), x.new_tensor(1))
@@ -186,6 +233,74 @@ def test_the_model_sees_pytorchs_meaning_where_ours_differs():
 
     a, b = torch.tensor([[0.3], [0.1]], dtype=torch.float16) * torch.arange(1, 40)
     torch.testing.assert_close(compiled(truncated)[0](a, b), truncated(a, b))
+
+
+def break_kernels(monkeypatch, message):
+    def broken(*_):
+        raise cn.ArgumentError(message)
+
+    monkeypatch.setattr(kernels, "on_pytorchs_threads", lambda kernel: broken)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (torch.index_select, "in0 must have rank 2"),
+        (lambda x, _, i: x + i, "a reads b at an index that is out of range"),
+    ],
+)
+def test_only_a_bad_index_from_data_is_run_again_in_eager(function, message, monkeypatch):
+    break_kernels(monkeypatch, message)
+    fast, report = compiled(function)
+    with pytest.raises(RuntimeError, match=message):
+        fast(torch.ones(2), 0, torch.tensor([1, 0]))
+    assert not report.reruns
+
+
+def test_a_rerun_that_eager_accepts_warns_and_so_fails_any_test(monkeypatch):
+    break_kernels(monkeypatch, "a reads b at an index that is out of range")
+    fast, report = compiled(partial(torch.index_select, dim=0))
+    x, index = torch.tensor([5.0, 6.0]), torch.tensor([1, 0])
+    with pytest.raises(RuntimeWarning, match="again in eager"):
+        fast(x, index=index)
+    with pytest.warns(RuntimeWarning):
+        assert fast(x, index=index).tolist() == [6, 5]
+    assert report.reruns.total() == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad"),
+    [
+        (lambda x, n: x.masked_fill(x > 0, n), [5, 7], 300),
+        (lambda x, n: x.clamp(max=n), [5, 7], -300),
+        (lambda x, n: x**n, [2, 3], -2),
+        (lambda x, y: y.select_scatter(x[0], 0, 4), [torch.ones(n).char() for n in (5, 6)], torch.ones(4).char()),
+        (lambda x, y: x.slice_scatter(y, 0, 1), [torch.ones(2).char()], torch.ones(5).char()),
+        (lambda x, y: x.index_add(0, torch.arange(2), y), [torch.ones(2).char()], torch.ones(5).char()),
+    ],
+)
+def test_a_symbolic_scalar_or_size_is_checked_at_every_call(function, good, bad):
+    fast, report = compiled(function, dynamic=True)
+    x = torch.tensor([-3, 0, 4], dtype=torch.int8)
+    for value in good:
+        torch.testing.assert_close(fast(x, value), function(x, value))
+    assert report.groups and not report.fallbacks
+    for each in (function, fast):
+        with pytest.raises((RuntimeError, IndexError)):
+            each(x, bad)
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_a_chain_of_views_may_be_longer_than_pythons_stack(is_returned):
+    def function(x):
+        x = x + 1
+        for _ in range(550):
+            x = x.permute(1, 0)
+        return [x if is_returned else x.sum(0)]
+
+    x = torch.randn(3, 4)
+    graph = make_fx(function, decompositions(), "fake")(x)
+    torch.testing.assert_close(GraphCompiler(Report()).compile(graph, [x])([x]), function(x))
 
 
 def test_a_group_can_be_scheduled_by_hand_and_shows_in_the_profiler():
@@ -262,5 +377,5 @@ def test_needs_no_compiler():
 
 def test_random_chains_of_operators_match_eager():
     """`make fuzz-graphs` runs many more."""
-    reports = [graphs.check(seed) for seed in range(8)]
-    assert sum(len(report.groups) for report in reports) > sum(len(report.fallbacks) for report in reports) + 5
+    reports = [graphs.check(seed) for seed in range(12)]
+    assert sum(len(report.groups) for report in reports) > sum(len(report.fallbacks) for report in reports) + 10

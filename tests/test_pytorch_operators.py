@@ -11,7 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from cinnpy.pytorch import Report
-from cinnpy.pytorch.compiling import GraphCompiler, decompositions
+from cinnpy.pytorch.compiling import GraphCompiler
+from cinnpy.pytorch.decompositions import decompositions
 from cinnpy.pytorch.table import TABLE
 
 SAMPLES = int(os.environ.get("CINNPY_OPINFO_SAMPLES", "1"))
@@ -149,6 +150,7 @@ def test_matches_eager(row, name, backward):
         torch.testing.assert_close(
             results, expected, equal_nan=True, **tolerance, msg=functools.partial("{}\n{}".format, summary)
         )
+        assert not report.reruns
         compiled += not report.fallbacks
         if compiled >= SAMPLES:
             break

@@ -59,7 +59,7 @@ def layer_norm(
 ) -> Tensor:
     """`(x - mean) / sqrt(var + eps) * weight + bias` over the last axes, whose shape is `normalized_shape`."""
     rows, work = _last_axes("layer_norm", input, normalized_shape, weight=weight, bias=bias)
-    centre = rows.mean(input, work, work, "mean")
+    centre = rows.centre(input, work)
     return _normalized(rows, input, lambda at: cast(input[at], work) - centre[rows.row(at)], weight, bias, eps)
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from cinnpy.ir import index
 from cinnpy.ir.dtypes import FLOAT32, FLOAT64, DType, as_dtype, promote
-from cinnpy.ir.expr import ONE
+from cinnpy.ir.expr import ONE, ZERO
+from cinnpy.ir.operators import all_of
 from cinnpy.language import functions, reductions
 from cinnpy.language.tensor import Tensor
-from cinnpy.language.value import Operand, Value, cast
+from cinnpy.language.value import Operand, Value, cast, where
 from cinnpy.ops.shapes import Axes, Definition, count, picked, running_over
 
 Reducer = Callable[[Value, list[Value]], Value]
@@ -57,6 +58,24 @@ class Rows(Definition):
     def mean(self, tensor: Tensor, work: DType, result: DType, part: str = "") -> Tensor:
         total = self.reduce(partial(reductions.reduce_sum, dtype=work), tensor.__getitem__, "sum")
         return self.each(lambda *row: cast(total[row] / self.length(work), result), part)
+
+    def centre(self, tensor: Tensor, work: DType) -> Tensor:
+        """The mean to take from each row. That of a constant row is exact, which its sum over its length is not."""
+        if ZERO in picked(self.shape, self.along):
+            return self.mean(tensor, work, work, "mean")
+
+        def nearest_to_zero(*row: Value) -> Any:
+            """The number between the row's two ends that is nearest to 0, so that one outlier costs no precision."""
+            at = dict(zip(self._kept, row, strict=True))
+            start = tuple(0 if k in self.along else at[k] for k in range(len(self.shape)))
+            end = tuple(Value(extent - 1) if k in self.along else at[k] for k, extent in enumerate(self.shape))
+            first, last = cast(tensor[start], work), cast(tensor[end], work)
+            median = functions.clamp(0, functions.minimum(first, last), functions.maximum(first, last))
+            return where(Value(all_of([index.less(0, self.shape[k]) for k in self.along])), median, 0)
+
+        shift = self.each(nearest_to_zero, "shift")
+        total = self.reduce(reductions.reduce_sum, lambda at: cast(tensor[at], work) - shift[self.row(at)], "sum")
+        return self.each(lambda *row: shift[row] + total[row] / self.length(work), "mean")
 
     def squares(self, term: Callable[[tuple[Value, ...]], Value]) -> Tensor:
         return self.reduce(reductions.reduce_sum, lambda point: term(point) * term(point), "squares")
@@ -135,7 +154,7 @@ def std(a: Tensor, axis: Axes = None, dtype: object = None, *, ddof: float = 0, 
 
 def _spread(rows: Rows, a: Tensor, dtype: object, ddof: float, finish: Callable[[Value], Value]) -> Tensor:
     work, result = _statistic_types(rows, a, dtype)
-    centre = rows.mean(a, work, work, "mean")
+    centre = rows.centre(a, work)
     squares = rows.squares(lambda point: cast(a[point], work) - centre[rows.row(point)])
     freedom = functions.maximum(rows.length(work) - ddof, 0)
     return rows.each(lambda *row: cast(finish(squares[row] / freedom), result))

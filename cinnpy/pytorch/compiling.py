@@ -5,23 +5,22 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
 import cinnpy as cn
 from cinnpy.pytorch.builders import builders
+from cinnpy.pytorch.decompositions import decompositions
 from cinnpy.pytorch.freezing import freeze
 from cinnpy.pytorch.kernels import GroupKernel, Scheduler
 from cinnpy.pytorch.metadata import value_with
 from cinnpy.pytorch.partition import Partition, Stage
-from cinnpy.pytorch.report import Report
-from cinnpy.pytorch.table import TABLE
+from cinnpy.pytorch.report import Fallback, Report
 from cinnpy.pytorch.threads import following_thread_count
 from cinnpy.pytorch.translation import operator_name, value_of
 
@@ -31,17 +30,6 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "schedule": (Callable, "a function from a Module to a Schedule or None"),
     "report": (Report, "a cinnpy.pytorch.Report"),
 }
-# What PyTorch can decompose beyond its core set, into operators that we have.
-_ALSO_DECOMPOSED = (
-    "_adaptive_avg_pool2d _native_batch_norm_legit _native_batch_norm_legit_functional arange clamp_max clamp_min "
-    "linalg_vector_norm native_batch_norm native_group_norm"
-)
-
-
-@cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    more = get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
-    return {op: rule for op, rule in {**core_aten_decompositions(), **more}.items() if op not in TABLE}
 
 
 def backend(
@@ -56,10 +44,14 @@ def backend(
             raise cn.ArgumentError(f"The cinnpy back end has no option {name!r}. It has {', '.join(_OPTIONS)}.")
         if not isinstance(value, _OPTIONS[name][0]):
             raise cn.ArgumentError(f"options[{name!r}] must be {_OPTIONS[name][1]}, not {value!r}.")
-    compiler = GraphCompiler(given.get("report") or Report(), given.get("schedule"))
+    report, frozen = given.get("report") or Report(), given.get("freeze", False)
+    if frozen and any(isinstance(x, torch.nn.Parameter) and x.is_inference() for x in example_inputs):
+        report.fallbacks.append(Fallback("freeze", "weights made in inference mode keep no record of their changes"))
+        frozen = False
+    compiler = GraphCompiler(report, given.get("schedule"))
     return aot_autograd(
         fw_compiler=compiler.compile,
-        inference_compiler=partial(compiler.compile, frozen=given.get("freeze", False)),
+        inference_compiler=partial(compiler.compile, frozen=frozen),
         decompositions=decompositions(),
     )(graph, example_inputs)
 
@@ -103,7 +95,7 @@ class GraphCompiler:
         if (key := (text, *[builder.traced[symbol] for symbol in symbols])) not in self._kernels:
             names = list(dict.fromkeys(operator_name(x) for x in stage.nodes if x.target is not operator.getitem))
             name = "_".join([*[each.rpartition("flash_")[2] for each in names[:4]], str(len(self._report.groups))])
-            self._kernels[key] = GroupKernel(name, subgraph, self._scheduler, executor), symbols
+            self._kernels[key] = GroupKernel(name, subgraph, self._scheduler, executor, self._report), symbols
             self._report.groups.append(self._kernels[key][0].group)
         kernel, first_symbols = self._kernels[key]
         kernel.group.uses += 1
@@ -148,8 +140,14 @@ class _Builder:
 
     def copied(self, node: fx.Node) -> fx.Node:
         """The node in the new graph, after any views and constants that it needs."""
-        if node not in self._nodes:
-            self._nodes[node] = self.graph.node_copy(node, self.copied)
+        pending = [node]
+        while pending:
+            if pending[-1] in self._nodes:
+                pending.pop()
+            elif missing := [x for x in pending[-1].all_input_nodes if x not in self._nodes]:
+                pending += reversed(missing)
+            else:
+                self._nodes[pending[-1]] = self.graph.node_copy(pending[-1], self._nodes.__getitem__)
         return self._nodes[node]
 
     def define(self, nodes: Sequence[fx.Node], results: fx.Node) -> None:

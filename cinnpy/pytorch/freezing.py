@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 import cinnpy as cn
@@ -17,6 +20,7 @@ from cinnpy.pytorch.metadata import Result
 aten = torch.ops.aten
 # Which argument holds the weights, and which of their axes runs over the output's features.
 _WEIGHTS = {aten.mm.default: (1, 1), aten.addmm.default: (2, 1), aten.convolution.default: (1, 0)}
+_steps: Any = WeakIdKeyDictionary()  # for the storage of each packed weight, how many optimizer steps it has been in
 
 
 def packed(weight: torch.Tensor, dim: int, width: int) -> torch.Tensor:
@@ -35,19 +39,47 @@ def unpacked_view(out: Result, panels: Tensor, dim: int, features: int) -> Tenso
 
 
 class Packer:
-    """Packs a weight when it first sees it, and again after an in-place operator has changed it."""
+    """Packs a weight when it first sees it, and again after it has changed.
 
-    def __init__(self, dim: int, width: int) -> None:
+    In-place operators advance a tensor's version, but fused optimizers and writes through `.data` do not. So the steps
+    of optimizers are counted too, and some elements are compared: all of them would cost more than packing saves.
+    """
+
+    def __init__(self, dim: int, width: int, shape: Sequence[int]) -> None:
         self.__name__ = "pack_once"
-        self._dim, self._width = dim, width
-        self._panels: Any = WeakIdKeyDictionary()
+        self._dim, self._width, self._shape = dim, width, tuple(shape)
+        self._known: Any = WeakIdKeyDictionary()  # by storage
+        _count_optimizer_steps()
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
-        state = weight.data_ptr(), 0 if weight.is_inference() else weight._version
-        known: tuple[object, torch.Tensor] | None = self._panels.get(weight)
-        if known is None or known[0] != state:
-            known = self._panels[weight] = state, packed(weight, self._dim, self._width)
-        return known[1]
+        if weight.is_inference():  # it has no version
+            return packed(weight, self._dim, self._width)
+        storage = weight.untyped_storage()
+        sample = weight.take(_diagonal(self._shape)).view(torch.uint8)  # as bytes, so that a NaN equals itself
+        state = weight.data_ptr(), weight._version, _steps.setdefault(storage, 0)
+        known: tuple[object, torch.Tensor, torch.Tensor] | None = self._known.get(storage)
+        if known is None or known[0] != state or not known[1].equal(sample):
+            known = self._known[storage] = state, sample, packed(weight, self._dim, self._width)
+        return known[2]
+
+
+@cache
+def _diagonal(shape: tuple[int, ...]) -> torch.Tensor:
+    """Row-major positions that meet every slice along every axis: for a matrix, each row and each column."""
+    steps = np.arange(max(shape) if all(shape) else 0)
+    return torch.from_numpy(np.ravel_multi_index([steps % max(extent, 1) for extent in shape], shape))
+
+
+@cache
+def _count_optimizer_steps() -> None:
+    def count(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling():  # a compiled step advances the versions
+            return
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            if torch._C._has_storage(weight) and (storage := weight.untyped_storage()) in _steps:
+                _steps[storage] += 1
+
+    register_optimizer_step_post_hook(count)
 
 
 def freeze(graph: fx.Graph, constants: Collection[int]) -> None:
@@ -70,7 +102,7 @@ def freeze(graph: fx.Graph, constants: Collection[int]) -> None:
         ):
             continue
         with graph.inserting_before(user), fake.fake_mode:
-            panels = graph.call_function(Packer(dim, width), (weight,))
+            panels = graph.call_function(Packer(dim, width, fake.shape), (weight,))
             panels.meta["val"] = packed(fake, dim, width)
             whole = graph.call_function(unpacked, (panels, dim, fake.shape[dim]))
             whole.meta["val"] = fake

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import lru_cache
@@ -14,18 +15,27 @@ import cinnpy as cn
 from cinnpy.ir.evaluate import evaluate
 from cinnpy.language.value import as_node
 from cinnpy.pytorch.metadata import value_with
-from cinnpy.pytorch.report import Group
+from cinnpy.pytorch.report import Group, Report
+from cinnpy.pytorch.table import INDEXED_BY_DATA
 from cinnpy.pytorch.threads import on_pytorchs_threads
 from cinnpy.pytorch.translation import Subgraph, Translation, is_number, operator_name, value_of
 
 Scheduler = Callable[[cn.Module], Any]
+_BAD_INDEX = "at an index that is out of range"  # in the message of every bounds check that runs inside a kernel
+
+
+class KernelArgumentError(cn.ArgumentError, RuntimeError):
+    """A kernel refused its arguments. It is a RuntimeError too, as PyTorch's own refusals are."""
 
 
 class GroupKernel:
     """Called with the values of `symbols` and then the subgraph's inputs. Returns a list of its outputs."""
 
-    def __init__(self, name: str, subgraph: Subgraph, scheduler: Scheduler | None, executor: Executor) -> None:
-        self.__name__ = name
+    def __init__(
+        self, name: str, subgraph: Subgraph, scheduler: Scheduler | None, executor: Executor, report: Report
+    ) -> None:
+        self.__name__, self._report = name, report
+        self._reads_indices = any(node.target in INDEXED_BY_DATA for node in subgraph.nodes)
         translation = Translation(subgraph)
         symbols, fakes = translation.symbols, [value_of(node) for node in subgraph.outputs]
         self._layouts = [(list(map(symbols.size, x.shape)), list(map(symbols.size, x.stride()))) for x in fakes]
@@ -69,9 +79,14 @@ class GroupKernel:
         ]
         try:
             self._kernel(*sizes, *arrays)
-        except cn.ArgumentError:
-            # An index is out of range, say. The model should see what PyTorch makes of that.
+        except cn.ArgumentError as error:
+            if not (self._reads_indices and _BAD_INDEX in str(error)):
+                raise KernelArgumentError(f"The kernel {self.__name__} refused its arguments. {error}") from error
+            # The model should see PyTorch's own error for the index.
+            self._report.reruns[self.__name__] += 1
             results = self._eager(sizes, inputs)
+            message = f"cinnpy ran {self.__name__} again in eager, which accepted an index that the kernel refused."
+            warnings.warn(f"{message} {error}", RuntimeWarning, stacklevel=1)
             return [output.copy_(result) for output, result in zip(outputs, results, strict=True)]
         return outputs
 

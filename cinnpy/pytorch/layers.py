@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import cinnpy as cn
 from cinnpy import ops
+from cinnpy.ir.dtypes import DType
 from cinnpy.language.tensor import Tensor
+from cinnpy.language.value import Value
+from cinnpy.ops.reductions import Rows
 from cinnpy.pytorch.metadata import Result, Unsupported
-from cinnpy.pytorch.pointwise import Lowering, promoted, scaled, widened
+from cinnpy.pytorch.pointwise import Lowering, as_result, mapped, scaled, wide, widened
 
 
 def _axes(x: Tensor, dim: Any) -> Any:
@@ -21,7 +25,7 @@ def reduction(function: Callable[..., Tensor], converts: bool = False) -> Loweri
 
     def lowering(out: Result, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
         if converts:
-            return function(x.astype(out.dtype), _axes(x, dim), dtype=out.dtype, keepdims=keepdim)
+            return function(as_result(out, x), _axes(x, dim), dtype=out.dtype, keepdims=keepdim)
         return function(x, _axes(x, dim), keepdims=keepdim)
 
     return lowering
@@ -35,27 +39,43 @@ def with_position(value: Callable[..., Tensor], position: Callable[..., Tensor])
     return lambda outs, x, dim, keepdim=False: [each(x, _axes(x, dim), keepdims=keepdim) for each in (value, position)]
 
 
-def variance(out: Result, x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Tensor:
-    return ops.var(x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
+def mean(out: Result, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    # Unlike a sum, it does not round its input to a half type first.
+    return ops.mean(as_result(replace(out, dtype=wide(out.dtype)), x), _axes(x, dim), out.dtype, keepdims=keepdim)
 
 
-def variance_and_mean(
-    outs: Sequence[Result], x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
-) -> list[Tensor]:
-    return [variance(outs[0], x, dim, correction, keepdim), ops.mean(x, _axes(x, dim), keepdims=keepdim)]
+def _accumulator(out: Result) -> str:
+    """PyTorch's CPU kernels keep the running sums and the moments of a float32 in float64."""
+    return "float64" if out.dtype == "float32" and not out.is_on_gpu else out.dtype
+
+
+def spread(function: Callable[..., Tensor]) -> Lowering:
+    def lowering(out: Result, x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Tensor:
+        ddof = 1 if correction is None else correction
+        return function(x, _axes(x, dim), _accumulator(out), ddof=ddof, keepdims=keepdim)
+
+    return lowering
+
+
+def with_mean(first: Lowering) -> Lowering:
+    def lowering(
+        outs: Sequence[Result], x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
+    ) -> list[Tensor]:
+        centre = Rows("var", x, _axes(x, dim), keepdim).centre(x, DType[wide(_accumulator(outs[0]))])
+        return [first(outs[0], x, dim, correction, keepdim), centre]
+
+    return lowering
 
 
 def cumsum(out: Result, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    # PyTorch's CPU kernel keeps a float32 running sum in float64.
-    running = "float64" if out.dtype == "float32" and not out.is_on_gpu else out.dtype
-    return cn.cumsum(x.astype(out.dtype), dim, dtype=running) if x.ndim else x
+    return cn.cumsum(as_result(out, x), dim, dtype=_accumulator(out)) if x.ndim else as_result(out, x)
 
 
 def addmm(out: Result, bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
-    if beta == 0:  # which hides even a NaN
-        return promoted(lambda product: scaled(product, alpha))(out, ops.matmul(a, b))
     product = ops.matmul(widened(a), widened(b))
-    return promoted(lambda x, y: scaled(x, alpha) + scaled(y, beta))(out, product, bias)
+    if not isinstance(beta, Value) and beta == 0:  # which hides even a NaN
+        return mapped(out, lambda x: scaled(x, alpha), product)
+    return mapped(out, lambda x, y: scaled(x, alpha) + scaled(y, beta), product, widened(bias))
 
 
 def layer_norm(
@@ -65,7 +85,8 @@ def layer_norm(
     if any(isinstance(extent, int) and extent == 0 for extent in shape):
         raise Unsupported("the rows are empty")
     scale = cn.rsqrt(ops.var(widened(x), axes, keepdims=True) + eps)
-    return [ops.layer_norm(x, shape, weight, bias, eps), ops.mean(widened(x), axes, keepdims=True), scale]
+    centre = Rows("var", x, axes, keepdims=True).centre(x, DType[wide(x.dtype)])
+    return [ops.layer_norm(x, shape, weight, bias, eps), centre, scale]
 
 
 def batch_norm(

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import cinnpy as cn
 from cinnpy import ops
+from cinnpy.ir.operators import in_range
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value
+from cinnpy.ops.shapes import Definition
 from cinnpy.pytorch.metadata import Result, Unsupported
-from cinnpy.pytorch.pointwise import at, mapped
+from cinnpy.pytorch.pointwise import as_result, at, convert, promoted
 
 Point = tuple[Any, ...]
 
@@ -63,7 +66,7 @@ def repeated(out: Result, x: Tensor, repeats: Sequence[Any]) -> Tensor:
 
 def concatenated(out: Result, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     # PyTorch lets a tensor of shape (0,) stand among those of any rank.
-    parts = [x.astype(out.dtype) for x in tensors if x.ndim == len(out.shape)]
+    parts = [as_result(out, x) for x in tensors if x.ndim == len(out.shape)]
     return ops.concatenate(parts, dim)
 
 
@@ -75,7 +78,7 @@ def padded(out: Result, x: Tensor, pad: Sequence[Any], value: Any = 0) -> Tensor
         inside: Any = True
         for index, extent in list(zip(source, x.shape, strict=True))[x.ndim - len(pad) // 2 :]:
             inside = (index >= 0) & (index < extent) & inside
-        return cn.where(inside, x[source], cn.cast(value, out.dtype))
+        return cn.where(inside, x[source], convert(value, out.dtype, out.is_on_gpu))
 
     return cn.compute(out.shape, element, "pad")
 
@@ -84,22 +87,23 @@ def slice_scatter(
     out: Result, x: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Tensor:
     first = 0 if start is None else _position(start, x.shape[dim])
+    op, values = Definition("slice_scatter"), as_result(out, src)
+    op.match(src, x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))].buffer.shape, "src")
 
     def element(*point: Value) -> Any:
         offset = point[dim] - first
         inside = (offset >= 0) & (offset < src.shape[dim] * step) & (offset % step == 0)
-        return cn.where(inside, cn.cast(src[_with(point, dim, offset // step)], out.dtype), x[point])
+        return cn.where(inside, values[_with(point, dim, offset // step)], x[point])
 
-    return cn.compute(out.shape, element, "slice_scatter")
+    return op.stage(x.buffer.shape, element)
 
 
 def select_scatter(out: Result, x: Tensor, src: Tensor, dim: int, index: Any) -> Tensor:
-    position = _position(index, x.shape[dim])
-    return cn.compute(
-        out.shape,
-        lambda *point: cn.where(point[dim] == position, cn.cast(src[_with(point, dim)], out.dtype), x[point]),
-        "select_scatter",
-    )
+    op, position, values = Definition("select_scatter"), _position(index, x.shape[dim]), as_result(out, src)
+    extent = x.buffer.shape[dim]
+    op.require(in_range(op.size(index, "index") + extent, extent * 2), f"index {index} is out of range")
+    op.match(src, _with(x.buffer.shape, dim), "src")
+    return op.stage(x.buffer.shape, lambda *p: cn.where(p[dim] == position, values[_with(p, dim)], x[p]))
 
 
 def _unsigned(index: Value) -> Value:
@@ -132,9 +136,24 @@ def scattered(out: Result, x: Tensor, dim: int, index: Tensor, src: Any, adds: b
 
     def update(*point: Value) -> tuple[Point, Any]:
         value = src[point] if isinstance(src, Tensor) else src
-        return _with(point, dim, _unsigned(index[point])), cn.cast(value, out.dtype)
+        return _with(point, dim, _unsigned(index[point])), convert(value, out.dtype, out.is_on_gpu)
 
     return (cn.scatter_add if adds else cn.scatter)(x, index.shape, update)
+
+
+def scattered_slices(
+    out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1, adds: bool = False
+) -> Tensor:
+    """`index_add` and `index_copy`."""
+    _same_rank(x, source)
+    op = Definition("index_add" if adds else "index_copy")
+    op.match(source, _with(x.buffer.shape, dim, *ops.reshape(index, -1).buffer.shape), "the source")
+    if isinstance(alpha, Value) or alpha != 1:
+        source = promoted(operator.mul)(replace(out, shape=source.shape), source, alpha)
+    values = op.stage(source.buffer.shape, lambda *point: source[point])
+    return (cn.scatter_add if adds else cn.scatter)(
+        x, values.shape, lambda *p: (_with(p, dim, _unsigned(at(index, (p[dim],)))), values[p])
+    )
 
 
 class _AdvancedIndex:
@@ -169,5 +188,5 @@ def index_put(
     index = _AdvancedIndex(x, indices)
     if values.ndim > len(index.shape):
         raise Unsupported("the values have more axes than the elements that they replace")
-    spread = mapped(replace(out, shape=index.shape), lambda value: value, values)
+    spread = ops.broadcast_to(values, index.shape)
     return (cn.scatter_add if accumulate else cn.scatter)(x, index.shape, lambda *p: (index.source(p), spread[p]))

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from cinnpy.ir.errors import DefinitionError
+from cinnpy.pytorch.decompositions import decompositions, why_not_compiled
 from cinnpy.pytorch.freezing import Packer
 from cinnpy.pytorch.metadata import Unsupported
 from cinnpy.pytorch.report import Fallback
@@ -93,7 +94,12 @@ class Partition:
         self._stage_of[node], self._latest[node] = stage, stage.position
 
     def _why_not(self, node: fx.Node) -> str | None:
-        if node.target not in TABLE:
+        is_ours = node.target in TABLE
+        if (is_ours and node.target not in VIEWS) or node.target in decompositions():
+            args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+            if reason := why_not_compiled(node.target, args, kwargs):
+                return reason
+        if not is_ours:
             return "cinnpy has no such operator"
         if self._reads_storage and node.target in COPY_STORAGE:
             return "as_strided may read the storage around its result"
@@ -122,9 +128,14 @@ class Partition:
         return Subgraph(sorted(nodes, key=self._order.__getitem__), outputs)
 
     def _leaves(self, node: fx.Node, stage: Stage) -> bool:
-        return any(
-            self._leaves(x, stage) if x in self._views else self._stage_of.get(x) is not stage for x in node.users
-        )
+        """Whether anything outside the stage reads the node, directly or through views."""
+        pending = list(node.users)
+        while pending:
+            if (user := pending.pop()) in self._views:
+                pending += user.users
+            elif self._stage_of.get(user) is not stage:
+                return True
+        return False
 
 
 def _tensors(node: fx.Node) -> list[torch.Tensor]:

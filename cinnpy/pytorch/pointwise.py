@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -10,7 +13,7 @@ import torch
 import cinnpy as cn
 from cinnpy.ir.dtypes import DType
 from cinnpy.language.tensor import Tensor
-from cinnpy.language.value import Value, as_node
+from cinnpy.language.value import Value
 from cinnpy.pytorch.metadata import Result, Unsupported, dtype_name
 
 Lowering = Callable[..., Any]  # takes the `Result`, then the operator's own arguments
@@ -28,23 +31,61 @@ def mapped(out: Result, function: Callable[..., Any], *operands: Any) -> Tensor:
     return cn.compute(out.shape, lambda *point: cn.cast(function(*[at(x, point) for x in operands]), out.dtype), "map")
 
 
-def _wide(dtype: str) -> str:
+def wide(dtype: str) -> str:
     return "float32" if DType[dtype].is_half else dtype
 
 
+def _has_one_element(x: Tensor) -> bool:
+    return all(isinstance(extent, int) and extent == 1 for extent in x.shape)
+
+
 def widened(x: Tensor) -> Tensor:
-    return x.astype(_wide(x.dtype))
+    return x.astype(wide(x.dtype))
 
 
-def promoted(function: Callable[..., Any]) -> Lowering:
-    """An operator that computes in the type of its result, or in float32 for a half type."""
+def convert(value: Any, dtype: str, is_on_gpu: bool) -> Any:
+    """PyTorch's cast of an element or a Python number. Every conversion inside an operator is this one."""
+    target = DType[dtype]
+    if not isinstance(value, Value):
+        value = cn.const(value, "float64" if isinstance(value, float) else "int64" if value < 2**63 else "uint64")
+    if value.dtype == dtype:
+        return value
+    if target.is_half:  # it rounds twice
+        return cn.cast(cn.cast(value, "float32"), dtype)
+    if is_on_gpu or not (target.is_integer and DType[value.dtype].is_float):
+        return cn.cast(value, dtype)
+    if target is DType.uint64:
+        raise Unsupported("PyTorch leaves a cast from a float to uint64 to the C++ compiler")
+    # On x86, a float that no integer holds becomes the least one, and then wraps.
+    through = DType.int32 if target.kind == "i" and target.bits <= 32 else DType.int64
+    value = cn.cast(value, wide(value.dtype))
+    return cn.cast(cn.where(abs(value) < -float(through.limits[0]), cn.cast(value, through), through.limits[0]), dtype)
+
+
+def as_result(out: Result, x: Tensor) -> Tensor:
+    """`x` in the type of the result."""
+    return x if x.dtype == out.dtype else converted(replace(out, shape=x.shape), x)
+
+
+def promoted(function: Callable[..., Any], unrounded: Collection[int] = ()) -> Lowering:
+    """An operator that converts its operands to the type of its result, and computes a half type in float32.
+
+    A scalar at a position in `unrounded` goes straight to float32. On a GPU, every Python number does.
+    """
 
     def lowering(out: Result, *operands: Any, **keywords: Any) -> Tensor:
-        def element(*values: Any) -> Any:
-            typed = [x if x is None or isinstance(x, str) else cn.cast(x, _wide(out.dtype)) for x in values]
-            return function(*typed, **keywords)
+        work = wide(out.dtype)
 
-        return mapped(out, element, *operands)
+        def typed(position: int, value: Any) -> Any:
+            if value is None or isinstance(value, str):
+                return value
+            given = operands[position]
+            is_number = not isinstance(given, Tensor)
+            is_scalar = is_number or _has_one_element(given)
+            is_exact = is_number if out.is_on_gpu else is_scalar and position in unrounded
+            return cn.cast(convert(value, work if is_exact else out.dtype, out.is_on_gpu), work)
+
+        return mapped(out, lambda *values: function(*starmap(typed, enumerate(values)), **keywords), *operands)
 
     return lowering
 
@@ -61,7 +102,7 @@ def compared(function: Callable[[Any, Any], Any]) -> Lowering:
 
     def lowering(out: Result, a: Any, b: Any) -> Tensor:
         common = dtype_name(torch.result_type(stand_in(a), stand_in(b)))
-        return mapped(out, lambda x, y: function(cn.cast(x, common), cn.cast(y, common)), a, b)
+        return mapped(out, lambda x, y: function(*[convert(each, common, out.is_on_gpu) for each in (x, y)]), a, b)
 
     return lowering
 
@@ -70,22 +111,40 @@ def scaled(value: Any, alpha: Any) -> Any:
     return value if not isinstance(alpha, Value) and alpha == 1 else value * cn.cast(alpha, value.dtype)
 
 
-def dividing(function: Callable[[Any, Any], Any]) -> Lowering:
+def added(sign: Callable[[Any, Any], Any]) -> Lowering:
+    def lowering(out: Result, a: Any, b: Any, alpha: Any = 1) -> Any:
+        if not isinstance(alpha, Value) and alpha == 1:
+            return promoted(sign)(out, a, b)
+        return promoted(lambda x, y, factor: sign(x, y * factor))(out, a, b, alpha)
+
+    return lowering
+
+
+def dividing(function: Callable[[Any, Any], Any], unrounded: Collection[int] = ()) -> Lowering:
     def lowering(out: Result, a: Any, b: Any) -> Any:
         if not DType[out.dtype].is_float and not (isinstance(b, int) and b % 256):
             raise Unsupported("PyTorch raises an error where an integer is divided by zero")
-        return promoted(function)(out, a, b)
+        return promoted(function, unrounded)(out, a, b)
 
     return lowering
 
 
 def divide(out: Result, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-    def truncated(x: Value, y: Value) -> Any:
-        # A quotient is rounded to a half type before it is truncated.
-        return cn.trunc(cn.cast(x / y, out.dtype)) if DType[out.dtype].is_half else cn.trunc_divide(x, y)
+    functions: dict[str | None, Any] = {None: operator.truediv, "floor": cn.floor_divide, "trunc": cn.trunc_divide}
+    if DType[out.dtype].is_half and isinstance(b, Tensor) and not _has_one_element(b):
+        # Unless the divisor is a scalar, each step is rounded to the half type.
+        functions["trunc"] = lambda x, y: cn.trunc(cn.cast(x / y, out.dtype))
+        functions["floor"] = lambda x, y: _floor_divide_in_steps(cn.cast(x, out.dtype), cn.cast(y, out.dtype))
+    return dividing(functions[rounding_mode], unrounded=[1])(out, a, b)
 
-    function = {None: lambda x, y: x / y, "floor": cn.floor_divide, "trunc": truncated}[rounding_mode]
-    return dividing(function)(out, a, b)
+
+def _floor_divide_in_steps(x: Value, y: Value) -> Any:
+    """Python's algorithm for `//` on floats."""
+    rest = cn.fmod(x, y)
+    quotient = (x - rest) / y
+    quotient = cn.where((rest != 0) & ((y < 0) != (rest < 0)), quotient - 1, quotient)
+    whole = cn.where(quotient - cn.floor(quotient) > 0.5, cn.floor(quotient) + 1, cn.floor(quotient))
+    return cn.where(y == 0, x / y, cn.where(quotient == 0, cn.trunc(x / y) * 0, whole))
 
 
 def power(out: Result, base: Any, exponent: Any) -> Any:
@@ -93,6 +152,8 @@ def power(out: Result, base: Any, exponent: Any) -> Any:
         return promoted(cn.power)(out, base, exponent)
     if exponent == -0.5:
         return promoted(cn.rsqrt)(out, base)
+    if DType[out.dtype].is_half:
+        exponent = float(DType[out.dtype].numpy.type(exponent))
     return promoted(lambda x: cn.power(x, exponent))(out, base)
 
 
@@ -103,23 +164,12 @@ def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Any:
 
 
 def converted(out: Result, x: Any, *_: Any, **__: Any) -> Tensor:
-    """A copy in the result's type. On x86, a float that no integer holds becomes the least one, and then wraps."""
-
-    def element(value: Any) -> Any:
-        target = DType[out.dtype]
-        if out.is_on_gpu or not (target.is_integer and as_node(value).dtype.is_float):
-            return value
-        through = DType.int32 if target.kind == "i" and target.bits <= 32 else DType.int64
-        if target is DType.uint64:
-            raise Unsupported("PyTorch leaves a cast from a float to uint64 to the C++ compiler")
-        value = cn.cast(value, _wide(value.dtype))
-        return cn.where(abs(value) < -float(through.limits[0]), cn.cast(value, through), through.limits[0])
-
-    return mapped(out, element, x)
+    """A tensor or a number, broadcast to the result and in its type."""
+    return mapped(out, lambda value: convert(value, out.dtype, out.is_on_gpu), x)
 
 
-def filled(out: Result, value: Any) -> Tensor:
-    return mapped(out, lambda: value)
+def chosen(out: Result, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return mapped(out, cn.where, condition, as_result(out, a), as_result(out, b))
 
 
 def arange(out: Result, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
@@ -127,5 +177,5 @@ def arange(out: Result, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor
         raise Unsupported("its start or step is a symbolic float")
     if out.dtype == "int64":  # the one type for which PyTorch truncates its arguments, rather than each element
         start, step = (int(x) if isinstance(x, float) else x for x in (start, step))
-    wide = "float64" if any(isinstance(x, float) for x in (start, step)) else "int64"
-    return cn.compute(out.shape, lambda i: cn.cast(cn.cast(i, wide) * step + start, out.dtype), "arange")
+    work = "float64" if any(isinstance(x, float) for x in (start, step)) else "int64"
+    return cn.compute(out.shape, lambda i: convert(cn.cast(i, work) * step + start, out.dtype, out.is_on_gpu), "arange")

@@ -21,7 +21,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Fallback:
-    """An operator that runs in eager PyTorch."""
+    """An operator that runs in eager PyTorch, or the option "freeze" where it was not applied."""
 
     operator: str
     reason: str
@@ -29,10 +29,14 @@ class Fallback:
 
 @dataclass(eq=False, repr=False)
 class Report:
-    """Pass one as `options={"report": report}`, and it is filled as the model's graphs are compiled."""
+    """Pass one as `options={"report": report}`, and it is filled as the model's graphs are compiled.
+
+    `reruns` counts, by the name of the group, the calls that met a bad index and were run again in eager.
+    """
 
     groups: list[Group] = field(default_factory=list, init=False)
     fallbacks: list[Fallback] = field(default_factory=list, init=False)
+    reruns: Counter[str] = field(default_factory=Counter, init=False)
 
     def __repr__(self) -> str:
         calls = sum(group.uses for group in self.groups)
@@ -48,4 +52,6 @@ class Report:
             lines.append(
                 f"\nIn eager PyTorch: {fallback.operator}{f' ({count} times)' * (count > 1)}: {fallback.reason}"
             )
+        for name, count in self.reruns.items():
+            lines.append(f"\nRun again in eager PyTorch: {name}{f' ({count} times)' * (count > 1)}: a bad index")
         return "\n".join(lines)

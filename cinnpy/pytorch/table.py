@@ -16,11 +16,11 @@ from torch._inductor import inductor_prims
 import cinnpy as cn
 from cinnpy import ops
 from cinnpy.pytorch import attention, freezing, layers, movement, pointwise, windows
-from cinnpy.pytorch.pointwise import Lowering, as_given, compared, dividing, promoted, scaled
+from cinnpy.pytorch.pointwise import Lowering, as_given, compared, dividing, promoted
 
 _SAME_NAME = (
     "abs ceil cos cosh erf erfc exp exp2 expm1 floor lgamma log log10 log1p log2 maximum minimum reciprocal relu round "
-    "rsqrt sigmoid sigmoid_backward sin sinh sqrt tan tanh tanh_backward threshold trunc"
+    "rsqrt sigmoid sigmoid_backward sin sinh sqrt tan tanh tanh_backward trunc"
 )
 _OTHER_NAME = {"neg": "negative", "bitwise_not": "invert", "asin": "arcsin", "acos": "arccos", "atan": "arctan"}
 _OWN_TYPES = "isinf isnan logical_and logical_not logical_or logical_xor"
@@ -48,15 +48,29 @@ _CONTRACTIONS: dict[str, Lowering] = {
     "_scaled_dot_product_flash_attention": attention.flash_on_gpu,
 }
 
+# These take indices from a tensor, so their kernels may meet one that is out of range.
+_INDEXED_BY_DATA: dict[str, Lowering] = {
+    "embedding": movement.embedding,
+    "index_select": movement.index_select,
+    "gather": movement.gather,
+    "index.Tensor _unsafe_index.Tensor": movement.indexed,
+    "index_put _unsafe_index_put": movement.index_put,
+    "index_add": partial(movement.scattered_slices, adds=True),
+    "index_copy": movement.scattered_slices,
+    "scatter.src scatter.value": movement.scattered,
+    "scatter_add": partial(movement.scattered, adds=True),
+    "max_pool2d_with_indices_backward": windows.max_pool_backward,
+}
+
 _OTHERS: dict[str, Lowering] = {
     **{name: promoted(getattr(cn, name)) for name in _SAME_NAME.split()},
     **{name: promoted(getattr(cn, ours)) for name, ours in _OTHER_NAME.items()},
     **{name: as_given(getattr(cn, name)) for name in _OWN_TYPES.split()},
     **{f"{x}.Tensor {x}.Scalar": compared(getattr(operator, x)) for x in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{f"{x}.Tensor {x}.Scalar": promoted(getattr(cn, x)) for x in ("bitwise_and", "bitwise_or", "bitwise_xor")},
-    "add.Tensor add.Scalar": promoted(lambda a, b, alpha=1: a + scaled(b, alpha)),
-    "sub.Tensor sub.Scalar": promoted(lambda a, b, alpha=1: a - scaled(b, alpha)),
-    "mul.Tensor mul.Scalar": promoted(operator.mul),
+    "add.Tensor add.Scalar": pointwise.added(operator.add),
+    "sub.Tensor sub.Scalar": pointwise.added(operator.sub),
+    "mul.Tensor mul.Scalar": promoted(operator.mul, unrounded=[1]),
     "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor": pointwise.divide,
     "remainder.Tensor remainder.Scalar": dividing(cn.remainder),
     "fmod.Tensor fmod.Scalar": dividing(cn.fmod),
@@ -65,14 +79,15 @@ _OTHERS: dict[str, Lowering] = {
     "sign": promoted(lambda x: cn.cast(x > 0, x.dtype) if x.dtype == "bool" else cn.cast(x > 0, "int8") - (x < 0)),
     "clamp clamp.Tensor": lambda out, x, min=None, max=None: promoted(pointwise.clamp)(out, x, min, max),
     "hardtanh": lambda out, x, min_val=-1, max_val=1: promoted(pointwise.clamp)(out, x, min_val, max_val),
-    "leaky_relu": promoted(lambda x, negative_slope=0.01: cn.where(x > 0, x, x * negative_slope)),
+    "leaky_relu": promoted(lambda x, negative_slope=0.01: cn.where(x > 0, x, x * negative_slope), [1]),
+    "threshold": promoted(cn.threshold, unrounded=[1]),
     "gelu": promoted(ops.gelu),
-    "where.self": as_given(cn.where),
+    "where.self": pointwise.chosen,
     "clone lift_fresh_copy _to_copy": pointwise.converted,
     "copy": lambda out, x, src, non_blocking=False: pointwise.converted(out, src),
-    "full": lambda out, size, value, **_: pointwise.filled(out, value),
-    "full_like fill.Scalar": lambda out, x, value, **_: pointwise.filled(out, value),
-    "scalar_tensor": lambda out, value, **_: pointwise.filled(out, value),
+    "full": lambda out, size, value, **_: pointwise.converted(out, value),
+    "full_like fill.Scalar": lambda out, x, value, **_: pointwise.converted(out, value),
+    "scalar_tensor": lambda out, value, **_: pointwise.converted(out, value),
     "arange.start_step": pointwise.arange,
     "cat": movement.concatenated,
     "repeat": movement.repeated,
@@ -80,16 +95,9 @@ _OTHERS: dict[str, Lowering] = {
     "constant_pad_nd": movement.padded,
     "slice_scatter": movement.slice_scatter,
     "select_scatter": movement.select_scatter,
-    "embedding": movement.embedding,
-    "index_select": movement.index_select,
-    "gather": movement.gather,
-    "index.Tensor _unsafe_index.Tensor": movement.indexed,
-    "index_put _unsafe_index_put": movement.index_put,
-    "scatter.src scatter.value": movement.scattered,
-    "scatter_add": partial(movement.scattered, adds=True),
     "sum.dim_IntList": layers.reduction(ops.sum, converts=True),
     "prod prod.dim_int": layers.reduction(ops.prod, converts=True),
-    "mean mean.dim": layers.reduction(ops.mean, converts=True),
+    "mean mean.dim": layers.mean,
     "amax max": layers.reduction(ops.max),
     "amin min": layers.reduction(ops.min),
     "argmax": layers.reduction(ops.argmax),
@@ -97,15 +105,16 @@ _OTHERS: dict[str, Lowering] = {
     "max.dim": layers.with_position(ops.max, ops.argmax),
     "min.dim": layers.with_position(ops.min, ops.argmin),
     "any any.dim any.dims": layers.any_of,
-    "var.correction": layers.variance,
-    "var_mean.correction": layers.variance_and_mean,
+    "var.correction": layers.spread(ops.var),
+    "std.correction": layers.spread(ops.std),
+    "var_mean.correction": layers.with_mean(layers.spread(ops.var)),
+    "std_mean.correction": layers.with_mean(layers.spread(ops.std)),
     "cumsum": layers.cumsum,
     "_softmax": lambda out, x, dim, half_to_float: ops.softmax(x, dim, out.dtype),
     "_log_softmax": lambda out, x, dim, half_to_float: ops.log_softmax(x, dim, out.dtype),
     "native_layer_norm": layers.layer_norm,
     "_native_batch_norm_legit_no_training": layers.batch_norm,
     "max_pool2d_with_indices": windows.max_pool,
-    "max_pool2d_with_indices_backward": windows.max_pool_backward,
     "avg_pool2d": windows.average_pool,
 }
 
@@ -121,6 +130,7 @@ def _by_overload(rows: dict[str, Lowering]) -> dict[Any, Lowering]:
 
 VIEWS: dict[Any, Lowering] = _by_overload(_VIEWS) | {freezing.unpacked: freezing.unpacked_view}
 CONTRACTIONS = _by_overload(_CONTRACTIONS)
+INDEXED_BY_DATA = _by_overload(_INDEXED_BY_DATA)
 # In PyTorch these copy all the storage around their first argument, where we compute only the tensor itself.
 COPY_STORAGE = [
     torch.ops.aten.copy.default,
@@ -131,4 +141,4 @@ _PRIMITIVES: dict[Any, Lowering] = {
     torch.ops.prims.convert_element_type.default: pointwise.converted,
     inductor_prims.fma: promoted(lambda a, b, c: a * b + c),  # TorchDynamo's form of an optimizer's step
 }
-TABLE = VIEWS | CONTRACTIONS | _by_overload(_OTHERS) | _PRIMITIVES
+TABLE = VIEWS | CONTRACTIONS | INDEXED_BY_DATA | _by_overload(_OTHERS) | _PRIMITIVES

@@ -12,7 +12,7 @@ from cinnpy.ir.dtypes import DType
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value
 from cinnpy.pytorch.metadata import Result, Unsupported
-from cinnpy.pytorch.pointwise import filled
+from cinnpy.pytorch.pointwise import converted
 
 Pair = tuple[int, int]
 _NOWHERE = 1 << 62
@@ -163,7 +163,7 @@ def max_pool(
 def max_pool_backward(out: Result, gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
     positions, width = settings[-1], x.shape[-1]
     return cn.scatter_add(
-        filled(out, 0),
+        converted(out, 0),
         gradient.shape,
         lambda *point: ((*point[:-2], positions[point] // width, positions[point] % width), gradient[point]),
     )

@@ -13,7 +13,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tqdm import tqdm
 
 from cinnpy.pytorch import Report
-from cinnpy.pytorch.compiling import GraphCompiler, decompositions
+from cinnpy.pytorch.compiling import GraphCompiler
+from cinnpy.pytorch.decompositions import decompositions
 
 _EXTENTS = [1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33, 64, 70]
 _TYPES = [torch.float32] * 6 + [torch.float64, torch.int32, torch.int64]
@@ -145,6 +146,7 @@ def check(seed):
         graph = make_fx(torch.func.functionalize(names["chain"]), decompositions(), mode)(*inputs)
         results = GraphCompiler(report).compile(graph, inputs)(list(inputs))
         torch.testing.assert_close(results, names["chain"](*inputs), rtol=0, atol=0)
+        assert not report.reruns
     except Exception as error:
         error.add_note(f"seed {seed}, {mode} sizes {[list(x.shape) for x in inputs]}, {chain.dtype}\n{chain}")
         raise
