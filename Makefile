@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling every file of the extras would take most of the install. Python compiles the few that get imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint fuzz fuzz-graphs bench bench-models bench-gpu accuracy clean
+.PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint fuzz fuzz-graphs fuzz-opinfo bench bench-models bench-gpu accuracy clean
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -52,6 +52,10 @@ fuzz: .venv/test
 
 fuzz-graphs: .venv/test
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.graphs
+
+# COUNT=5 draws that many cases of each kind for each operator, in place of them all.
+fuzz-opinfo: .venv/test
+	PYTHONPATH=tests $(BIN)/python -m pytorch_support --seed $(SEED) $(if $(COUNT),--count $(COUNT))
 
 # ONLY="matmul blur" picks sections.
 bench: .venv/bench

@@ -26,8 +26,8 @@ from cinnpy.pytorch.table import TABLE
 DTYPES = [getattr(torch, dtype.name) for dtype in DType]
 SCALARS = [0, -1, 3, 300, -129, 70_000, 2**31, 0.1, -2.7, 1e5, -1e39, math.inf, math.nan, True]
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5, torch.float64: 1e-9}
-# Their results are uninitialised, or depend on the storage around the arguments.
-UNDEFINED = ("empty", "resize", "as_strided")
+# Their results are uninitialised, have an arbitrary sign, or depend on the storage around the arguments.
+UNDEFINED = ("empty", "resize", "lowrank", "as_strided")
 
 
 @dataclass
@@ -167,7 +167,11 @@ def aten_calls(call):
     """The calls to our operators, and to those that are decomposed, that eager makes for `call`."""
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), _Recorder() as recorder:
         call.run(prepare=lambda x: x)
-    return [each for each in recorder.calls if not any(word in each.name for word in (*UNDEFINED, "_unsafe", "detach"))]
+    return [
+        each
+        for each in recorder.calls
+        if not any(word in each.name for word in (*UNDEFINED, "_unsafe", "_backward", "detach"))
+    ]
 
 
 def mutations(call):
@@ -182,7 +186,9 @@ def mutations(call):
             others = [-50, -1, 7]
         elif torch.is_tensor(value):
             others = [value.to(dtype) for dtype in (torch.int32, torch.float16, torch.float64, torch.bool)]
-            others += [torch.cat([value, value], -1), value[..., 1:]] if value.ndim else []
+            # PyTorch's internal kernels trust their callers about sizes, and would write out of bounds.
+            if value.ndim and not call.name.startswith(("aten._", "aten.native_")):
+                others += [torch.cat([value, value], -1), value[..., 1:]]
             if value.dtype == torch.int64 and value.numel() and parameter.name in ("index", "indices", "target"):
                 others += [value.flatten().index_fill(0, torch.tensor(0), x).view(value.shape) for x in (-1, 999)]
         else:

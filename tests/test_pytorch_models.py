@@ -123,11 +123,12 @@ def test_frozen_weights_follow_every_update_in_and_out_of_inference_mode(made, u
         model, x = nn.Linear(50, 40), torch.randn(4, 50)
     fast, report = compiled(model, freeze=True)
     with torch.inference_mode(used), torch.no_grad():
-        before = fast(x)
+        fast(x)
         for update in IN_PLACE_UPDATES + REPLACEMENTS * (made == used):
+            before = model(x)
             update(model)
-            assert not torch.allclose(before, before := model(x))
-            torch.testing.assert_close(fast(x), before)
+            assert not torch.allclose(model(x), before)
+            torch.testing.assert_close(fast(x), model(x))
     assert [fallback.operator for fallback in report.fallbacks] == ["freeze"] * made
 
 

@@ -138,7 +138,7 @@ def divide(out: Result, a: Any, b: Any, rounding_mode: str | None = None) -> Any
     return dividing(functions[rounding_mode], unrounded=[1])(out, a, b)
 
 
-def _floor_divide_in_steps(x: Value, y: Value) -> Any:
+def _floor_divide_in_steps(x: Any, y: Any) -> Any:
     """Python's algorithm for `//` on floats."""
     rest = cn.fmod(x, y)
     quotient = (x - rest) / y
