@@ -89,9 +89,9 @@ class Block(Stmt):
         """Restates an expression of the axes in terms of the loops."""
         return substituter({axis.var: binding for axis, binding in zip(self.axes, self.bindings, strict=True)})
 
-    @property
-    def splits(self) -> list[Joined]:
-        return [node for node in postorder(self.exprs) if isinstance(node, Joined)]
+    @cached_property
+    def splits(self) -> tuple[Joined, ...]:
+        return tuple(node for node in postorder(self.exprs) if isinstance(node, Joined))
 
     def bindings_of(self, *kinds: AxisKind) -> list[Expr]:
         return [binding for axis, binding in zip(self.axes, self.bindings, strict=True) if axis.kind in kinds]

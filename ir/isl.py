@@ -11,6 +11,7 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from cinnpy.ir import index
@@ -135,15 +136,13 @@ class Model:
     def _sets(self, *many: Points) -> Iterator[list[Any]]:
         params = ", ".join(self._params.names.values())
         with critical_section(), _lock:
-            import islpy
-
             sets = []
             for points in many:
                 names = [f"c{position}" for position in range(len(points.coordinates))]
                 equations = [f"{name} = {text}" for name, text in zip(names, points.coordinates, strict=True)]
                 formula = " and ".join(["0 = 0", *self._params.constraints, *points.constraints, *equations])
-                whole = islpy.Set(f"[{params}] -> {{ [{', '.join([*names, *points.inner])}] : {formula} }}")
-                sets.append(whole.project_out(islpy.dim_type.set, len(names), len(points.inner)))
+                text = f"[{params}] -> {{ [{', '.join([*names, *points.inner])}] : {formula} }}"
+                sets.append(_projected(text, len(names), len(points.inner)))
             yield sets
 
     def outside(self, points: Points, allowed: Points) -> Example | None:
@@ -200,6 +199,14 @@ class Model:
         values = [sample.get_coordinate_val(islpy.dim_type.set, k).to_python() for k in range(whole.n_dim())]
         given = zip(self._params.names, values, strict=False)
         return Example({x: value for x, value in given if isinstance(x, Var)}, tuple(values[len(self._params.names) :]))
+
+
+@lru_cache(maxsize=2048)
+def _projected(text: str, first: int, count: int) -> Any:
+    """Parsing takes most of isl's time, and since variables are numbered the same text comes up again and again."""
+    import islpy
+
+    return islpy.Set(text).project_out(islpy.dim_type.set, first, count)
 
 
 @dataclass(frozen=True)

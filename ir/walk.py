@@ -13,16 +13,20 @@ Rule = Callable[[Expr], Expr]
 def postorder(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
     """Each node once, operands first. Nodes for which `skip` holds are left out, and not entered."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(list(roots)))]
     while stack:
-        node, entered = stack.pop()
-        if entered:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            if skip is None or not skip(node):
-                stack.append((node, True))
-                stack += [(operand, False) for operand in reversed(node.operands)]
+        for node in stack[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                if skip is not None and skip(node):
+                    continue
+                if node.operands:
+                    stack.append((node, iter(node.operands)))
+                    break
+                yield node
+        else:
+            if (done := stack.pop()[0]) is not None:
+                yield done
 
 
 def loads(roots: Iterable[Expr]) -> list[Load]:
@@ -126,19 +130,14 @@ def free_vars(roots: Iterable[Expr]) -> frozenset[Var]:
 
 def stepping_vars(bindings: Iterable[Expr]) -> frozenset[Var]:
     """The variables that move `bindings`, without those that only give the extent of a split or a fuse."""
-    found: set[Var] = set()
+    seen: set[Expr] = set()
     pending = list(bindings)
     while pending:
-        match node := pending.pop():
-            case Var():
-                found.add(node)
-            case Joined():
-                pending += (node.high, node.low)
-            case Digit():
-                pending.append(node.whole)
-            case _:
-                pending += node.operands
-    return frozenset(found)
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending += node.operands[: {Joined: 2, Digit: 1}.get(type(node))]
+    return frozenset(node for node in seen if isinstance(node, Var))
 
 
 def ordered(variables: Iterable[Var]) -> list[Var]:
