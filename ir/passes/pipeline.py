@@ -31,6 +31,7 @@ from cinnpy.ir.printer import program_text
 from cinnpy.ir.program import Program
 from cinnpy.ir.storage import StoragePlan
 from cinnpy.ir.verify import is_verifying, verify_module, verify_program
+from cinnpy.ir.verify_memory import verify_memory
 
 CPU, GPU, BOTH = ("cpu",), ("cuda",), ("cpu", "cuda")
 
@@ -71,6 +72,7 @@ def lower_to_program(module: Module) -> Program:
             program = _after(run.__name__, run(program))
     if is_verifying():
         verify_program(program, "the last pass", final=True)
+        verify_memory(program)
     return program
 
 
