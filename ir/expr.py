@@ -277,7 +277,8 @@ class Joined(Expr):
     """What a split loop's variable has become: `high * stride + low`. Iterations that reach `extent` are skipped.
 
     As `high` and `low` run over their ranges it takes each value below `extent` once, which analyses can rely on even
-    where the arithmetic is not affine.
+    where the arithmetic is not affine. That must not rest on any loop but those that `extent` depends on. `high` is 0
+    for a loop that was padded to a larger extent.
     """
 
     high: Expr
@@ -290,7 +291,10 @@ class Joined(Expr):
 
 
 class Digit(Expr):
-    """What a fused loop's variable has become: `whole // stride` if it was the outer loop, else `whole % stride`."""
+    """What a fused loop's variable has become: `whole // stride` if it was the outer loop, else `whole % stride`.
+
+    It is below `extent` with no guard, so the range of `whole` never changes: it can only be split or padded.
+    """
 
     whole: Expr
     stride: Expr

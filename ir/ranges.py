@@ -24,10 +24,15 @@ LONGEST_DATA_BOUND = 1 << 20
 
 
 class Ranges:
-    """Immutable: `within` and `assuming` give a new one. Every answer errs towards "not known"."""
+    """Immutable: `within` and `assuming` give a new one. Every answer errs towards "not known".
+
+    An answer holds only where the ranges do: inside all their loops, which are therefore not empty, and under the guard
+    of each split that they mention. To prove a fact that will be kept, or used elsewhere, ask `about` first.
+    """
 
     def __init__(self, sizes: Iterable[Var] = ()) -> None:
         self.sizes = frozenset(sizes)
+        self._entry: Ranges | None = None
         self.bounds: dict[Var, tuple[Expr, Expr]] = {}  # inclusive, outermost variable first
         self._limits: dict[Expr, Interval] = dict.fromkeys(self.sizes, (0, math.inf))
         self._facts: tuple[Expr, ...] = ()  # each is at least 0
@@ -67,11 +72,26 @@ class Ranges:
 
     def outside(self) -> Ranges:
         """What is known before any loop is entered."""
-        return Ranges(self.sizes)
+        return self._entry or self
+
+    def about(self, *values: Expr) -> Ranges:
+        """Only the loops that `values` depend on. Their ranges hold wherever the values can be evaluated at all.
+
+        Any other loop may be empty there: a reorder can move it inside, and a reduction is initialised outside it.
+        """
+        needed = set[Var]().union(*[value.free for value in values])
+        for var, (first, last) in reversed(self.bounds.items()):
+            if var in needed:
+                needed |= first.free | last.free
+        ranges = self.outside()
+        for var, (first, last) in self.bounds.items():
+            if var in needed:
+                ranges = ranges.within(var, last + 1, first)
+        return ranges
 
     def _copy(self) -> Ranges:
         other = Ranges()
-        other.sizes = self.sizes
+        other.sizes, other._entry = self.sizes, self.outside()
         other.bounds, other._limits, other._facts = self.bounds, dict(self._limits), self._facts
         return other
 

@@ -113,21 +113,16 @@ def constant_bound(value: Expr, ranges: Ranges) -> Const | None:
 
 
 def invariant_bound(value: Expr, ranges: Ranges) -> Expr | None:
-    """An upper bound on `value` in terms of the sizes alone."""
+    """An upper bound on `value` in terms of the sizes alone. It does not hold in the iterations that a split skips."""
     if value.has_load:
         return None
     if not _moves(value, ranges):
         return value
+    ranges = ranges.about(value)
     bound = constant_bound(value, ranges) or ranges.extreme(value, ranges.bounds, upper=True)
     return None if bound is None or bound.has_load else bound
 
 
 def _follows_data(value: Expr, ranges: Ranges) -> bool:
     """Whether `value` moves with a ragged loop, or with a loop whose bounds do."""
-    used = set(value.free)
-    for var, (first, last) in reversed(ranges.bounds.items()):
-        if var in used:
-            if first.has_load or last.has_load:
-                return True
-            used |= first.free | last.free
-    return False
+    return any(first.has_load or last.has_load for first, last in ranges.about(value).bounds.values())

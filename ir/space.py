@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from cinnpy.ir import index
 from cinnpy.ir.block import Block
 from cinnpy.ir.caching import cached_property
-from cinnpy.ir.expr import Buffer, Digit, Expr, Joined, Load, Var
+from cinnpy.ir.expr import ZERO, Buffer, Digit, Expr, Joined, Load, Var
 from cinnpy.ir.paths import ALWAYS, Reach, reach
 from cinnpy.ir.ranges import Ranges
 from cinnpy.ir.stmt import For
@@ -71,12 +71,12 @@ class Space:
         for node in structured:
             live = dict(free)
             if isinstance(node, Joined):
-                parts = [undone.get(part, part) for part in (node.high, node.low)]
-                if all(part in live for part in parts):
+                parts = [undone.get(part, part) for part in (node.high, node.low) if part is not ZERO]
+                if parts and all(part in live for part in parts):
                     undone[node] = var = Var("ax")
                     exchange(parts, [(var, node.extent)])
             elif (whole := undone.get(node.whole, node.whole)) in live:
-                pair = [x for x in structured if isinstance(x, Digit) and x.whole is node.whole]
+                pair = [x for x in structured if isinstance(x, Digit) and x.operands[:2] == node.operands[:2]]
                 extents = {True: live[whole] // node.stride, False: node.stride} | {x.is_high: x.extent for x in pair}
                 digits = {is_high: Var("ax") for is_high in extents}
                 undone.update({x: digits[x.is_high] for x in pair})
@@ -94,6 +94,11 @@ class Space:
                 return False
             later.remove(var)
         return True
+
+    def about(self, value: Expr) -> Space:
+        """Without the free loops that `value` does not depend on, so that nothing is inferred from their running."""
+        needed = self.ranges.about(value).bounds
+        return replace(self, free={var: extent for var, extent in self.free.items() if var in needed})
 
     def renamed(self, mapping: Mapping[Var, Expr]) -> Space:
         rename = substituter(mapping)

@@ -177,7 +177,8 @@ class StoragePlan:
 def _bounded(value: Expr, space: Space, extent: Expr) -> Span:
     """The span of `value`, with a size that depends on no loop."""
     whole = Span(ZERO, ((1, extent),))
-    found = span([(value, space)], extent) or whole
+    # A reduction writes its initial value even where its own loops are empty.
+    found = span([(value, space.about(value))], extent) or whole
     steps = []
     for stride, count in found.steps:
         bound = invariant_bound(count, space.outer)

@@ -24,6 +24,8 @@ from cinnpy.schedule.index_map import IndexMap
 from cinnpy.schedule.refusal import Refusal, suggestion
 from cinnpy.schedule.trace import PRIMITIVES, LoopRef, Step, Trace
 
+_LONGEST_NAME = 40
+
 P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S", bound="ScheduleBase")
@@ -184,6 +186,9 @@ class ScheduleBase:
         return buffer
 
     def _new_var(self, name: str) -> Var:
+        if len(name) > _LONGEST_NAME:  # names are made of earlier names, and would double with each split and fuse
+            start, end = name[: _LONGEST_NAME // 2].rstrip("_"), name.rpartition("_")[2][:8]
+            name = f"{start}_step{self._state.step_count}_{end}"
         self._made_in_step[name] += 1
         key = self._state.step_count, name, self._made_in_step[name]
         return self._variables.setdefault(key, Var(name))

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from cinnpy.ir.expr import Expr, Var
+from cinnpy.ir.block import Block
+from cinnpy.ir.expr import ZERO, Expr, Joined, Var
 from cinnpy.ir.locks import critical_section
-from cinnpy.ir.stmt import Body, For, Stmt
+from cinnpy.ir.stmt import Body, For, Stmt, transform
 from cinnpy.ir.tree import Site, Tree
+from cinnpy.ir.walk import free_vars, substituter
 
 Edit = Callable[[Body], Body]
 
@@ -42,6 +44,31 @@ def preceded_by(*new: Stmt) -> Edit:
 
 def followed_by(*new: Stmt) -> Edit:
     return lambda old: old + new
+
+
+def with_split(body: Body, var: Var, split: Expr) -> Body:
+    """Replaces a loop's variable by its split. Blocks that do not use the variable skip the added iterations too."""
+    rename = substituter({var: split})
+
+    def rule(stmt: Stmt) -> Body:
+        new = stmt.with_exprs(rename)
+        if isinstance(new, Block) and var not in free_vars(stmt.exprs):
+            new = replace(new, idle=(*new.idle, split))
+        return (new,)
+
+    return transform(body, rule)
+
+
+def padded_to(extent: Expr) -> Edit:
+    """Lengthens a loop. Its blocks are guarded by the old extent, so they run exactly the iterations that they did."""
+
+    def edit(body: Body) -> Body:
+        (loop,) = body
+        assert isinstance(loop, For)
+        guarded = with_split(loop.body, loop.var, Joined(ZERO, loop.var, extent, loop.stop))
+        return (replace(loop, stop=extent, body=guarded),)
+
+    return edit
 
 
 def branch(site: Site, depth: int) -> Stmt:

@@ -8,14 +8,13 @@ from dataclasses import replace
 from itertools import pairwise
 
 from cinnpy.ir import index
-from cinnpy.ir.block import Block
 from cinnpy.ir.expr import Expr, Joined, Var
 from cinnpy.ir.simplify import simplify
-from cinnpy.ir.stmt import GPU_VARS, Body, For, Stmt, transform
+from cinnpy.ir.stmt import GPU_VARS, For, map_exprs
 from cinnpy.ir.tree import Path, Tree
-from cinnpy.ir.walk import free_vars, substituter
+from cinnpy.ir.walk import substituter
 from cinnpy.schedule.base import ScheduleBase, primitive
-from cinnpy.schedule.editing import edited, replaced_by
+from cinnpy.schedule.editing import edited, replaced_by, with_split
 from cinnpy.schedule.handles import Loop
 from cinnpy.schedule.refusal import Refusal, whole_number
 from cinnpy.schedule.tiles import digits
@@ -49,7 +48,7 @@ class LoopSteps(ScheduleBase):
         for k in reversed(range(len(extents) - 1)):
             extent = index.product(extents[k:]) if k else old.stop
             value = Joined(variables[k], value, index.product(extents[k + 1 :]), extent)
-        body = _substituted(old.body, {old.var: value}, guard=value)
+        body = with_split(old.body, old.var, value)
         keeps_kind = {"parallel": [0], "vectorize": [len(extents) - 1]}.get(old.kind, range(len(extents)))
         for k in reversed(range(len(extents))):
             body = (For(variables[k], extents[k], body, old.kind if k in keeps_kind else "serial"),)
@@ -108,7 +107,7 @@ class LoopSteps(ScheduleBase):
             raise Refusal(f"one loop cannot be both {' and '.join(sorted(kinds))}", "Fuse loops before marking them.")
         var = self._new_var("_".join(loop.var.name for loop in chain))
         parts, extent = _fused(self._tree, paths[0][:-1], chain, var)
-        fused = For(var, extent, _substituted(chain[-1].body, parts), kinds.pop() if kinds else "serial")
+        fused = For(var, extent, map_exprs(chain[-1].body, substituter(parts)), kinds.pop() if kinds else "serial")
         # A loop that joins a reduction's own no longer has a say in which elements are started, so that is proved anew.
         sites = self._tree.sites_under(paths[-1])
         mixed = [x.name for x in sites if 0 < len(set(chain).intersection(x.loops_feeding("reduce"))) < len(chain)]
@@ -160,7 +159,8 @@ def _unbound(loop: For) -> For:
 
 
 def _split_extents(tree: Tree, path: Path, factors: object) -> list[Expr]:
-    loop, ranges = path[-1], tree.ranges(path[:-1])
+    loop = path[-1]
+    ranges = tree.ranges(path[:-1]).about(loop.stop)
     if not isinstance(factors, Sequence) or len(factors) < 2:
         raise Refusal(f"expected a list of two or more factors, but got {factors!r}", "For instance, [-1, 8].")
     known = [
@@ -187,8 +187,8 @@ def _fused(tree: Tree, around: Path, chain: Sequence[For], var: Var) -> tuple[di
         if loop.stop.has_load or not loop.stop.free.isdisjoint(each.var for each in chain):
             problem = f"the extent of {loop.var.name} changes from one iteration to another"
             raise Refusal(problem, "Only loops that make a rectangle can be fused.", loop.var)
-    ranges = tree.ranges(around)
-    # Two empty loops must not make a full one by their signs.
+    ranges = tree.ranges(around).about(*[x.stop for x in chain])
+    # Clamp extents at 0: two negative extents would multiply to a positive one.
     extent = index.product(x.stop if ranges.proves(x.stop) else index.maximum(x.stop, 0) for x in chain)
     if max(map(abs, [*index.terms(extent)[0].values(), index.terms(extent)[1]])) >= _MAX_ITERATIONS:
         raise Refusal("the fused loop would have too many iterations to count")
@@ -212,16 +212,3 @@ def _chain(tree: Tree, paths: Sequence[Path], needs_perfect: bool = True) -> lis
             problem = f"{outer.var.name} holds {other.name} as well as {inner.var.name}"
             raise Refusal(problem, "Shape the loops first, and place other blocks in them afterwards.", outer.var)
     return chain
-
-
-def _substituted(body: Body, mapping: dict[Var, Expr], guard: Expr | None = None) -> Body:
-    """With `guard`, blocks that do not use the variable still skip the iterations that its split has added."""
-    rename = substituter(mapping)
-
-    def rule(stmt: Stmt) -> Body:
-        new = stmt.with_exprs(rename)
-        if isinstance(new, Block) and guard is not None and free_vars(stmt.exprs).isdisjoint(mapping):
-            new = replace(new, idle=(*new.idle, guard))
-        return (new,)
-
-    return transform(body, rule)

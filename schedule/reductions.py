@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TypeVar
 
 from cinnpy.ir import index
@@ -12,11 +11,11 @@ from cinnpy.ir.formula import Formula
 from cinnpy.ir.operators import all_of, conjuncts
 from cinnpy.ir.region import invariant_bound
 from cinnpy.ir.simplify import simplifier
-from cinnpy.ir.stmt import Body, For, Stmt
+from cinnpy.ir.stmt import For, Stmt
 from cinnpy.ir.tree import Site, Tree
 from cinnpy.ir.walk import Rewriter, plain, substituter
 from cinnpy.schedule.base import primitive
-from cinnpy.schedule.editing import Edit, edited, followed_by, preceded_by, replaced_by
+from cinnpy.schedule.editing import Edit, edited, followed_by, padded_to, preceded_by, replaced_by
 from cinnpy.schedule.handles import BlockHandle, Loop
 from cinnpy.schedule.memory import MemorySteps
 from cinnpy.schedule.refusal import Refusal, whole_number
@@ -55,9 +54,16 @@ class ReductionSteps(MemorySteps):
             )
             raise Refusal(problem, "Factor a reduction before other blocks come to share its loops.", loop.var)
         (site,) = sites
-        old, rank = site.block, len(site.block.buffer.shape)
+        rank = len(site.block.buffer.shape)
         position = whole_number(axis, "the axis", -rank - 1, rank) % (rank + 1)
-        partial, part, extents = _partial_block(tree, site, path[-1], position, self._new_name(f"{site.name}_rf"))
+        if any(each in site.loops_feeding("spatial") for each in site.loops_feeding("reduce")):
+            problem = f"a loop of {site.name} runs over both its elements and its reduction"
+            raise Refusal(problem, "Factor before fusing.")
+        if padding := _padding(tree, site, path[-1]):
+            self._commit(edited(tree, [site.nest], padding))
+        tree, site = self._tree, self._tree.sites[site.name]
+        old = site.block
+        partial, part = _partial_block(tree, site, self._path(loop)[-1], position, self._new_name(f"{site.name}_rf"))
 
         own = own_axes(old.buffer.shape, [x.var.name for x in old.axes if x.kind == "spatial" and old.kind == "reduce"])
         point = tuple(each.var for each in own)
@@ -67,46 +73,55 @@ class ReductionSteps(MemorySteps):
         combine = Block(old.name, old.kind, (*own, gathered), (*point, gathered.var), old.buffers, formula, old.reducer)
 
         edits: list[tuple[Stmt, Edit]] = [(old, replaced_by(partial))]
-        edits += [(each, _with_extent(extent)) for each, extent in extents.items() if extent is not each.stop]
-        resized = [x.name for each, _ in edits[1:] if isinstance(each, For) for x in tree.sites_under((each,))]
         anchor, nest = self._right_after(site, combine)
         edits.append((anchor, followed_by(nest)))
         if old.kind == "scatter":
             edits.append((anchor, preceded_by(self._whole(_zeroing(self._new_name(f"{partial.name}_base"), partial)))))
-        self._commit(edited(tree, [site.nest], edits), [partial.name, old.name, *resized])
+        self._commit(edited(tree, [site.nest], edits), [partial.name, old.name])
         return BlockHandle(partial.name)
 
 
-def _partial_block(
-    tree: Tree, site: Site, factored: For, position: int, name: str
-) -> tuple[Block, Axis, dict[For, Expr]]:
-    """The block with each reduction loop as an axis, the axis of the factored one, and the loops' new extents."""
-    old, reducing = site.block, site.loops_feeding("reduce")
-    assert old.reducer is not None
-    if any(loop in site.loops_feeding("spatial") for loop in reducing):
-        raise Refusal(f"a loop of {site.name} runs over both its elements and its reduction", "Factor before fusing.")
-    spatial = {axis: binding for axis, binding in zip(old.axes, old.bindings, strict=True) if axis.kind == "spatial"}
-    variables = {loop.var: Var(loop.var.name) for loop in reducing}
-    # A ragged extent stands in the loops just as it does in its axis, but bound.
-    ragged = {old.bind(axis.extent): axis.extent for axis in old.axes if axis.extent.has_load}
-    in_axes = Rewriter(given=dict([*ragged.items(), *variables.items()]))
-
-    extents, axes = {}, {}
-    for loop in reducing:
+def _padding(tree: Tree, site: Site, factored: For) -> list[tuple[Stmt, Edit]]:
+    """Gives the reduction's loops extents that depend on no other loop, as they are to become axes."""
+    edits: list[tuple[Stmt, Edit]] = []
+    for loop in site.loops_feeding("reduce"):
         bound = invariant_bound(loop.stop, tree.ranges(site.loops[: site.loops.index(loop)]))
         if bound is None and loop is factored:
             problem = f"the extent of {loop.var.name} depends on data, so its partial results cannot be stored"
             raise Refusal(problem, "Split it by a constant, and factor the inner part.", loop.var)
         if bound is not None and loop is factored and not tree.ranges().proves(bound):
             bound = index.maximum(bound, 0)
-        extents[loop] = bound or loop.stop
-        axes[loop] = Axis(variables[loop.var], in_axes(extents[loop]), "spatial" if loop is factored else "reduce")
+        if bound is not None and bound is not loop.stop:
+            edits.append((loop, padded_to(bound)))
+    return edits
+
+
+def _axes_for_loops(site: Site) -> dict[Expr, Expr]:
+    """Replacements that restate in the block's axes what depends on the loops only through them."""
+    block, loops = site.block, {loop.var for loop in site.loops}
+    # A ragged extent stands in the loops just as it does in its axis, but bound.
+    given = {block.bind(axis.extent): axis.extent for axis in block.axes if axis.extent.has_load}
+    for axis, binding in zip(block.axes, block.bindings, strict=True):
+        weights = index.terms(binding)[0] if axis.kind == "spatial" else {}
+        for atom in [x for x, weight in weights.items() if abs(weight) == 1 and x.free & loops][-1:]:
+            given.setdefault(atom, atom + (axis.var - binding) * weights[atom])
+    return given
+
+
+def _partial_block(tree: Tree, site: Site, factored: For, position: int, name: str) -> tuple[Block, Axis]:
+    """The block with each reduction loop as an axis, and the axis of the factored one."""
+    old, reducing = site.block, site.loops_feeding("reduce")
+    assert old.reducer is not None
+    spatial = {axis: binding for axis, binding in zip(old.axes, old.bindings, strict=True) if axis.kind == "spatial"}
+    variables = {loop.var: Var(loop.var.name) for loop in reducing}
+    in_axes = Rewriter(given=dict([*_axes_for_loops(site).items(), *variables.items()]))
+    axes = {x: Axis(variables[x.var], in_axes(x.stop), "spatial" if x is factored else "reduce") for x in reducing}
 
     # The old reduction axes become expressions of the new ones, and their guards a condition on them.
     restate = substituter(
         {x.var: plain(in_axes(value)) for x, value in zip(old.axes, old.bindings, strict=True) if x not in spatial}
     )
-    # The outermost split of an axis is covered by the axis's own extent.
+    # The guard of an axis's outermost split is the same condition as the axis's own, which follows.
     whole = [
         x for axis, x in zip(old.axes, old.bindings, strict=True) if getattr(x, "extent", None) is old.bind(axis.extent)
     ]
@@ -137,18 +152,11 @@ def _partial_block(
     idle = tuple(split for split in old.idle if split.free.isdisjoint(variables))
     point = tuple(bindings[axis] for axis in new_axes)
     block = Block(name, old.kind, new_axes, point, buffers, Formula.of(*exprs), old.reducer, where=where, idle=idle)
-    return block, part, extents
+    return block, part
 
 
 def _inserted(items: tuple[_Item, ...], position: int, item: _Item) -> tuple[_Item, ...]:
     return (*items[:position], item, *items[position:])
-
-
-def _with_extent(extent: Expr) -> Edit:
-    def edit(body: Body) -> Body:
-        return tuple(replace(loop, stop=extent) for loop in body if isinstance(loop, For))
-
-    return edit
 
 
 def _zeroing(name: str, partial: Block) -> Block:

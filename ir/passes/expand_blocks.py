@@ -152,6 +152,9 @@ class _Expander:
                 held = tuple(select(first, *pair) for pair in zip(identity, places, strict=True))
             return _Reduction(before, guarded(runs, _stores(places, reducer.combine(held, values, is_later))), (), ())
 
+        # The accumulators are initialised with no guard, so also in a split's padding, where their size is no bound.
+        sizes = dict(zip(cells[0].indices, cells[0].buffer.shape, strict=True))
+        tile = [replace(x, stop=index.minimum(x.stop, sizes[x.var])) if x.var in sizes else x for x in tile]
         before = _cloned(tile, _stores(cells, identity))
         update = _stores(cells, reducer.combine(cells, values, is_later))
         result = _stores(places, reducer.final(cells, tuple(place.dtype for place in places)))
