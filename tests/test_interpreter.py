@@ -253,4 +253,15 @@ def test_a_reduction_across_threads():
 
 
 def test_an_unfinished_gpu_schedule_runs_by_the_meaning_of_its_loops():
-    np.testing.assert_array_equal(cn.interpret(row_sums("cuda"))(DATA), DATA.sum(1))
+    interpreter = cn.interpret(row_sums("cuda"))
+    np.testing.assert_array_equal(interpreter(DATA), DATA.sum(1))
+    assert "no loop of S is bound" in interpreter.refusal and "loop by loop" in repr(interpreter)
+
+
+def test_a_bound_schedule_that_build_refuses_is_interpreted_with_a_warning():
+    schedule = cn.Schedule(row_sums("cuda"))
+    for loop in schedule.split(schedule.get_loops("S")[0], [-1, 2]):
+        schedule.bind(loop, "threadIdx.x")
+    with pytest.warns(UserWarning, match="no check of its threads.*S depends on two loops") as caught:
+        np.testing.assert_array_equal(cn.interpret(schedule)(DATA), DATA.sum(1))
+    assert caught[0].filename == __file__

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,28 +16,42 @@ from cinnpy.backends.interpreter.threads import ProgramRun
 from cinnpy.backends.staging import stage
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Buffer, Expr
+from cinnpy.ir.gpu import bound_loops
 from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 from cinnpy.ir.program import Program
+from cinnpy.ir.tree import sites_in
 
 
 class Interpreter:
     """Called like a kernel, but runs in Python and checks every step.
 
     It raises a `CinnError` for an out-of-range or uninitialised access, an output element that is never written, a race
-    or a divergent barrier, and then leaves the outputs as they were. A GPU module runs as threads, unless its schedule
-    is unfinished. `program` stands in for its lowered form.
+    or a divergent barrier, and then leaves the outputs as they were. A GPU module is lowered and run as threads. If
+    `build` would refuse it, its loops are run in order instead, and `refusal` says why. With `program`, that is run.
     """
 
     def __init__(self, module: Module, program: Program | None = None) -> None:
+        self.module, self.program = module, program
+        self.refusal: str | None = None
         if program is None and module.target.is_gpu:
-            with critical_section():
-                from cinnpy.ir.passes.pipeline import lower_to_program
+            self._lower()
 
-            with suppress(ScheduleError):
-                program = lower_to_program(module)
-        self.module = module
-        self.program = program
+    def _lower(self) -> None:
+        with critical_section():
+            from cinnpy.ir.passes.pipeline import lower_to_program
+
+        try:
+            self.program = lower_to_program(self.module)
+        except ScheduleError as error:
+            self.refusal = str(error).partition("\n")[0].removeprefix("build: ")
+            # A module with no bound loop has no threads to check, so nothing is lost.
+            if any(bound_loops(site.loops) for site in sites_in(self.module.body)):
+                warnings.warn(
+                    f"{self.module.name} is interpreted loop by loop, with no check of its threads, barriers or "
+                    f"memories, because build refuses it: {self.refusal}",
+                    stacklevel=4,
+                )
 
     def __call__(self, *args: Any) -> Any:
         signature = self.module.signature
@@ -68,4 +82,5 @@ class Interpreter:
         return ModuleRun(self.module, scalars, arrays)
 
     def __repr__(self) -> str:
-        return f"<Interpreter of {self.module.name} for {self.module.target}>"
+        how = ", loop by loop" if self.refusal else ""
+        return f"<Interpreter of {self.module.name} for {self.module.target}{how}>"

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from cinnpy.backends.interpreter.expressions import Element, Evaluator, Known, held
+from cinnpy.backends.interpreter.externs import call_extern
 from cinnpy.backends.interpreter.memory import UNFINISHED, Memory, Team, Violation, Who, rivalry
 from cinnpy.ir.block import Block
 from cinnpy.ir.errors import ArgumentError, CinnError
@@ -322,19 +321,8 @@ class _Extern(_Stage):
     def at(self, point: Element, known: Known) -> None:
         run, call = self.run, self.block.call
         assert call is not None
-        output = run.memories[call.output]
-        result = np.zeros(output.shape, call.output.dtype.numpy)
-        passed = [*[self._argument(value, known) for value in call.inputs], result]
-        arguments = [ctypes.c_void_p(x.ctypes.data) if isinstance(x, np.ndarray) else x for x in passed]
-        ctypes.cast(call.function.pointer, ctypes.CFUNCTYPE(None, *map(type, arguments)))(*arguments)
-        for element in output.elements():
-            output.write(element, held(result[element], call.output.dtype), run.who)
-
-    def _argument(self, value: Buffer | Expr, known: Known) -> Any:
-        if isinstance(value, Buffer):
-            memory = self.run.memories[value]
-            return memory.as_array([memory.read(element, self.run.who) for element in memory.elements()])
-        return np.ctypeslib.as_ctypes_type(value.dtype.numpy)(np.asarray(self.run.evaluate((value,), known)[0]).item())
+        inputs = [run.memories[x] if isinstance(x, Buffer) else run.evaluate((x,), known)[0] for x in call.inputs]
+        call_extern(call, inputs, run.memories[call.output], run.who)
 
 
 _STAGES: dict[str, type[_Stage]] = {

@@ -1,4 +1,4 @@
-"""Runs a lowered GPU program with a generator for each thread, which pauses at barriers."""
+"""Runs a program after the passes. Each GPU thread is a generator, which pauses at barriers."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from cinnpy.backends.interpreter.expressions import Element, Evaluator, Known
+from cinnpy.backends.interpreter.externs import call_extern
 from cinnpy.backends.interpreter.memory import Memory, Team, Violation, Who
 from cinnpy.ir.errors import CinnError
 from cinnpy.ir.expr import Buffer, Expr, Fault
@@ -21,6 +22,7 @@ from cinnpy.ir.stmt import (
     Allocate,
     Barrier,
     Body,
+    Call,
     Check,
     For,
     If,
@@ -90,6 +92,7 @@ class ProgramRun:
                 self._run_block(nest, grid, block, threads)
             except Violation as violation:
                 where = f"In kernel {nest.name}, thread {self._thread.position} of GPU block {block}"
+                where = where if self._program.target.is_gpu else f"After the passes, the nest {nest.name}"
                 raise CinnError(f"{where} {violation}.") from None
 
     def _run_block(self, nest: Nest, grid: Team, block: Element, positions: list[Element]) -> None:
@@ -103,7 +106,7 @@ class ProgramRun:
         while True:
             stops = []
             for thread, run in zip(threads, runs, strict=True):
-                self._thread, self._who = thread, {grid: block, team: thread.position}
+                self._thread, self._who = thread, {grid: block, team: thread.position} if nest.launch else {}
                 stops.append(next(run, None))
                 if stops[-1] is not stops[0]:
                     raise Violation(
@@ -154,30 +157,35 @@ class ProgramRun:
                 case Check():
                     if self._values(stmt.failed)[0]:
                         self._failure = self._failure or stmt.code
+                case Call():
+                    inputs = [self._memory(x) if isinstance(x, Buffer) else self._values(x)[0] for x in stmt.inputs]
+                    call_extern(stmt, inputs, self._memory(stmt.output), self._who)
                 case Barrier() | ThreadReduce():
                     yield stmt
                 case _:
-                    assert isinstance(stmt, Prefetch), f"a GPU kernel cannot hold a {type(stmt).__name__}"
+                    assert isinstance(stmt, Prefetch), f"the passes leave no {type(stmt).__name__}"
 
     def _loop(self, loop: For) -> Iterator[Stmt]:
-        outer, lanes = self._who, Team("lanes {} and {} of a vector")
+        outer, members = self._who, _CONCURRENT.get(loop.kind)
+        team = members and Team(members)
         for iteration in range(*self._values(loop.start, loop.stop)):
             self._thread.variables[loop.var] = iteration
-            if loop.kind == "vectorize":
-                self._who = {**outer, lanes: iteration}
+            if team:
+                self._who = {**outer, team: iteration}
             yield from self._body(loop.body)
-        if loop.kind == "vectorize":
+        if team:
             self._who = outer
 
     def _enter(self, allocate: Allocate) -> None:
         for buffer in allocate.buffers:
-            if buffer.memory != "shared":
+            if buffer.memory != "shared" or not self._program.target.is_gpu:
                 self._thread.local[buffer] = self._allocate(buffer)
             elif buffer not in self._shared:
                 # Entering again is no barrier: it is the same memory, and its races are still races.
                 self._shared[buffer] = self._allocate(buffer)
 
 
+_CONCURRENT = {"vectorize": "lanes {} and {} of a vector", "parallel": "iterations {} and {} of a parallel loop"}
 _BETWEEN_BARRIERS = "threads {} and {}, with no barrier between them"
 
 
