@@ -3,7 +3,8 @@ BIN := .venv/bin
 # Compiling every file of the extras would take most of the install. Python compiles the few that get imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint fuzz fuzz-graphs fuzz-opinfo bench bench-models bench-gpu accuracy clean
+.PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint accuracy clean
+.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-opinfo bench bench-models bench-gpu
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -45,10 +46,22 @@ lint: .venv/test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-CASES ?= 20000
+CASES ?= 30000
+STEPS ?= 3
 SEED ?= 0
 fuzz: .venv/test
 	PYTHONPATH=tests $(BIN)/python -m fuzzing --cases $(CASES) --seed $(SEED) --jobs $$(getconf _NPROCESSORS_ONLN)
+
+fuzz-exhaustive: .venv/test
+	PYTHONPATH=tests $(BIN)/python -m fuzzing --exhaustive $(STEPS) --jobs $$(getconf _NPROCESSORS_ONLN)
+
+fuzz-planted: .venv/test
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.planted --seed $(SEED)
+
+fuzz-coverage: .venv/test
+	PYTHONPATH=tests $(BIN)/coverage run -m fuzzing --cases 2000 --seed $(SEED) --interpret --jobs $$(getconf _NPROCESSORS_ONLN)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 fuzz-graphs: .venv/test
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.graphs

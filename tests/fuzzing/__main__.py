@@ -7,6 +7,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fuzzing.campaign import run_campaign
+from fuzzing.exhaustive import TINY, run_exhaustively
 from fuzzing.shrink import script
 
 
@@ -16,6 +17,10 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="the folder for the scripts of failures")
+    parser.add_argument("--interpret", action="store_true", help="make no machine code, which is twice as fast")
+    parser.add_argument("--first", action="store_true", help="stop at the first failure")
+    parser.add_argument("--exhaustive", type=int, metavar="STEPS", help="try every sequence on the tiny programs")
+    parser.add_argument("--programs", nargs="+", choices=TINY, default=list(TINY), help="which tiny programs")
     options = parser.parse_args()
 
     def save(failure):
@@ -24,8 +29,12 @@ def main():
         path.write_text(script(failure))
         tqdm.write(f"{path}: {failure.kind}")
 
-    with tqdm(total=options.cases, disable=None) as bar:
-        report = run_campaign(options.cases, options.seed, options.jobs, save, bar.update)
+    if options.exhaustive:
+        report = run_exhaustively(options.programs, options.exhaustive, options.jobs, save)
+    else:
+        with tqdm(total=options.cases, disable=None) as bar:
+            settings = {"is_native": not options.interpret, "stops": options.first}
+            report = run_campaign(options.cases, options.seed, options.jobs, save, bar.update, **settings)
     print(report)
     return bool(report.kinds)
 

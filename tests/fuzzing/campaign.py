@@ -22,6 +22,11 @@ class Report:
     def of(self, heading):
         return Counter({name: count for (key, name), count in self.counts.items() if key == heading})
 
+    def is_familiar(self, failure):
+        """Counts a failure, and says whether there are enough of its kind already."""
+        self.kinds[failure.kind] += 1
+        return self.kinds[failure.kind] > _SHRUNK_OF_A_KIND
+
     def __str__(self):
         accepted, refused, built, unbuilt = map(self.of, ("accepted", "refused", "built", "not built"))
         lines = [f"{'primitive':24}{'accepted':>9}{'refused':>9}"]
@@ -32,12 +37,17 @@ class Report:
         for target in sorted(built + unbuilt):
             interpreted = self.counts["interpreted", target]
             lines += [f"{target}: {built[target]} built, {unbuilt[target]} refused by build, {interpreted} interpreted"]
+        for heading in ("reached", "constraints", "accesses checked"):
+            lines += [f"{heading}: {', '.join(f'{count} {name}' for name, count in sorted(self.of(heading).items()))}"]
         seconds = self.counts["seconds", ""] / max(self.cases, 1)
         lines += [f"{self.cases} cases, {seconds:.3f} s each in the workers, {self.kinds.total()} failures"]
         return "\n".join(lines + [f"{count:7} {kind}" for kind, count in self.kinds.most_common()])
 
 
-def run_campaign(cases, seed=0, jobs=1, on_failure=lambda failure: None, on_case=lambda: None):
+def run_campaign(
+    cases, seed=0, jobs=1, on_failure=lambda failure: None, on_case=lambda: None, is_native=True, stops=False
+):
+    """With `is_native=False` no machine code is made, and with `stops=True` the first failure is the last."""
     report, lock, stopping = Report(), threading.Lock(), threading.Event()
     numbers = range(seed * CASES_PER_SEED, seed * CASES_PER_SEED + cases)
     batches = iter([numbers[k : k + SCHEDULES_PER_PROGRAM] for k in range(0, cases, SCHEDULES_PER_PROGRAM)])
@@ -47,16 +57,19 @@ def run_campaign(cases, seed=0, jobs=1, on_failure=lambda failure: None, on_case
         with lock:
             report.cases += 1
             report.counts.update(counts)
-            report.kinds.update([failure.kind] if failure else [])
-            is_new = failure and report.kinds[failure.kind] <= _SHRUNK_OF_A_KIND
+            is_new = failure and not report.is_familiar(failure)
             on_case()
-        if is_new:
+        if failure and stops:
+            stopping.set()
+            report.failures.append(failure)
+            on_failure(failure)
+        elif is_new:
             report.failures.append(failure := shrunk(failure, worker))
             on_failure(failure)
         return failure
 
     def drive():
-        worker = Worker()
+        worker = Worker(is_native)
         try:
             for batch in batches:
                 if stopping.is_set():

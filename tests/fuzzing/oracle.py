@@ -10,6 +10,7 @@ import numpy as np
 
 import cinnpy as cn
 from cinnpy.ir.caching import cached_property
+from cinnpy.ir.verify_memory import verify_memory_at
 from fuzzing import processors, reference
 from fuzzing.arrays import Mismatch, Placed
 
@@ -33,6 +34,7 @@ class Oracle:
         self.random = np.random.default_rng(program.seed)
         self.symbols = sorted(set(re.findall(r"\b[mnk]\b", program.definitions)))
         self.in_place = {}  # for an output, the input that it is stored over
+        self.dropped_because = None  # why the program's constraints were refused, if they were
         self.module = self._lowered()
         self.calls = [self._call(sizes) for sizes in program.sizes[: None if self.symbols else 1]]
 
@@ -51,8 +53,10 @@ class Oracle:
                 shared = [name for name in program.limits if homes.get(names[name]) is homes[names[output]]]
                 self.in_place |= dict(zip([output], shared, strict=False))
             return self._lower(group)
-        except cn.DefinitionError:
-            self.in_place = {}
+        except cn.DefinitionError as error:
+            if not program.constraints:
+                raise
+            self.in_place, self.dropped_because = {}, str(error)
             return self._lower(None)
 
     def _lower(self, group):
@@ -118,9 +122,16 @@ class Oracle:
             kernel(*placed.arguments(self.order))
         placed.check_memory("the kernel, given a bad index,")
 
-    def check_interpreter(self, interpreter):
+    def check_interpreter(self, interpreter, who="the interpreter", every_size=False):
         by_work = sorted(self.calls, key=lambda call: call.work)
-        self.run(interpreter, by_work[len(by_work) // 2], "the interpreter")
+        for call in by_work if every_size else [by_work[len(by_work) // 2]]:
+            self.run(interpreter, call, who)
+
+    def check_accesses(self, program):
+        """At the sizes of the calls, and at those that the check draws for itself in every build."""
+        for call in self.calls if self.symbols else ():
+            known = {var: call.sizes[var.name] for var in program.signature.scalars if var.name in call.sizes}
+            verify_memory_at(program, known)
 
     def run(self, kernel, call, who, overlap=False):
         """Calls `kernel`, and checks all that it leaves. With `overlap`, one array is both an input and an output."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fuzzing import processors
 from fuzzing.stages import StageWriter
+from fuzzing.terms import SCALES
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,10 @@ class Program:
 def random_program(seed, most_stages=5):
     """With a lower `most_stages`, the first stages of the same program."""
     rng = random.Random(f"around {seed}")
-    writer = StageWriter(seed, is_large=rng.random() < 0.1)
-    count, target = rng.choice([1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 5]), "cuda" if rng.random() < 0.15 else "cpu"
+    (scale,) = rng.choices(list(SCALES), [89, 8, 3])
+    writer = StageWriter(seed, scale)
+    count = rng.choice([1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 5][: 7 if scale == "huge" else None])
+    target = "cuda" if rng.random() < 0.15 and scale != "huge" else "cpu"
     for _ in range(min(count, most_stages)):
         writer.add_stage(target)
     processor = rng.choice(processors.NAMES) if rng.random() < 0.25 and target == "cpu" else None

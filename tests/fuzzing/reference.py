@@ -67,7 +67,7 @@ def reduce_axis(extent, name):
     dimension = _SPATIAL + next(_axes_made) % _REDUCING
     values = _along(dimension, max(int(np.max(extent, initial=0)), 1))
     axis = values.view(_ReduceAxis)
-    axis.dimension, axis.inside = dimension, values < extent
+    axis.dimension, axis.inside = dimension, values < np.asarray(extent)
     return axis
 
 

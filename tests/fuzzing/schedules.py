@@ -1,5 +1,7 @@
 """Random schedules. Most steps are aimed where they have a chance, and some anywhere."""
 
+import itertools
+
 from cinnpy.ir.index import as_int
 from cinnpy.ir.stmt import BLOCK_AXES, THREAD_AXES
 from cinnpy.ir.tree import Tree
@@ -100,6 +102,8 @@ class Scheduler:
         loop = self.pick(self.site().loops, lambda loop: loop.kind in ("serial", "parallel", "vectorize"))
         extent = as_int(loop.stop)
         rest = -(-extent // factors[0]) + self.chance(0.5) if extent and self.chance(0.2) else -1
+        if extent is None and self.chance(0.25):
+            rest = self.factor()  # which only a bound on the extent can justify
         factors.insert(0 if self.chance(0.75) else self.random.randint(0, len(factors)), rest)
         self.do("split", loop, factors)
 
@@ -174,6 +178,30 @@ class Scheduler:
         site = self.site(self._movable)
         other = self.site(lambda other: other.nest is not site.nest)
         self.do("simple_compute_at", site, self.pick(other.loops[: self.random.randint(1, 3)]))
+
+    def share(self):
+        """Merges two nests as far as their extents agree, and then reshapes the loops that they share."""
+
+        def alike(a, b):
+            pairs = zip(a.loops, b.loops, strict=False) if a.nest is not b.nest else ()
+            return len(list(itertools.takewhile(lambda pair: str(pair[0].stop) == str(pair[1].stop), pairs)))
+
+        sites = self.tree.all_sites()
+        pairs = [(a, b) for a in sites for b in sites if self._movable(a) and alike(a, b)]
+        site, host = self.pick(pairs + [pair for pair in pairs if alike(*pair) > 1] * 4)
+        depth = alike(site, host) if self.chance(0.7) else self.random.randint(1, alike(site, host))
+        if self.do("simple_compute_at", site, host.loops[depth - 1]):
+            for move in self.random.choices([self.fuse, self.split, self.reorder, self.rfactor], k=3):
+                self.maybe(move)
+
+    def hoist_reduction(self):
+        """Moves a reduction loop outside the block's other loops, which then hold accumulators."""
+        site = self.site(lambda site: site.loops_feeding("reduce"))
+        loop = self.pick(site.loops_feeding("reduce"))
+        outside = site.loops[self.tree.own_depth(site) : site.loops.index(loop)]
+        if outside and self.do("reorder", [loop, *outside[self.random.randrange(len(outside)) :]]):
+            for move in self.random.choices([self.split, self.vectorize, self.unroll, self.fuse], k=2):
+                self.maybe(move)
 
     def crowd(self):
         """Brings several blocks to one loop, where each comes to follow the tiles and guards of another."""
@@ -257,7 +285,7 @@ class Scheduler:
         places = [self.compute_at] * 5 + [self.reverse_compute_at] * 3 + [self.simple_compute_at, self.crowd]
         merges = [self.compute_inline, self.reverse_compute_inline, self.cache_read, self.cache_write] * 2
         stores = [self.set_buffer, self.transform_layout, self.storage_align]
-        return loops + marks + places + merges + stores + [self.rfactor] * 2
+        return loops + marks + places + merges + stores + [self.rfactor] * 2 + [self.share, self.hoist_reduction]
 
     def wander(self, count):
         goal = min(len(self.trial.steps) + count, MAX_STEPS)
@@ -281,8 +309,8 @@ class Scheduler:
             self.improvise()
 
     def improvise(self):
-        if self.chance(0.35):
-            self.maybe(self.random.choice([self.store_at, self.crowd]))
+        if self.chance(0.55):
+            self.maybe(self.random.choice([self.store_at, self.crowd, self.share]))
         self.wander(self.random.choice([1, 2, 3, 3, 4, 4, 5, 6, 8, 10, 14, MAX_STEPS]))
         # These two would stand in the way of most steps that came after them.
         hints = [move for move, share in ((self.store_at, 0.5), (self.prefetch, 0.15)) if self.chance(share)]

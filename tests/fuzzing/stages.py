@@ -1,11 +1,10 @@
 """The kinds of stage that a random program is made of."""
 
+import math
 from dataclasses import replace
 
 from fuzzing import reference
 from fuzzing.terms import SMALL, Term, TermWriter, tuple_of
-
-_LONGEST_WINDOW = 256
 
 
 class StageWriter(TermWriter):
@@ -160,6 +159,8 @@ class StageWriter(TermWriter):
         source, dtype = self._summable(source), rng.choice(["float32"] * 4 + ["float64", "int32"])
         shape = [x for k, x in enumerate(source.shape) if k != position]
         shape.insert(new := rng.choice([0, len(shape), len(shape)]), rng.choice(self.extents))
+        if self.elements([*source.shape, shape[new]]) > self.most_points:
+            return None
         names = list("ijpq"[: len(shape)])
         over, guards = {self.reduce_axis(source.shape[position]): source.shape[position]}, []
         indices = names[:new] + names[new + 1 :]
@@ -180,8 +181,8 @@ class StageWriter(TermWriter):
         if position is None:
             return None
         name, extent = list(axes)[position], source.shape[position]
-        if self.elements([extent]) > _LONGEST_WINDOW:
-            return None  # the reference would hold its square
+        if self.elements([*source.shape, max([extent, *self.extents], key=self.greatest)]) > self.most_points:
+            return None
         width = self.random.choice([2, 3])
         forms = [
             (extent, str(width), f"{name} + @ - 1", [f"({name} + @ >= 1) & ({name} + @ <= {extent})"]),
@@ -199,6 +200,42 @@ class StageWriter(TermWriter):
         is_even = length == str(width)
         value = self.reduced(value, [r], axes | ({r: length} if is_even else {}), is_even or length == f"{name} + 1")
         return self.define(list(axes.values()), value)
+
+    def polytope(self):
+        """Reductions over several axes, whose extents may be triangular, ragged or empty. Siblings start alike."""
+        rng, source = self.random, self.source()
+        shape = [rng.choice(self.extents) for _ in range(rng.choice([1, 1, 2]))]
+        axes = dict(zip("ij", shape, strict=False))
+        lengths = [self._length(axes, position) for position in range(rng.choice([1, 2, 2, 3]))]
+        if self.elements(shape) * math.prod(longest for _, longest in lengths) > self.most_points // 4:
+            return None
+        if self.chance(0.5):
+            self.siblings.append(self._reduction_over(source, axes, lengths[: rng.randint(1, len(lengths))]))
+        return self._reduction_over(self.source() if self.chance(0.3) else source, axes, lengths)
+
+    def _length(self, axes, position):
+        """The extent of a reduce axis, in which `@` is the axis before it, and a bound on that."""
+        rng = self.random
+        name, other, limit = rng.choice(list(axes)), rng.choice(self.extents), rng.choice([3, 5, 9, 13])
+        own = self.greatest(axes[name])
+        forms = [(name, own), (f"{name} + 1", own), (f"{axes[name]} - {name}", own), (f"{name} - 2", own)]
+        forms += [(f"{limit} - {name}", limit), (f"{name} // 2 + 1", own), (f"cn.minimum({name}, 3)", 3)]
+        forms += [(f"{limit} - {axes[name]}", limit), (f"{limit} - {other}", limit)] * 2
+        forms += [("2", 2), ("3", 3), (other, self.greatest(other)), (f"{other} - 2", self.greatest(other))]
+        forms += [("@", own), ("3 - @", 3)] * bool(position)
+        return (self.positions(axes, "-1", "5"), 4) if self.chance(0.12) else rng.choice(forms)
+
+    def _reduction_over(self, source, axes, lengths):
+        over = []
+        for length, _ in lengths:
+            over.append(self.reduce_axis(length.replace("@", over[-1] if over else "")))
+        indices, guards = [], []
+        for extent in source.shape:
+            index = " + ".join(self.random.sample([*axes, *over, *over], self.random.choice([1, 1, 2])))
+            wraps = self.least(extent) > 0 and self.chance(0.4)
+            indices.append(f"({index}) % {extent}" if wraps else index)
+            guards += [] if wraps else [f"({index} < {extent})"]
+        return self.define(list(axes.values()), self.reduced(self.load(source, indices, guards), over, axes, False))
 
     def _summable(self, source):
         if source.bound <= SMALL and source.dtype != "uint8":
@@ -261,14 +298,14 @@ class StageWriter(TermWriter):
     def add_stage(self, target):
         kinds = [self.elementwise] * 6 + [self.stencil] * 6 + [self.reduction] * 7 + [self.window] * 4
         kinds += [self.reshape, self.concatenation, self.gather, self.scan, self.scatter, self.scatter, self.maths]
-        kinds += [self.piecewise] * 3 + [self.masking] + [self.extern] * (target == "cpu")
+        kinds += [self.polytope] * 7 + [self.piecewise] * 3 + [self.masking] + [self.extern] * (target == "cpu")
         kinds += [self.contraction] * (20 if self.is_large else 2)
         before = list(self.lines), dict(self.inputs), set(self.read), list(self.approximate)
         while True:
-            kind = self.random.choice(kinds)
+            kind, self.siblings = self.random.choice(kinds), []
             tensor = kind()
             if tensor and self.elements(tensor.shape) <= self.most_elements:
-                return self.tensors.append(tensor)
+                return self.tensors.extend([*self.siblings, tensor])
             if kind == self.maths:
                 return None
             self.lines, self.inputs, self.read, self.approximate = (type(each)(each) for each in before)

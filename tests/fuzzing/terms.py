@@ -10,9 +10,14 @@ from dataclasses import dataclass
 
 _TYPES = ["float32"] * 8 + ["int32"] * 3 + ["float64", "int64", "float16", "bfloat16", "int8", "int16", "uint8"]
 _CONSTANTS = [1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 9, 11, 12, 13, 16, 17]
-_LARGE_CONSTANTS = [3, 8, 15, 16, 17, 24, 31, 32, 33, 48, 61, 64]
 _TINY_CONSTANTS = [1, 2, 2, 2, 3, 4]  # where loops vanish, and unlike ones happen to fit each other
-_MAX_ELEMENTS, _MAX_LARGE_ELEMENTS = 256, 4096
+# For each scale, its extents and the most elements of a tensor. Only huge ones are worth blocking, packing and threads.
+SCALES = {
+    "small": ([*_CONSTANTS, 1, 1], 256),
+    "large": ([3, 8, 15, 16, 17, 24, 31, 32, 33, 48, 61, 64], 4096),
+    "huge": ([5, 24, 70, 96, 129, 200, 257, 400, 530, 1100], 1 << 17),
+}
+_MAX_POINTS = 1 << 23  # of one stage, all of which the reference holds at once
 SMALL = 40  # the greatest factor of a term of a sum
 
 
@@ -48,12 +53,12 @@ def tuple_of(items):
 class TermWriter:
     """Extents are text, and `sizes` holds the values of the symbols in each call."""
 
-    def __init__(self, seed, is_large):
+    def __init__(self, seed, scale):
         self.random = rng = random.Random(seed)
-        self.is_large, self.most_elements = is_large, _MAX_LARGE_ELEMENTS if is_large else _MAX_ELEMENTS
-        choices = _LARGE_CONSTANTS if is_large else [*_CONSTANTS, 1, 1, *[0] * (4 if rng.random() < 0.15 else 0)]
-        if not is_large and rng.random() < 0.2:
-            choices = _TINY_CONSTANTS
+        self.is_large, (choices, self.most_elements) = scale != "small", SCALES[scale]
+        self.most_points = min(self.most_elements * 64, _MAX_POINTS)
+        if not self.is_large:
+            choices = _TINY_CONSTANTS if rng.random() < 0.2 else choices + [0] * (4 if rng.random() < 0.15 else 0)
         self.sizes = [{name: rng.choice(choices) for name in "mnk"} for _ in range(3)]
         share = rng.choice([0, 0, 0.5, 1])
         self.extents = [name if rng.random() < share else str(rng.choice(choices)) for name in "mnk"]
@@ -67,6 +72,9 @@ class TermWriter:
 
     def least(self, extent):
         return min(self.values(extent))
+
+    def greatest(self, extent):
+        return max(self.values(extent))
 
     def elements(self, shape):
         return max(self.values(" * ".join(["1", *shape])))
@@ -88,7 +96,7 @@ class TermWriter:
         strided = ", strided=True" if self.chance(0.08) else ""
         self.lines.append(f'{name} = cn.placeholder({tuple_of(shape)}, "{dtype}", "{name}"{strided})')
         self.inputs[name] = limits or (("0", "10") if dtype == "uint8" else ("-9", "10"))
-        return Term(name, dtype, 9 if limits is None else 1000, shape)
+        return Term(name, dtype, 9 if limits is None else 2000, shape)
 
     def positions(self, axes, low, high):
         """Loaded integers from `low` up to `high`, over one of `axes`."""
@@ -169,7 +177,7 @@ class TermWriter:
                 factor = "float32" if value.is_float else "int32"
                 factors = value.to(factor), self.operand(axes).to(factor).small()
                 value = Term(f"{factors[0].text} * {factors[1].text}", factor, SMALL**2)
-            dtype, bound = value.dtype if value.is_float else "int64", value.bound * self.most_elements
+            dtype, bound = value.dtype if value.is_float else "int64", value.bound * self.most_points
             value = value.to("int32") if value.dtype == "uint8" else value
         elif kind == "prod":
             value, dtype, bound = Term(f"{value.to('int32').text} * 2 + 1", "int32", 0), "int64", 2.0**63

@@ -3,12 +3,17 @@
 import pickle
 import random
 import re
+import warnings
 from collections import Counter
 
 import cinnpy as cn
 from cinnpy.auto import Choices, schedule_with
+from cinnpy.backends.interpreter import Interpreter
+from cinnpy.backends.llvm.kernel import CpuKernel
 from cinnpy.ir.evaluate import evaluate
+from cinnpy.ir.passes.pipeline import lower_to_program
 from cinnpy.ir.serialize import fingerprint
+from cinnpy.ir.stmt import walk
 from cinnpy.ir.tree import sites_in
 from cinnpy.ir.walk import plain
 from fuzzing.arrays import Mismatch
@@ -98,25 +103,45 @@ class Trial:
             raise cn.ScheduleError("loop: shrinking has removed it")
         return loops[position]
 
-    def finish(self, is_thorough=True):
-        """The thorough checks are those that a schedule seldom bears on, and that would double the time."""
+    def finish(self, is_thorough=True, is_native=True):
+        """The thorough checks are those that a schedule seldom bears on, and that would double the time.
+
+        Unless `is_native`, no machine code is made, and the program after the passes is interpreted at every size.
+        """
         self._announce(self._tried)
-        schedule, target = self.schedule, self.oracle.program.target
+        oracle, module, target = self.oracle, self.schedule.module, self.oracle.program.target
         self._check_trace()
         if is_thorough:
             self._check_replays()
-        try:
-            kernel = cn.build(schedule, emulate=target == "cuda")
-        except cn.ScheduleError as error:
-            if target == "cpu":
-                raise
-            self.counts["not built", target] += 1
-            self.counts["reason", f"build: {gist(str(error).removeprefix('build: '))}"] += 1
-        else:
+        if oracle.program.constraints:
+            self.counts["constraints", "dropped" if oracle.dropped_because else "kept"] += 1
+        if oracle.dropped_because:
+            self.counts["reason", f"constraint: {gist(oracle.dropped_because)}"] += 1
+        program = self._lowered()
+        if program is not None:
+            oracle.check_accesses(program)
+            features = set(_features(module, program)) if oracle.program.is_large else ()
+            self.counts.update(("reached", feature) for feature in features)
+        if program is not None and is_native:
+            kernel = CpuKernel(module, program) if target == "cpu" else cn.build(module, emulate=True)
             self._check_built(kernel, target, is_thorough)
         if self.iterations() <= _MAX_INTERPRETED:
             self.counts["interpreted", target] += 1
-            self.oracle.check_interpreter(cn.interpret(schedule))
+            if program is not None:
+                oracle.check_interpreter(Interpreter(module, program), "the lowered program", not is_native)
+            if program is None or (target == "cpu" and (is_native or is_thorough)):
+                with warnings.catch_warnings(action="ignore"):  # that build has refused it
+                    oracle.check_interpreter(cn.interpret(module))
+
+    def _lowered(self):
+        try:
+            return lower_to_program(self.schedule.module)
+        except cn.ScheduleError as error:
+            if self.oracle.program.target == "cpu":
+                raise
+            self.counts["not built", "cuda"] += 1
+            self.counts["reason", f"build: {gist(str(error).removeprefix('build: '))}"] += 1
+            return None
 
     def _check_built(self, kernel, target, is_thorough):
         try:
@@ -149,11 +174,24 @@ class Trial:
                 raise Mismatch("the module changed in pickling")
 
 
-def replay(program, steps):
+def _features(module, program):
+    """The paths that only large tensors take under the rules."""
+    for site in sites_in(module.body):
+        kinds = [loop.kind for loop in site.loops]
+        reducing = [site.loops.index(loop) for loop in site.loops_feeding("reduce")]
+        if module.storage_of(site.block.buffer).layout and "vectorize" in kinds:
+            yield "packed operands"
+        if len(reducing) > 1 and "vectorize" in kinds and reducing[-1] - reducing[0] >= len(reducing):
+            yield "blocked reductions"
+    if any(getattr(stmt, "kind", None) == "parallel" for nest in program.nests for stmt in walk(nest.body)):
+        yield "threads"
+
+
+def replay(program, steps, is_native=True):
     """Raises if the program under those of `steps` that are accepted breaks the promise."""
     trial = Trial(Oracle(program))
     with pretending(program):
         for step in steps:
             trial.attempt(step)
-        trial.finish()
+        trial.finish(is_native=is_native)
     return trial

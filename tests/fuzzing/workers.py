@@ -1,9 +1,11 @@
 """Runs cases in another process, so that a crash or a hang is one more failure with a seed."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
 import random
+import signal
 import time
 import traceback
 from collections import Counter
@@ -30,8 +32,8 @@ class Failure:
 
 
 class Worker:
-    def __init__(self):
-        self._process = None
+    def __init__(self, is_native=True):
+        self._process, self._is_native = None, is_native
 
     def run_case(self, case):
         """The counts of what happened, and the failure if there is one."""
@@ -44,7 +46,7 @@ class Worker:
         if self._process is None:
             context = multiprocessing.get_context("spawn")
             self._pipe, theirs = context.Pipe()
-            self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
+            self._process = context.Process(target=_serve, args=(theirs, self._is_native), daemon=True)
             self._process.start()
             theirs.close()
         try:
@@ -59,13 +61,15 @@ class Worker:
         except (EOFError, OSError):
             self._process.join()
             kind = f"crash with status {self._process.exitcode}"
+        self._process.kill()
         self.close()
         return Counter(), Failure(kind, kind, program, list(steps), case)
 
     def close(self):
         if self._process is not None:
+            self._pipe.close()  # an orderly end lets the process save its coverage
+            self._process.join(_PATIENCE)
             self._process.kill()
-            self._process.join()
             self._process = None
 
 
@@ -76,7 +80,7 @@ def _oracle(seed):
     return Oracle(random_program(seed))
 
 
-def run_case(case, announce=lambda steps: None, counts=None):
+def run_case(case, announce=lambda steps: None, counts=None, is_native=True):
     """Runs one case in this process."""
     from fuzzing.schedules import schedule_randomly
     from fuzzing.trial import Trial
@@ -85,24 +89,42 @@ def run_case(case, announce=lambda steps: None, counts=None):
     trial.counts = Counter() if counts is None else counts
     with pretending(trial.oracle.program):
         schedule_randomly(trial, random.Random(case))
-        trial.finish(is_thorough=case % _THOROUGH_EVERY == 0)
+        trial.finish(is_thorough=case % _THOROUGH_EVERY == 0, is_native=is_native)
 
 
-def _serve(pipe):
+def prepare_process():
     os.environ.update(CINNPY_VERIFY="1", CINNPY_CACHE="0", CINNPY_NUM_THREADS="2")
-    from fuzzing.trial import gist, replay
-
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
     gc.set_threshold(20_000)  # by default, collecting takes a tenth of the time
-    while True:
-        task, counts, error, start = pipe.recv(), Counter(), None, time.process_time()
-        try:
-            if isinstance(task, int):
-                run_case(task, pipe.send, counts)
-            else:
-                replay(*task)
-        except Exception as raised:
-            where = traceback.extract_tb(raised.__traceback__)[-1].name
-            kind = f"{type(raised).__name__} in {where}: {gist(str(raised).partition(':')[0])[:70]}"
-            error = kind, "".join(traceback.format_exception(raised, limit=-6))
-        counts["seconds", ""] = time.process_time() - start
-        pipe.send((counts, error))
+
+
+def described(error):
+    """The kind of a failure, and its detail."""
+    from fuzzing.trial import gist
+
+    where = traceback.extract_tb(error.__traceback__)[-1].name
+    cause = str(error).removeprefix("After the last pass: ").partition(":")[0]
+    return f"{type(error).__name__} in {where}: {gist(cause)[:70]}", "".join(
+        traceback.format_exception(error, limit=-6)
+    )
+
+
+def _serve(pipe, is_native):
+    prepare_process()
+    from cinnpy.ir.verify_memory import reached
+    from fuzzing.trial import replay
+
+    with contextlib.suppress(EOFError):
+        while True:
+            task, counts, error, start = pipe.recv(), Counter(), None, time.process_time()
+            try:
+                if isinstance(task, int):
+                    run_case(task, pipe.send, counts, is_native)
+                else:
+                    replay(*task, is_native=is_native)
+            except Exception as raised:
+                error = described(raised)
+            counts.update({("accesses checked", how): count for how, count in reached.items()})
+            reached.clear()
+            counts["seconds", ""] = time.process_time() - start
+            pipe.send((counts, error))
