@@ -10,6 +10,7 @@ import _signal  # type: ignore[import-not-found]  # `signal` converts to enums, 
 import ctypes
 import logging  # noqa: F401 (its fork hook takes a lock that imports need, so it must be registered before ours)
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -41,11 +42,11 @@ def critical_section() -> Iterator[None]:
         return
     handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
     actions = {number: _Action() for number in handlers}  # Python's record omits flags, and C libraries' handlers
-    pending: dict[int, FrameType | None] = {}
+    pending: set[int] = set()  # without their frames, which would keep objects alive past the section
 
     def defer(number: int, frame: FrameType | None) -> None:
         if thread in _inside:
-            pending[number] = frame
+            pending.add(number)
         else:
             handlers[number](number, frame)
 
@@ -65,8 +66,8 @@ def critical_section() -> Iterator[None]:
                 _sigaction(number, actions[number], None)
         if pending:
             with ExitStack() as stack:  # runs every handler, even if one raises
-                for number, frame in pending.items():
-                    stack.callback(handlers[number], number, frame)
+                for number in pending:
+                    stack.callback(handlers[number], number, sys._getframe())
 
 
 def hold_across_fork(lock: Lock) -> None:

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +17,14 @@ import cinnpy as cn
 from cinnpy.ir import locks
 
 X = np.arange(6, dtype=np.float32)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A job that a shell started in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def in_fresh_process(case):
@@ -158,6 +167,21 @@ def test_a_critical_section_delays_every_handler_and_then_restores_it():
         assert [signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGINT)] == handlers
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_delayed_interrupt_keeps_nothing_of_the_section_alive():
+    """Or an object of LLVM's would be finalized later, where nothing protects it."""
+
+    @locks.critical_section()
+    def section():
+        resource = threading.Event()
+        made.append(weakref.ref(resource))
+        signal.raise_signal(signal.SIGINT)
+
+    made = []
+    with pytest.raises(KeyboardInterrupt) as caught:
+        section()
+    assert caught.value.__traceback__ and made[0]() is None
 
 
 def test_a_handler_that_c_code_installed_outlives_a_critical_section(tmp_path):

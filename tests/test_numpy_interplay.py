@@ -134,6 +134,7 @@ OTHER_USES = {
     "range": (lambda x, i: sum((x * k for k in range(i)), x * 1), [2, 3, 0]),
     "if": (lambda x, i: x + 1 if i > 1 else x * 2, [1, 2, 0]),
     "list": (lambda x, i: x * [5, 6, 7][i], [0, -1, 1]),
+    "repeat": (lambda x, i: x.reshape((1,) * i + (-1,)), [0, 2]),
     "dict": (lambda x, i: x * {2: 5}.get(i, 1), [1, 2]),
     "math": (lambda x, i: x * math.sqrt(i), [4, 16]),
     "np.sqrt": (lambda x, i: x * float(np.sqrt(i)), [4, 16]),

@@ -184,7 +184,7 @@ def test_a_file_that_was_cut_short_loses_only_its_last_record(path, layout, enco
 def test_a_file_of_something_else_is_named_and_left_alone(tuned, path, content):
     path.write_bytes(content)
     with pytest.warns(UserWarning, match="records.jsonl") as seen:
-        assert tuned(Scripted(), seed=np.int64(1)) == (8, 32)
+        assert tuned(Scripted(), seed=np.int64(1), seconds=np.float32(100), progress=True) == (8, 32)
     assert len(seen) == 2 and path.read_bytes() == content
 
 

@@ -17,7 +17,7 @@ from cinnpy.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, as_dt
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import Const, Expr, Number
 from cinnpy.language.numpy_functions import TAKE_TENSORS, unsupported
-from cinnpy.language.traced_call import specialise
+from cinnpy.language.traced_call import scalar_arguments, specialise
 
 if TYPE_CHECKING:
     from cinnpy.language.tensor import Tensor
@@ -129,6 +129,8 @@ class Value(Arithmetic):
     def _operate(self, name: str, operands: tuple[Any, ...]) -> Any:
         if any(isinstance(x, Arithmetic) and not isinstance(x, Value) for x in operands):
             return NotImplemented
+        if name == "multiply" and any(isinstance(x, list | tuple) for x in operands) and scalar_arguments(self.node):
+            return NotImplemented  # Python then repeats the list
         return operate(name, *operands)
 
     def __eq__(self, other: object) -> Any:

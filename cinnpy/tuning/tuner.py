@@ -50,9 +50,10 @@ def tune(
     interrupted goes on from them, and one that had at least as many seconds is not repeated. `args` are not written.
     """
     _check_options(module, seconds, executor, jobs, timeout)
+    seconds, jobs, timeout, seed = map(python_number, (seconds, jobs, timeout, seed))
     binding = bind(module.signature, args)
     sizes = {var: int(size) for var, size in binding.scalars.items() if var in module.signature.sizes}
-    search, store = Search(module, sizes, python_number(seed)), Records(_key(module, binding), records)
+    search, store = Search(module, sizes, seed), Records(_key(module, binding), records)
     rule, past = digest(search.rule.trace), store.read()
     results = [record for record in past if record.budget is not None]
     if results and results[-1].rule == rule and (results[-1].budget or 0) >= seconds:
