@@ -1,4 +1,4 @@
-"""Replacements for two caches of the standard library, which are not safe against `fork` or Ctrl-C."""
+"""Replacements for parts of the standard library that are not safe against `fork` or Ctrl-C."""
 
 import functools
 import weakref
@@ -49,3 +49,16 @@ class WeakTable:
         entry = _Entry(value, self._dead.append)
         entry.key = key
         self._entries[key] = entry
+
+
+class WeakSet:
+    """A `weakref.WeakSet` that, like `WeakTable`, runs no Python code when a member dies."""
+
+    def __init__(self) -> None:
+        self._members: set[weakref.ref[Any]] = set()
+
+    def add(self, member: object) -> None:
+        self._members.add(weakref.ref(member, self._members.discard))
+
+    def __contains__(self, member: object) -> bool:
+        return weakref.ref(member) in self._members

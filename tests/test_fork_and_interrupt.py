@@ -39,7 +39,7 @@ def in_fresh_process(case):
 
 def repeating():
     """A new function, whose bounds check needs isl."""
-    return cn.jit(lambda x: cn.compute((6,), lambda i: x[cn.where(i < 3, 2 * i, i - 3)]))
+    return cn.jit(lambda x: cn.compute((6,), lambda i: x[cn.where(i < 3, 2 * i, i - 3)], cn.Var("dropped").name))
 
 
 def works(function):
@@ -67,7 +67,7 @@ def interrupt_everywhere():
     assert works(repeating())
     seen = {}
     at_each_call(seen.setdefault, lambda: works(repeating()))
-    fragile = ("llvmlite/binding", "llvm/jit.py", "llvm/machine.py", "locks.py", "contextlib.py", "/weakref.py")
+    fragile = ("llvmlite/binding", "llvm/jit.py", "llvm/machine.py", "locks.py", "contextlib.py", "weakref")
     moments = [each for k, each in enumerate(seen) if k % 40 == 0 or any(name in each[0] for name in fragile)]
     errors = []  # as in a notebook, they keep their frames alive
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce, wraps
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeAlias, Typ
 import numpy as np
 
 from cinnpy.ir import expr, operators
+from cinnpy.ir.caching import WeakSet
 from cinnpy.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, as_dtype, promote
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import Const, Expr, Number
@@ -33,7 +33,7 @@ _OPERATOR_UFUNCS = (
 )  # fmt: skip
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
-scalar_vars: weakref.WeakSet[expr.Var] = weakref.WeakSet()  # those made by `Var`, as against axes
+scalar_vars = WeakSet()  # those made by `Var`, as against axes
 
 
 def _binary(name: str, swapped: bool = False) -> Callable[[_Self, Any], _Self]:
