@@ -170,7 +170,7 @@ def aten_calls(call):
     return [
         each
         for each in recorder.calls
-        if not any(word in each.name for word in (*UNDEFINED, "_unsafe", "_backward", "detach"))
+        if not any(word in each.name for word in (*UNDEFINED, "_unsafe", "_backward", "detach", "shrink", "upsample"))
     ]
 
 

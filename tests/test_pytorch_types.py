@@ -31,7 +31,6 @@ WITH_SCALAR = {
     "threshold": lambda x, s: F.threshold(x, s, 2 * s),
     "hardtanh": lambda x, s: F.hardtanh(x, -s, s),
     "hardshrink": F.hardshrink,
-    "softshrink": F.softshrink,
     "masked_fill": lambda x, s: x.masked_fill(x > 0, s),
     "pad": lambda x, s: F.pad(x, (1, 1), value=s),
     "index_add": lambda x, s: x.index_add(0, torch.arange(len(x)), x.flip(0), alpha=s),

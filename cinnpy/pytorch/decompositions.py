@@ -19,9 +19,9 @@ _ALSO_DECOMPOSED = (
     "linalg_vector_norm native_batch_norm native_group_norm _batch_norm_with_update_functional"
 )
 # Eager checks the values in these operators' tensors, and their decompositions do not.
-_NEVER_DECOMPOSED = "binary_cross_entropy max_unpool2d max_unpool3d multilabel_margin_loss_forward"
+_NEVER_DECOMPOSED = "bernoulli binary_cross_entropy max_unpool2d max_unpool3d"
 # Eager rounds these operators' operands to a half type first, and their decompositions do not.
-_ROUND_OPERANDS = "addcdiv addcmul logaddexp logaddexp2 logit softshrink special_xlog1py xlogy"
+_ROUND_OPERANDS = "addcdiv addcmul logaddexp logaddexp2 logit special_xlog1py xlogy"
 
 
 @cache

@@ -14,7 +14,7 @@ from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value
 from cinnpy.ops.shapes import Definition
 from cinnpy.pytorch.metadata import Result, Unsupported
-from cinnpy.pytorch.pointwise import as_result, at, convert, promoted
+from cinnpy.pytorch.pointwise import as_result, at, convert, converted, promoted
 
 Point = tuple[Any, ...]
 
@@ -154,6 +154,13 @@ def scattered_slices(
     return (cn.scatter_add if adds else cn.scatter)(
         x, values.shape, lambda *p: (_with(p, dim, _unsigned(at(index, (p[dim],)))), values[p])
     )
+
+
+def index_fill(out: Result, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """Unlike `index_copy`, into which PyTorch would decompose it, it takes a negative index."""
+    _same_rank(x)
+    shape, fill = _with(x.shape, dim, *ops.reshape(index, -1).shape), converted(replace(out, shape=()), value)
+    return cn.scatter(x, shape, lambda *point: (_with(point, dim, at(index, (point[dim],))), fill[()]))
 
 
 class _AdvancedIndex:

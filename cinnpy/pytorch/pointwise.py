@@ -46,6 +46,8 @@ def widened(x: Tensor) -> Tensor:
 def convert(value: Any, dtype: str, is_on_gpu: bool) -> Any:
     """PyTorch's cast of an element or a Python number. Every conversion inside an operator is this one."""
     target = DType[dtype]
+    if isinstance(value, complex):
+        raise Unsupported("a number is complex")
     if not isinstance(value, Value):
         value = cn.const(value, "float64" if isinstance(value, float) else "int64" if value < 2**63 else "uint64")
     if value.dtype == dtype:

@@ -57,6 +57,7 @@ _INDEXED_BY_DATA: dict[str, Lowering] = {
     "index_put _unsafe_index_put": movement.index_put,
     "index_add": partial(movement.scattered_slices, adds=True),
     "index_copy": movement.scattered_slices,
+    "index_fill.int_Scalar index_fill.int_Tensor": movement.index_fill,
     "scatter.src scatter.value": movement.scattered,
     "scatter_add": partial(movement.scattered, adds=True),
     "max_pool2d_with_indices_backward": windows.max_pool_backward,
