@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from cinnpy.ir import index
 from cinnpy.ir.block import Axis, Block
-from cinnpy.ir.expr import TRUE, Buffer, Const, Expr, Load, Var
+from cinnpy.ir.expr import TRUE, ZERO, Buffer, Const, Digit, Expr, Joined, Load, Var
 from cinnpy.ir.formula import Formula
 from cinnpy.ir.operators import all_of, conjuncts
 from cinnpy.ir.region import invariant_bound
@@ -121,11 +121,8 @@ def _partial_block(tree: Tree, site: Site, factored: For, position: int, name: s
     restate = substituter(
         {x.var: plain(in_axes(value)) for x, value in zip(old.axes, old.bindings, strict=True) if x not in spatial}
     )
-    # The guard of an axis's outermost split is the same condition as the axis's own, which follows.
-    whole = [
-        x for axis, x in zip(old.axes, old.bindings, strict=True) if getattr(x, "extent", None) is old.bind(axis.extent)
-    ]
-    inner = [x for x in old.splits if x.free & variables.keys() and x not in whole]
+    implied = _implied_splits(old)
+    inner = [x for x in old.splits if x.free & variables.keys() and x not in implied]
     limits = [in_axes(index.less(x.high * x.stride + x.low, x.extent)) for x in inner]
     for axis in old.axes:
         if axis not in spatial:
@@ -153,6 +150,17 @@ def _partial_block(tree: Tree, site: Site, factored: For, position: int, name: s
     point = tuple(bindings[axis] for axis in new_axes)
     block = Block(name, old.kind, new_axes, point, buffers, Formula.of(*exprs), old.reducer, where=where, idle=idle)
     return block, part
+
+
+def _implied_splits(block: Block) -> set[Expr]:
+    """Splits whose guard follows from that of an axis or of another split, and so needs no restating."""
+    bindings = zip(block.axes, block.bindings, strict=True)
+    whole = {x for axis, x in bindings if isinstance(x, Joined | Digit) and x.extent is block.bind(axis.extent)}
+    # The most significant part of an index cannot reach its padding unless the index passes its own extent.
+    leading = [*whole, *[split.high for split in block.splits]]
+    for part in leading:
+        leading += [part.whole] if isinstance(part, Digit) and part.is_high else []
+    return whole | {x for x in leading if isinstance(x, Joined) and x.high is ZERO}
 
 
 def _inserted(items: tuple[_Item, ...], position: int, item: _Item) -> tuple[_Item, ...]:

@@ -34,7 +34,7 @@ FAULTS = {
     ),
     "a padded loop has no guard": ("Joined(ZERO, loop.var, extent, loop.stop)", "loop.var"),
     "a reduction's result is stored with no guard": ("after = guarded(exists, result)", "after = result"),
-    "rfactor forgets inner splits": ("& variables.keys() and x not in whole]", "& variables.keys() and False]"),
+    "rfactor forgets inner splits": ("& variables.keys() and x not in implied]", "& variables.keys() and False]"),
     # Passes
     "a loop is tightened too far": ("else rest // -weight + 1", "else rest // -weight"),
     "the last unrolled iteration is lost": (
