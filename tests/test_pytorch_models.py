@@ -291,6 +291,24 @@ def test_a_symbolic_scalar_or_size_is_checked_at_every_call(function, good, bad)
             each(x, bad)
 
 
+def test_a_symbolic_position_may_be_negative():
+    def function(x, n):
+        return x + n, x[n:] * 2, nn.functional.pad(x, (n, 1)), x.slice_scatter(x[n:-1:2] * 2, 0, n, -1, 2)
+
+    fast, report = compiled(function, dynamic=True)
+    x = torch.randn(9, 7)
+    for n in (2, -3, -4):
+        torch.testing.assert_close(fast(x, n), function(x, n))
+    assert not report.fallbacks
+
+
+def test_a_gradient_may_be_a_zero_tensor_without_memory():
+    x = torch.randn(5, requires_grad=True)
+    compiled(torch.sin)[0](x).sgn().sum().backward()
+    assert x.grad.tolist() == [0] * 5
+    assert compiled(torch.cos)[0](torch._efficientzerotensor(2)).tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("is_returned", [False, True])
 def test_a_chain_of_views_may_be_longer_than_pythons_stack(is_returned):
     def function(x):

@@ -44,6 +44,19 @@ INDEXING = {
 }
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, value: x.char().masked_fill(x > 0, value),
+        lambda x, value: x.char().index_fill(0, x.long(), value),
+        lambda x, value: F.binary_cross_entropy(x, x * value),
+        lambda x, value: torch.bernoulli(x * value),
+    ],
+)
+def test_a_value_in_a_tensor_is_refused_where_eager_refuses_it(function):
+    assert check(Call("", function, (torch.ones(2), torch.tensor(300)), {})) == "raised"
+
+
 @pytest.mark.parametrize("name", INDEXING)
 def test_an_index_is_refused_where_eager_refuses_it(name):
     x = torch.arange(12.0).reshape(4, 3)

@@ -40,6 +40,9 @@ def why_not_compiled(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     """Why an operator that is in the table, or has a decomposition, must be left to eager with these arguments."""
     if error := eager_error(op, args, kwargs):
         return f"PyTorch may raise an error: {error}"
+    is_fill = op in (aten.masked_fill.Tensor, aten.index_fill.int_Tensor) and isinstance(args[-1], torch.Tensor)
+    if is_fill and torch.promote_types(args[0].dtype, args[-1].dtype) != args[0].dtype:
+        return "PyTorch checks that the tensor's type can hold the value"
     if op.__name__.partition(".")[0] in _ROUND_OPERANDS.split():
         types = {getattr(x, "dtype", float) for x in args if x is not None}
         if len(types) > 1 and types & {torch.float16, torch.bfloat16}:

@@ -80,6 +80,8 @@ class GroupKernel:
         try:
             self._kernel(*sizes, *arrays)
         except cn.ArgumentError as error:
+            if any(x._is_zerotensor() for x in inputs):  # autograd's zeros, which have no memory
+                return self._run((*sizes, *[x.clone() if x._is_zerotensor() else x for x in inputs]))
             if not (self._reads_indices and _BAD_INDEX in str(error)):
                 raise KernelArgumentError(f"The kernel {self.__name__} refused its arguments. {error}") from error
             # The model should see PyTorch's own error for the index.

@@ -10,6 +10,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils._sympy.functions import Max
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -73,18 +74,25 @@ class Symbols:
             raise Unsupported("a size depends on data")
         if isinstance(value, torch.SymFloat):
             return self.variables.setdefault(expr, cn.Var(f"number{len(self.variables)}", "float64"))
-        return self._translated(expr, traced)
+        return self._translated(expr, value.node.shape_env)
 
-    def _translated(self, expr: Any, traced: Mapping[Any, Any]) -> Any:
+    def _translated(self, expr: Any, env: Any) -> Any:
         if expr.is_Integer:
             return int(expr)
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
-            return reduce(operator.mul, [self._translated(expr.base, traced)] * int(expr.exp))
+            return reduce(operator.mul, [self._translated(expr.base, env)] * int(expr.exp))
         if type(expr).__name__ in _SIZE_FUNCTIONS and all(x.is_integer for x in expr.args):
-            return reduce(_SIZE_FUNCTIONS[type(expr).__name__], [self._translated(x, traced) for x in expr.args])
+            return reduce(_SIZE_FUNCTIONS[type(expr).__name__], [self._translated(x, env) for x in expr.args])
+        whole = self._variable(expr, env)
+        if env.bound_sympy(expr).lower >= 0:
+            return whole
+        # A Var in an index is a size, and cannot be negative. The difference of two can.
+        return self._variable(Max(expr, 0), env) - self._variable(Max(-expr, 0), env)
+
+    def _variable(self, expr: Any, env: Any) -> Any:
         if expr not in self.variables:
             self.variables[expr] = var = cn.Var(str(expr) if expr.is_Symbol else f"size{len(self.variables)}")
-            self.hints[var] = int(expr.xreplace(traced))
+            self.hints[var] = abs(int(expr.xreplace(env.backed_var_to_val)))
         return self.variables[expr]
 
     def result(self, fake: torch.Tensor) -> Result:
