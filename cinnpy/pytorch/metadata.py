@@ -10,7 +10,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.functions import Max
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -87,7 +86,7 @@ class Symbols:
         if env.bound_sympy(expr).lower >= 0:
             return whole
         # A Var in an index is a size, and cannot be negative. The difference of two can.
-        return self._variable(Max(expr, 0), env) - self._variable(Max(-expr, 0), env)
+        return self._variable(sympy.Max(expr, 0), env) - self._variable(sympy.Max(-expr, 0), env)
 
     def _variable(self, expr: Any, env: Any) -> Any:
         if expr not in self.variables:
