@@ -28,6 +28,8 @@ SCALARS = [0, -1, 3, 300, -129, 70_000, 2**31, 0.1, -2.7, 1e5, -1e39, math.inf, 
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5, torch.float64: 1e-9}
 # Their results are uninitialised, have an arbitrary sign, or depend on the storage around the arguments.
 UNDEFINED = ("empty", "resize", "lowrank", "as_strided")
+# PyTorch rewrites these before any back end sees them, without eager's checks. docs/pytorch.md lists them.
+REWRITTEN = ("shrink", "upsample", "margin_loss")
 
 
 @dataclass
@@ -167,11 +169,8 @@ def aten_calls(call):
     """The calls to our operators, and to those that are decomposed, that eager makes for `call`."""
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), _Recorder() as recorder:
         call.run(prepare=lambda x: x)
-    return [
-        each
-        for each in recorder.calls
-        if not any(word in each.name for word in (*UNDEFINED, "_unsafe", "_backward", "detach", "shrink", "upsample"))
-    ]
+    left_out = (*UNDEFINED, *REWRITTEN, "_unsafe", "_backward", "detach")
+    return [each for each in recorder.calls if not any(word in each.name for word in left_out)]
 
 
 def mutations(call):

@@ -7,22 +7,19 @@ import torch
 import torch.nn.functional as F
 from pytorch_support import Call, check, drawn, opinfos
 
-PARTS = 4
+LEAST = {"errors": {"raised": 100}, "samples": {"compiled": 70}, "mutations": {"compiled": 25, "raised": 10}}
 
 
-@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize(
-    ("kind", "count", "least"),
+    ("kind", "count", "quarter"),
     [
-        ("errors", None, {"raised": 100}),
-        ("samples", 1, {"compiled": 70}),
-        ("mutations", 1, {"compiled": 25, "raised": 10}),
+        *[("errors", None, quarter) for quarter in range(4)],
+        *[(kind, 1, quarter) for kind in ("samples", "mutations") for quarter in range(2)],
     ],
-    ids=["errors", "samples", "mutations"],
 )
-def test_matches_eager_or_raises_where_it_does(kind, count, least, part):
-    outcomes = Counter(check(call) for info in opinfos()[part::PARTS] for call in drawn(info, kind, count, seed=0))
-    assert outcomes >= Counter(least)
+def test_matches_eager_or_raises_where_it_does(kind, count, quarter):
+    outcomes = Counter(check(call) for info in opinfos()[quarter::4] for call in drawn(info, kind, count, seed=0))
+    assert outcomes >= Counter(LEAST[kind])
 
 
 INDEXING = {

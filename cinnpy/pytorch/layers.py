@@ -51,6 +51,8 @@ def _accumulator(out: Result) -> str:
 
 def spread(function: Callable[..., Tensor]) -> Lowering:
     def lowering(out: Result, x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Tensor:
+        if any(isinstance(extent, int) and extent == 0 for extent in x.shape):
+            raise Unsupported("the tensor is empty")
         ddof = 1 if correction is None else correction
         return function(x, _axes(x, dim), _accumulator(out), ddof=ddof, keepdims=keepdim)
 
