@@ -128,7 +128,7 @@ def _signature(
     )
     every = list(dict.fromkeys([*tensors, *[each for each in listed if isinstance(each, Tensor)]]))
     extents = [extent for tensor in every for extent in tensor.buffer.shape]
-    extents += [axis.extent for block in blocks if block.kind == "scatter" for axis in block.axes]
+    extents += [axis.extent for block in blocks if block.updates_in_place for axis in block.axes]
     requirements = tuple(dict.fromkeys(each for tensor in every for each in tensor.requirements))
     signature = Signature(name, params, _size_rules(params), requirements, frozenset(sizes_in(extents)))
 

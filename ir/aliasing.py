@@ -11,7 +11,7 @@ from cinnpy.ir.walk import loads
 
 
 def reads_only_its_own_element(block: Block, old: Buffer) -> bool:
-    if block.kind != "assign" or block.buffer.shape != old.shape:
+    if not block.is_elementwise or block.buffer.shape != old.shape:
         return False
     return all(load.indices == block.indices for load in loads(block.values) if load.buffer is old)
 

@@ -17,6 +17,27 @@ BlockKind = Literal["assign", "reduce", "scan", "scatter", "extern"]
 
 
 @dataclass(frozen=True)
+class _Traits:
+    """What code may ask about a kind of block. `Block` documents each."""
+
+    description: str
+    is_elementwise: bool = False
+    has_accumulator: bool = False
+    stores_each_step: bool = False
+    updates_in_place: bool = False
+    has_known_writes: bool = True
+
+
+_TRAITS: dict[BlockKind, _Traits] = {
+    "assign": _Traits("elementwise", is_elementwise=True),
+    "reduce": _Traits("a reduction", has_accumulator=True),
+    "scan": _Traits("a scan", has_accumulator=True, stores_each_step=True),
+    "scatter": _Traits("a scatter", updates_in_place=True, has_known_writes=False),
+    "extern": _Traits("a call of a C function", has_known_writes=False),
+}
+
+
+@dataclass(frozen=True)
 class Axis:
     """One of a block's own iteration variables, over `0 <= var < extent`.
 
@@ -44,6 +65,8 @@ class Block(Stmt):
     - scatter: where `condition` holds, `buffers[0][indices]` is set to `values[0]`, or with a `reducer` increased by
       it. An earlier block has filled the buffer.
     - extern: `call` is made. The block has no axes.
+
+    Other code asks for the properties below, and does not test `kind`.
     """
 
     name: str
@@ -58,21 +81,68 @@ class Block(Stmt):
     idle: tuple[Expr, ...] = ()  # splits of loops around the block that its bindings do not use
 
     @property
+    def description(self) -> str:
+        """The kind, to follow "is" in a message."""
+        return _TRAITS[self.kind].description
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each point computes one element, from nothing that another point has computed."""
+        return _TRAITS[self.kind].is_elementwise
+
+    @property
+    def has_accumulator(self) -> bool:
+        """Whether a value is carried from point to point, and so needs initialising."""
+        return _TRAITS[self.kind].has_accumulator
+
+    @property
+    def stores_each_step(self) -> bool:
+        """Whether the accumulator is stored at every point, and not only at the end."""
+        return _TRAITS[self.kind].stores_each_step
+
+    @property
+    def is_reduction(self) -> bool:
+        """Whether an element is finished only after all the points of its reduce axes."""
+        return self.has_accumulator and not self.stores_each_step
+
+    @property
+    def updates_in_place(self) -> bool:
+        """Whether it changes, at computed indices and under a `condition`, a buffer that another block has filled."""
+        return _TRAITS[self.kind].updates_in_place
+
+    @property
+    def has_known_writes(self) -> bool:
+        """Whether its axes tell which element each point writes."""
+        return _TRAITS[self.kind].has_known_writes
+
+    @property
+    def is_call(self) -> bool:
+        return self.call is not None
+
+    def axes_of(self, *kinds: AxisKind) -> list[Axis]:
+        return [axis for axis in self.axes if axis.kind in kinds]
+
+    @property
+    def stored_axes(self) -> list[Axis]:
+        """The axes that tell the block's elements apart."""
+        return self.axes_of("spatial", "ordered")
+
+    @property
     def buffer(self) -> Buffer:
         return self.buffers[0]
 
     @property
     def indices(self) -> tuple[Expr, ...]:
-        exprs = self.formula.exprs if self.kind == "scatter" else self.formula.written
+        exprs = self.formula.exprs if self.updates_in_place else self.formula.written
         return exprs[: len(self.buffer.shape)]
 
     @property
     def values(self) -> tuple[Expr, ...]:
-        return self.formula.exprs[len(self.buffer.shape) : -1 if self.kind == "scatter" else None]
+        return self.formula.exprs[len(self.buffer.shape) : -1 if self.updates_in_place else None]
 
     @property
     def condition(self) -> Expr | None:
-        return self.formula.exprs[-1] if self.kind == "scatter" else None
+        return self.formula.exprs[-1] if self.updates_in_place else None
 
     @cached_property
     def extent_reads(self) -> tuple[Load, ...]:

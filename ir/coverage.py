@@ -34,7 +34,7 @@ def repeated(space: Space) -> Gap | None:
 
 def restarted(space: Space) -> Gap | None:
     """An element whose reduction the block starts twice. That loses the first result, even if no point follows."""
-    if space.block.kind != "reduce":
+    if not space.block.is_reduction:
         return None
     starts = _starts(space)
     return Gap() if starts is None else _collision(starts, _stored(space), starts.conditions)
@@ -83,7 +83,7 @@ def incomplete(space: Space) -> Gap | None:
     """An element of the block's buffer, or a point of a scatter, that it does not finish."""
     if _runs_everything(space):
         return None
-    axes = [axis for axis in space.block.axes if axis.kind != "reduce"]
+    axes = space.block.stored_axes
     loops = {Var(axis.var.name): axis.extent for axis in axes}
     return _missing(space, Space(space.block, loops, space.outer), tuple(loops), [])
 
@@ -152,7 +152,7 @@ def _free_in_order(value: Expr, space: Space) -> list[Var]:
 
 def _missing(writer: Space, reader: Space, indices: Sequence[Expr], conditions: Sequence[Expr]) -> Gap | None:
     block = writer.block
-    stored = [axis for axis in block.axes if axis.kind != "reduce"]
+    stored = block.stored_axes
     inside = [in_range(value, axis.extent) for value, axis in zip(indices, stored, strict=True)]
     # A reduce axis that is one whole loop needs no proof, which is as well, since a ragged one could not have any.
     whole = {k for k, axis in enumerate(block.axes) if axis.kind == "reduce" and writer.spans_whole(k)}
@@ -186,7 +186,7 @@ def _missing(writer: Space, reader: Space, indices: Sequence[Expr], conditions: 
     example = model.outside(want, have)
     if example is None:
         is_never_empty = block.where is TRUE and all(reader.ranges.proves(wanted_loops[var] - 1) for var in extra)
-        if block.kind != "reduce" or whole or is_never_empty:
+        if not block.is_reduction or whole or is_never_empty:
             return None
     read = _points(model, reader, indices, [*conditions, *inside])
     if example is None:

@@ -91,7 +91,7 @@ def driving_loops(site: Site) -> dict[str, For]:
 
 def reducing_axes(site: Site) -> list[str]:
     """The thread axes across which the block reduces."""
-    loops = site.loops_feeding("reduce") if site.block.kind == "reduce" else []
+    loops = site.loops_feeding("reduce") if site.block.is_reduction else []
     return [loop.kind for loop in loops if loop.kind in THREAD_AXES]
 
 

@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from cinnpy.ir.storage import StoragePlan
 
 _LOOP_WORDS = {"serial": "range", "parallel": "parallel", "vectorize": "vectorized", "unroll": "unrolled"}
-_UPDATES = {"sum": "+=", "prod": "*=", "any": "|=", "all": "&="}
 _INDENT = "  "
 
 
@@ -137,16 +136,18 @@ class Printer:
             depth += 1
         places = [shown(block.bind(Load(buffer, block.indices))) for buffer in block.buffers]
         values = [shown(block.bind(value)) for value in block.values]
-        kind = block.reducer.kind if block.reducer else None
-        if kind == "sum" and len(values) == 2:
+        reducer = block.reducer
+        if reducer and reducer.is_sum and len(values) == 2:
             values = [apply("multiply", *values)]
         targets, sources = ", ".join(["{}"] * len(places)), ", ".join(["{}"] * len(values))
-        if block.kind == "scan":
-            template = f"{targets} = running_{kind}({sources})"
-        elif kind is None or kind in _UPDATES:
-            template = f"{targets} {_UPDATES.get(kind or '', '=')} {sources}"
+        if reducer is None:
+            template = f"{targets} = {sources}"
+        elif block.stores_each_step:
+            template = f"{targets} = running_{reducer.kind}({sources})"
+        elif reducer.update_symbol:
+            template = f"{targets} {reducer.update_symbol} {sources}"
         else:
-            template, places = f"{targets} = {kind}({targets}, {sources})", places * 2
+            template, places = f"{targets} = {reducer.kind}({targets}, {sources})", places * 2
         self.line(depth, template, *places, *values)
         if block.name == self._culprit:
             self.lines.append(_INDENT * depth + "^" * (self.lines[-1].index("]") + 1 - len(_INDENT) * depth))

@@ -9,21 +9,32 @@ from cinnpy.ir.dtypes import INT64, UINT64, DType
 from cinnpy.ir.expr import Const, Expr
 from cinnpy.ir.operators import all_of, any_of, apply, cast, negate, select
 
-_COMBINERS = {
-    "sum": "add",
-    "prod": "multiply",
-    "max": "maximum",
-    "min": "minimum",
-    "any": "bitwise_or",
-    "all": "bitwise_and",
+
+@dataclass(frozen=True)
+class _Row:
+    combiner: str  # a row of the operator table
+    identity: float  # infinite for the type's limit on that side
+    update: str | None = None  # how it is printed, if as an augmented assignment
+    is_arg: bool = False
+
+
+_ROWS = {
+    "sum": _Row("add", 0, "+="),
+    "prod": _Row("multiply", 1, "*="),
+    "any": _Row("bitwise_or", 0, "|="),
+    "all": _Row("bitwise_and", 1, "&="),
+    "max": _Row("maximum", -math.inf),
+    "min": _Row("minimum", math.inf),
+    "argmax": _Row("maximum", -math.inf, is_arg=True),
+    "argmin": _Row("minimum", math.inf, is_arg=True),
 }
 
 
 @dataclass(frozen=True)
 class Reducer:
-    """`kind` is sum, prod, max, min, any, all, argmax or argmin, and `dtype` is the type that values are combined in.
+    """`kind` names a row of the table above, and `dtype` is the type that values are combined in.
 
-    argmax and argmin hold (index, value), and the others one accumulator. Every combiner is commutative.
+    Every combiner is commutative. Other code asks for the properties below, and does not test `kind`.
     """
 
     kind: str
@@ -31,7 +42,21 @@ class Reducer:
 
     @property
     def is_arg(self) -> bool:
-        return self.kind.startswith("arg")
+        """Whether the result is the position of the best value. It then accumulates (index, value)."""
+        return _ROWS[self.kind].is_arg
+
+    @property
+    def is_sum(self) -> bool:
+        return _ROWS[self.kind].combiner == "add"
+
+    @property
+    def needs_a_value(self) -> bool:
+        """Whether an empty reduction has no meaningful result."""
+        return math.isinf(_ROWS[self.kind].identity)
+
+    @property
+    def update_symbol(self) -> str | None:
+        return _ROWS[self.kind].update
 
     @property
     def accumulator_types(self) -> tuple[DType, ...]:
@@ -39,8 +64,9 @@ class Reducer:
 
     @property
     def identity(self) -> tuple[Const, ...]:
-        low, high = (-math.inf, math.inf) if self.dtype.is_float else self.dtype.limits
-        start = {"sum": 0, "prod": 1, "any": 0, "all": 1, "max": low, "min": high}[self.kind.removeprefix("arg")]
+        start = _ROWS[self.kind].identity
+        if math.isinf(start) and not self.dtype.is_float:
+            start = self.dtype.limits[start > 0]
         # Indices are compared unsigned, so -1 loses every tie.
         return (Const(-1), Const(start, self.dtype)) if self.is_arg else (Const(start, self.dtype),)
 
@@ -54,13 +80,13 @@ class Reducer:
             return self._combine_arg(held, new, is_later)
         if len(new) == 2:
             return (apply("multiply_add", *new, held[0]),)
-        return (apply(_COMBINERS[self.kind], held[0], new[0]),)
+        return (apply(_ROWS[self.kind].combiner, held[0], new[0]),)
 
     def _combine_arg(self, held: tuple[Expr, ...], new: tuple[Expr, ...], is_later: bool) -> tuple[Expr, ...]:
         (held_index, held_value), (new_index, new_value) = held, new
 
         def beats(a: Expr, b: Expr) -> Expr:
-            no_better = apply("less_equal", a, b) if self.kind == "argmax" else apply("less_equal", b, a)
+            no_better = apply("less_equal", *((a, b) if _ROWS[self.kind].combiner == "maximum" else (b, a)))
             return all_of([negate(no_better), apply("equal", b, b)]) if self.dtype.is_float else negate(no_better)
 
         wins = beats(new_value, held_value)

@@ -81,7 +81,7 @@ class _Tile:
         # Each of the block's own loops, as it must be for the block to be at the element `axes`.
         self._loops: dict[Var, Expr] = {var: ZERO for var, extent in space.free.items() if extent is ONE}
         self._limits: list[Expr] = []
-        is_box = block.kind in ("assign", "reduce")
+        is_box = block.is_elementwise or block.is_reduction
         for axis, value in zip(self.axes, map(substituter(dict(self._loops)), self._element), strict=True):
             match [var for var in space.free if var in value.free]:
                 case []:

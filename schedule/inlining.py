@@ -64,7 +64,7 @@ class InliningSteps(ScheduleBase):
                 B[i_0 * 8 + i_1] = A[i_0 * 8 + i_1] * 2.0 + 1.0  # block P
         """
         tree, site = self._tree, self._site(block)
-        if site.block.kind != "assign" or len(tree.writers(site.block.buffer)) > 1:
+        if not site.block.is_elementwise or len(tree.writers(site.block.buffer)) > 1:
             raise Refusal(f"{site.name} is not elementwise", "Use reverse_compute_at instead.", site.name)
         refusals = []
         for producer in reversed(tree.producers(site)):
@@ -82,8 +82,8 @@ class InliningSteps(ScheduleBase):
 
 def _require_inlinable(tree: Tree, site: Site) -> None:
     buffer = site.block.buffer
-    if site.block.kind != "assign" or len(tree.writers(buffer)) > 1:
-        what = {"reduce": "a reduction", "scan": "a scan", "extern": "a call"}.get(site.block.kind, "part of a scatter")
+    if not site.block.is_elementwise or len(tree.writers(buffer)) > 1:
+        what = site.block.description if len(tree.writers(buffer)) == 1 else "part of a scatter"
         problem = f"{site.name} is {what}, and so cannot be part of an expression"
         raise Refusal(problem, "Use compute_at, or reverse_compute_at on its consumer.", site.name)
     if tree.is_output(buffer):

@@ -70,7 +70,7 @@ def _check_loop_nesting(site: Site) -> None:
 def _check_roles(site: Site) -> None:
     """A reduction's initial value needs a place: before its first reduction loop, for all the elements inside it."""
     reducing = site.loops_feeding("reduce", "ordered")
-    if site.block.kind not in ("reduce", "scan") or not reducing:
+    if not site.block.has_accumulator or not reducing:
         return
     spatial = site.loops_feeding("spatial")
     for loop in site.loops[site.loops.index(reducing[0]) :]:
@@ -90,10 +90,10 @@ def _check_races(site: Site) -> None:
     element = f"{block.buffer.name}[{', '.join(map(str, block.formula.written[: len(block.buffer.shape)])) or '()'}]"
     for loop in site.loops_feeding("ordered"):
         if loop.kind not in ("serial", "unroll"):
-            why = "the last write to an element wins" if block.kind == "scatter" else "each step needs the one before"
+            why = "the last write to an element wins" if block.updates_in_place else "each step needs the one before"
             problem = f"the iterations of {loop.var.name} must run in order, since in {site.name} {why}"
             raise Refusal(problem, _use_instead(site, loop) or "Leave the loop serial, or unroll it.", loop.var)
-    for loop in site.loops_feeding("reduce") if block.kind == "reduce" else ():
+    for loop in site.loops_feeding("reduce") if block.is_reduction else ():
         if loop.kind not in ("serial", "unroll", *THREAD_AXES):
             name, instead = loop.var.name, _use_instead(site, loop)
             part = "inner" if loop.kind == "vectorize" else "outer"
@@ -113,8 +113,8 @@ def _check_dataflow(tree: Tree, buffer: Buffer, moved: Sequence[Site]) -> None:
     if not writers:
         return
     writer, readers = writers[-1], tree.consumers(writers[-1])
-    is_opaque = len(writers) > 1 or writer.block.kind == "extern"
-    if len(writers) > 1 and (writers[0].nest is writer.nest or writer.block.kind == "assign"):
+    is_opaque = len(writers) > 1 or writer.block.is_call
+    if len(writers) > 1 and (writers[0].nest is writer.nest or writer.block.is_elementwise):
         raise Refusal(f"{buffer.name} must be filled before anything is scattered into it", culprit=writer.name)
     for reader in readers:
         _check_order(tree, writer, reader, is_opaque)

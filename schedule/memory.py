@@ -85,7 +85,7 @@ class MemorySteps(PlacementSteps):
         """
         site, scope = self._site(block), _memory(memory)
         old = site.block
-        if old.kind == "extern" or len(old.buffers) > 1 or len(self._tree.writers(old.buffer)) > 1:
+        if old.is_call or len(old.buffers) > 1 or len(self._tree.writers(old.buffer)) > 1:
             raise Refusal(f"{site.name} does not write one buffer element by element", culprit=site.name)
         dtype = old.reducer.accumulator_types[0] if old.reducer else old.buffer.dtype
         cached = Buffer(self._new_name(f"{old.buffer.name}_{scope}"), old.buffer.shape, dtype)

@@ -158,7 +158,6 @@ class PlacementSteps(ScheduleBase):
 
 
 def _require_analysable(site: Site) -> None:
-    if site.block.kind in ("scatter", "extern"):
-        what = "a scatter" if site.block.kind == "scatter" else "a call of a C function"
-        problem = f"{site.name} is {what}, so which part of its result is finished when is not known"
+    if not site.block.has_known_writes:
+        problem = f"{site.name} is {site.block.description}, so which part of its result is finished when is not known"
         raise Refusal(problem, "Leave it, and its consumers, in nests of their own.", site.name)

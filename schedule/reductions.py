@@ -65,17 +65,17 @@ class ReductionSteps(MemorySteps):
         old = site.block
         partial, part = _partial_block(tree, site, self._path(loop)[-1], position, self._new_name(f"{site.name}_rf"))
 
-        own = own_axes(old.buffer.shape, [x.var.name for x in old.axes if x.kind == "spatial" and old.kind == "reduce"])
+        own = own_axes(old.buffer.shape, [x.var.name for x in old.axes if x.kind == "spatial" and old.is_reduction])
         point = tuple(each.var for each in own)
         gathered = Axis(Var(part.var.name), part.extent, "reduce")
         partials = [Load(buffer, _inserted(point, position, gathered.var)) for buffer in partial.buffers]
-        formula = Formula.of(*point, *partials, *([TRUE] if old.kind == "scatter" else []))
+        formula = Formula.of(*point, *partials, *([TRUE] if old.updates_in_place else []))
         combine = Block(old.name, old.kind, (*own, gathered), (*point, gathered.var), old.buffers, formula, old.reducer)
 
         edits: list[tuple[Stmt, Edit]] = [(old, replaced_by(partial))]
         anchor, nest = self._right_after(site, combine)
         edits.append((anchor, followed_by(nest)))
-        if old.kind == "scatter":
+        if old.updates_in_place:
             edits.append((anchor, preceded_by(self._whole(_zeroing(self._new_name(f"{partial.name}_base"), partial)))))
         self._commit(edited(tree, [site.nest], edits), [partial.name, old.name])
         return BlockHandle(partial.name)
@@ -128,8 +128,8 @@ def _partial_block(tree: Tree, site: Site, factored: For, position: int, name: s
         if axis not in spatial:
             limits += [restate(index.non_negative(axis.var)), restate(index.less(axis.var, axis.extent))]
     part = axes[factored]
-    stored = list(spatial) if old.kind == "scatter" else _inserted(tuple(spatial), position, part)
-    new_axes = (*stored, *([part] if old.kind == "scatter" else []), *[x for x in axes.values() if x is not part])
+    stored = list(spatial) if old.updates_in_place else _inserted(tuple(spatial), position, part)
+    new_axes = (*stored, *([part] if old.updates_in_place else []), *[x for x in axes.values() if x is not part])
     ranges = tree.ranges()
     for axis in new_axes:
         ranges = ranges.within(axis.var, axis.extent)

@@ -97,7 +97,7 @@ class Tiler:
         """Nests that compute at least what the neighbours read, the most regular first."""
         block = self._block
         reads = [(indices, space) for space in self._neighbours for indices, _ in space.reads(block.buffers)]
-        stored = [axis for axis in block.axes if axis.kind != "reduce"]
+        stored = block.stored_axes
         tried = []
         for even in (True, False):
             regions = {

@@ -8,7 +8,7 @@ from cinnpy.auto import cpu_contractions, cpu_elementwise, cpu_reductions
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
 from cinnpy.auto.processor import LEVEL_1, LEVEL_2, Processor
-from cinnpy.auto.structure import as_contraction, axes_of, contiguous_axis, cost, heaviest_read, reads, transposed_axis
+from cinnpy.auto.structure import as_contraction, contiguous_axis, cost, heaviest_read, reads, transposed_axis
 from cinnpy.auto.tiling import join_members, tile_root
 from cinnpy.auto.work import Work, ceil_div, even_part, round_up
 from cinnpy.ir.expr import Const
@@ -69,17 +69,17 @@ def _run_flat(work: Work, processor: Processor, name: str) -> None:
 
 def _schedule_in_tile(work: Work, processor: Processor, name: str, depth: int) -> None:
     block = work.block(name)
-    if block.kind == "reduce":
+    if block.is_reduction:
         if not (as_contraction(work, block) and work.tried(cpu_contractions.schedule, work, processor, name, depth)):
             work.tried(cpu_reductions.schedule, work, processor, name, depth)
-    elif block.kind != "extern":
+    elif not block.is_call:
         work.tried(cpu_elementwise.schedule, work, processor, name, depth)
 
 
 def _tile_sizes(work: Work, processor: Processor, group: Group, effort: int) -> list[int | None]:
     """For each spatial axis of the root, how much of it a tile has. None is all of it."""
     root = work.block(group.root)
-    if root.kind == "scatter":
+    if root.updates_in_place:
         return _scatter_tile(work, group.root)
     if group.contraction and not group.held:
         member = next(each for each in group.members if each.name == group.contraction)
@@ -111,16 +111,16 @@ def _least_sizes(work: Work, processor: Processor, group: Group) -> list[int]:
     """What halos, transposed reads and reductions down columns ask of each axis."""
     least = [1] * len(group.axes)
     if least:
-        is_elementwise = work.block(group.root).kind != "reduce"
+        is_elementwise = not work.block(group.root).is_reduction
         least[-1] = 4096 if is_elementwise and group.depth == len(least) else 1
     if group.held:
         least[group.depth - 1] = _HELD_ROWS // 2
     for member in group.members:
         block = work.block(member.name)
-        dims = dict(zip(axes_of(block, "spatial", "ordered"), member.dims, strict=True))
+        dims = dict(zip(block.stored_axes, member.dims, strict=True))
         for each in filter(None, member.dims):
             least[each.axis] = max(least[each.axis], each.halo * _HALO_SHARE)
-        if block.kind == "assign":
+        if block.is_elementwise:
             across = transposed_axis(work, block)
             if across and (dim := dims[across]):
                 least[dim.axis] = max(least[dim.axis], cpu_elementwise.TRANSPOSE_ROWS)
@@ -146,7 +146,7 @@ def _bytes(work: Work, name: str) -> int:
 def _scatter_tile(work: Work, name: str) -> list[int | None]:
     """Threads can share out only the axes along which a scatter's writes cannot meet."""
     block = work.block(name)
-    spatial = axes_of(block, "spatial")
+    spatial = block.axes_of("spatial")
     sizes: list[int | None] = [1] * len(spatial)
     if spatial and spatial[-1].var is block.indices[-1]:
         sizes[-1] = 256

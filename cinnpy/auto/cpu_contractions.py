@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cinnpy.auto import cpu_elementwise
 from cinnpy.auto.processor import LEVEL_2, Processor
-from cinnpy.auto.structure import Contraction, as_contraction, axes_of, widest_element
+from cinnpy.auto.structure import Contraction, as_contraction, widest_element
 from cinnpy.auto.work import AxisLoop, Inapplicable, Work, ceil_div, even_part, handles, round_up
 from cinnpy.ir import index
 from cinnpy.ir.block import Axis, Block
@@ -54,8 +54,8 @@ def _shape(work: Work, processor: Processor, name: str) -> Shape | None:
 def _candidates(work: Work, processor: Processor, block: Block, given: Contraction) -> Iterator[tuple[float, Shape]]:
     """Each tile that fits the registers, with an estimate of the cycles that the whole block would take."""
     lanes = processor.lanes(widest_element(block))
-    depth = work.count(axis.extent for axis in axes_of(block, "reduce"))
-    last = [axis for axis in axes_of(block, "spatial") if work.size(axis.extent) > 1][-1]
+    depth = work.count(axis.extent for axis in block.axes_of("reduce"))
+    last = [axis for axis in block.axes_of("spatial") if work.size(axis.extent) > 1][-1]
     for contraction in (given, given.transposed()):
         column = contraction.columns[-1]
         if not any(column.var in load.free for load in loads([contraction.right])):
@@ -86,7 +86,7 @@ def _candidates(work: Work, processor: Processor, block: Block, given: Contracti
 
 def _crowds_one_cache_set(work: Work, block: Block, load: Load) -> bool:
     """Whether each step of the sum moves a large operand on by whole kilobytes, which defeats the caches."""
-    step = min((work.stride(load, axis.var) for axis in axes_of(block, "reduce") if axis.var in load.free), default=1)
+    step = min((work.stride(load, axis.var) for axis in block.axes_of("reduce") if axis.var in load.free), default=1)
     return step * load.dtype.itemsize % 1024 == 0 and work.count(load.buffer.shape) * load.dtype.itemsize > LEVEL_2
 
 
@@ -113,7 +113,7 @@ def _blocking(work: Work, name: str, shape: Shape) -> tuple[int, int]:
     """The depth of one pass over the results, and how many columns of the right operand are kept for it."""
     block = work.block(name)
     itemsize = shape.panel.dtype.itemsize
-    depth = work.count(axis.extent for axis in axes_of(block, "reduce"))
+    depth = work.count(axis.extent for axis in block.axes_of("reduce"))
     if _is_streamed(work, shape):
         return work.choices.scaled(f"{name}.depth", _STREAMED_DEPTH), round_up(2048, shape.width)
     most = work.choices.scaled(f"{name}.depth", _DEPTH)
@@ -139,7 +139,7 @@ def _is_narrow(work: Work, shape: Shape) -> bool:
 
 def _is_turned(work: Work, name: str, shape: Shape) -> bool:
     """Whether a vector of results lies across the rows of their buffer."""
-    return shape.column != [x for x in axes_of(work.block(name), "spatial") if work.size(x.extent) > 1][-1]
+    return shape.column != [x for x in work.block(name).axes_of("spatial") if work.size(x.extent) > 1][-1]
 
 
 def _store_along_lanes(work: Work, processor: Processor, name: str, shape: Shape, depth: int) -> None:
@@ -155,7 +155,7 @@ def _store_along_lanes(work: Work, processor: Processor, name: str, shape: Shape
 
 def cache_tile(work: Work, processor: Processor, name: str) -> list[int | None]:
     """How much of each spatial axis one thread takes at a time."""
-    spatial, shape = axes_of(work.block(name), "spatial"), _shape(work, processor, name)
+    spatial, shape = work.block(name).axes_of("spatial"), _shape(work, processor, name)
     if shape is None:
         return [1 if axis is not spatial[-1] else None for axis in spatial]
     rows, length = shape.contraction.rows, work.size(shape.column.extent)
@@ -259,7 +259,7 @@ def _pack(work: Work, processor: Processor, block: Block, name: str, shape: Shap
         s.compute_at(packed, loop)
 
     # The dimensions are stored in the order of the loops over them, in which the longest of the sum is innermost.
-    terms = {axis.var: work.size(axis.extent) for axis in axes_of(block, "reduce")}
+    terms = {axis.var: work.size(axis.extent) for axis in block.axes_of("reduce")}
     lengths = [max((terms.get(var, 0) for var in value.free), default=0) for value in panel.indices]
     order = sorted((k for k in range(len(lengths)) if k != dim), key=lengths.__getitem__)
 

@@ -15,7 +15,7 @@ def flatten(work: Work, name: str) -> None:
     """Fuses all the loops of a block that reads each input at its own position, or fails."""
     block = work.block(name)
     is_dense = reads_in_place(block) and all(x.buffer.shape == block.buffer.shape for x in reads(block) if x.free)
-    if block.kind != "assign" or not block.axes or not is_dense or any(x.strides for x in block.reads):
+    if not block.is_elementwise or not block.axes or not is_dense or any(x.strides for x in block.reads):
         raise Inapplicable(f"{name} is not dense")
     work.fused(work.loops(name, 0))
 
@@ -24,10 +24,10 @@ def schedule(work: Work, processor: Processor, name: str, depth: int) -> None:
     block = work.block(name)
     loops = [each for each in work.loops(name, depth) if each.size > 1 or not each.is_fixed]
     spatial = [each for each in loops if each.axis.kind == "spatial"]
-    if not spatial or (block.kind != "assign" and spatial[-1].axis.var is not block.indices[-1]):
+    if not spatial or (not block.is_elementwise and spatial[-1].axis.var is not block.indices[-1]):
         return
     lanes = processor.lanes(widest_element(block))
-    across = transposed_axis(work, block) if block.kind == "assign" else None
+    across = transposed_axis(work, block) if block.is_elementwise else None
     rows = next((each for each in spatial[:-1] if each.axis == across), None)
     if rows is not None:
         last = spatial[-1]
@@ -36,7 +36,7 @@ def schedule(work: Work, processor: Processor, name: str, depth: int) -> None:
         transpose(work, loops, rows, last, min(lanes, 8))
         return
     last = spatial[-1]
-    while block.kind == "assign" and len(spatial) > 1 and last.is_fixed and last.size < lanes and _runs_on(work, block):
+    while block.is_elementwise and len(spatial) > 1 and last.is_fixed and last.size < lanes and _runs_on(work, block):
         last = work.fused([spatial[-2], last])
         spatial[-2:] = loops[-2:] = [last]
     vectors = work.choices.pick(f"{name}.vectors", 2 if cost(block) < 4 * _HEAVY else 1, [1, 2, 4])

@@ -6,7 +6,7 @@ import math
 
 from cinnpy.auto import cpu_elementwise
 from cinnpy.auto.processor import Processor
-from cinnpy.auto.structure import as_contraction, axes_of, contiguous_axis, cost, heaviest_read, reads, widest_element
+from cinnpy.auto.structure import as_contraction, contiguous_axis, cost, heaviest_read, reads, widest_element
 from cinnpy.auto.work import AxisLoop, Work, ceil_div, handles
 from cinnpy.ir.block import Axis, Block
 from cinnpy.schedule.handles import Loop
@@ -28,7 +28,7 @@ def cut_long_reduction(work: Work, processor: Processor, name: str) -> None:
     terms, results = math.prod(each.size for each in reducing), work.count(block.buffer.shape)
     if not reducing or any(x.axis.extent.has_load for x in reducing) or as_contraction(work, block):
         return
-    if block.kind == "scatter":
+    if block.updates_in_place:
         if results <= _PRIVATE_COPY and terms >= 8 * _CHUNK and processor.threads > 1:
             work.s.rfactor(work.s.split(reducing[0].loop, [2 * processor.threads, -1])[0])
         return
@@ -36,7 +36,7 @@ def cut_long_reduction(work: Work, processor: Processor, name: str) -> None:
     is_row = along is None or along.kind == "reduce"
     tiles = results if is_row else ceil_div(results, 1024)
     is_starved = tiles < 2 * processor.threads and terms * results >= 8 * _CHUNK and terms >= 256
-    is_open_ended = not axes_of(block, "spatial") and any(work.is_unknown(x.axis.extent) for x in reducing)
+    is_open_ended = not block.axes_of("spatial") and any(work.is_unknown(x.axis.extent) for x in reducing)
     if is_starved or is_open_ended or (_rounds(block) and terms > 8 * _CHUNK):
         if is_row and len(reducing) > 1 and _is_one_run(work, block, reducing):
             reducing = [work.fused(reducing)]
@@ -47,7 +47,7 @@ def cut_long_reduction(work: Work, processor: Processor, name: str) -> None:
 
 
 def _rounds(block: Block) -> bool:
-    return block.reducer is not None and block.reducer.kind == "sum" and block.reducer.dtype.is_float
+    return block.reducer is not None and block.reducer.is_sum and block.reducer.dtype.is_float
 
 
 def _is_one_run(work: Work, block: Block, loops: list[AxisLoop]) -> bool:
@@ -83,7 +83,7 @@ def schedule(work: Work, processor: Processor, name: str, depth: int) -> None:
 
 def shares_an_operand(block: Block, row: Axis) -> bool:
     """Whether all rows are reduced against one vector, as in a matrix-vector product."""
-    over = {axis.var for axis in axes_of(block, "reduce")}
+    over = {axis.var for axis in block.axes_of("reduce")}
     is_rectangle = all(row.var not in axis.extent.free for axis in block.axes)
     return is_rectangle and any(row.var not in x.free and not over.isdisjoint(x.free) for x in reads(block))
 

@@ -9,7 +9,6 @@ from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
 from cinnpy.auto.structure import (
     as_contraction,
-    axes_of,
     contiguous_axis,
     heaviest_read,
     reads,
@@ -60,15 +59,15 @@ def _schedule_groups(work: Work) -> None:
 def _is_row_reduction(work: Work, name: str) -> bool:
     block = work.block(name)
     along = contiguous_axis(work, block, heaviest_read(work, block))
-    terms = work.count(axis.extent for axis in axes_of(block, "reduce"))
-    return block.kind == "reduce" and terms >= _WARP and (along is None or along.kind == "reduce")
+    terms = work.count(axis.extent for axis in block.axes_of("reduce"))
+    return block.is_reduction and terms >= _WARP and (along is None or along.kind == "reduce")
 
 
 def _two_stages(work: Work, name: str) -> None:
     """Gives a reduction with too few results to fill the GPU a spatial axis of chunks."""
     block = work.block(name)
     reducing = [each for each in work.loops(name, 0) if each.axis.kind == "reduce"]
-    if block.kind != "reduce" or not reducing or as_contraction(work, block):
+    if not block.is_reduction or not reducing or as_contraction(work, block):
         return
     terms, results = math.prod(each.size for each in reducing), work.count(block.buffer.shape)
     is_row = _is_row_reduction(work, name)
@@ -84,10 +83,10 @@ def _block_per_row(work: Work, group: Group, done: list[str]) -> None:
     """A block of threads takes each row through all the stages, which keep it in registers or shared memory."""
     names = [member.name for member in group.members]
     rows = [name for name in names if _is_row_reduction(work, name)]
-    is_plain = all(work.block(name).kind in ("assign", "reduce") for name in names)
+    is_plain = all(work.block(name).is_elementwise or work.block(name).is_reduction for name in names)
     if not rows or not is_plain or group.contraction:
         raise Inapplicable("no row is reduced")
-    length = max(work.count(axis.extent for axis in axes_of(work.block(name), "reduce")) for name in rows)
+    length = max(work.count(axis.extent for axis in work.block(name).axes_of("reduce")) for name in rows)
     rule = min(THREADS, max(_WARP, 1 << (length // 8).bit_length() >> 1))
     threads = work.choices.pick(f"{group.root}.threads", rule, [32, 64, 128, 256, 512])
     loop = tile_root(work, group.root, [1 if k < group.depth else None for k in range(len(group.axes))])
@@ -137,7 +136,7 @@ def _transposed(work: Work, group: Group, done: list[str]) -> None:
     """Turns a tile over in padded shared memory, so that both the reads and the writes are coalesced."""
     s, name = work.s, group.root
     block = work.block(name)
-    across = transposed_axis(work, block) if block.kind == "assign" else None
+    across = transposed_axis(work, block) if block.is_elementwise else None
     if across is None or min(work.size(across.extent), work.size(block.axes[-1].extent)) < _TILE // 2:
         raise Inapplicable("nothing is transposed")
     sizes = [_TILE if axis in (across, block.axes[-1]) else 1 for axis in block.axes]
@@ -160,7 +159,7 @@ def _transposed(work: Work, group: Group, done: list[str]) -> None:
 def _thread_per_element(work: Work, name: str) -> None:
     """The plain schedule, which every block has."""
     s, block, loops = work.s, work.block(name), work.loops(name, 0)
-    free = ("spatial", "reduce") if block.kind == "scatter" else ("spatial",)
+    free = ("spatial", "reduce") if block.updates_in_place else ("spatial",)
     spatial = work.spatial_loops(name, free)
     if not spatial:
         for each in [each for each in loops if each.axis.kind == "reduce"][-1:]:
@@ -168,7 +167,7 @@ def _thread_per_element(work: Work, name: str) -> None:
         return
     work.arrange(handles(spatial) + handles(each for each in loops if each not in spatial))
     last = spatial[-1].axis
-    lanes = _lanes(work, name) if block.kind == "assign" else 1
+    lanes = _lanes(work, name) if block.is_elementwise else 1
     if not reads_in_place(block) and not (isinstance(last.extent, Const) and last.extent.value % lanes == 0):
         lanes = 1
     blocks, thread, *lane = s.split(work.fused(spatial).loop, [-1, THREADS, lanes] if lanes > 1 else [-1, THREADS])

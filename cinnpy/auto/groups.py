@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from cinnpy.auto.structure import as_contraction, axes_of
+from cinnpy.auto.structure import as_contraction
 from cinnpy.auto.work import Work
 from cinnpy.ir import index
 from cinnpy.ir.block import Axis, Block
@@ -62,7 +62,7 @@ class _Collector:
     def __init__(self, work: Work, root: str, waiting: Collection[str], least_tiles: int, through_contractions: bool):
         self._work, self._waiting, self._least_tiles, self._through = work, waiting, least_tiles, through_contractions
         block = work.block(root)
-        axes = axes_of(block, "spatial", "ordered") if block.kind != "scatter" else []
+        axes = block.stored_axes if not block.updates_in_place else []
         self._members = {
             root: Member(root, tuple(Follows(k) if x.kind == "spatial" else None for k, x in enumerate(axes)))
         }
@@ -97,7 +97,7 @@ class _Collector:
 
     def _as_member(self, site: Site) -> Member | None:
         readers = self._work.tree.consumers(site)
-        stored = axes_of(site.block, "spatial", "ordered")
+        stored = site.block.stored_axes
         if not readers:
             root = next(iter(self._members.values()))
             is_alike = [(x.extent, x.kind) for x in stored] == [(x.extent, x.kind) for x in self._group.axes]
@@ -136,7 +136,7 @@ class _Collector:
         if as_contraction(work, site.block) is None:
             if depth < group.depth and not _is_or_follows_reduction(work, site):
                 return False  # too small a table to shape the tiles for
-            if group.contraction and not self._through and (depth < group.depth or site.block.kind != "assign"):
+            if group.contraction and not self._through and (depth < group.depth or not site.block.is_elementwise):
                 return False
         elif not self._admit_contraction(site, member, depth):
             return False
@@ -145,7 +145,7 @@ class _Collector:
 
     def _admit_contraction(self, site: Site, member: Member, depth: int) -> bool:
         work, group = self._work, self._group
-        is_alone = group.contraction is None and all(work.block(x).kind == "assign" for x in self._members)
+        is_alone = group.contraction is None and all(work.block(x).is_elementwise for x in self._members)
         dims = {axis: dim for axis, dim in zip(site.block.axes, member.dims, strict=False) if axis.extent is not ONE}
         wanted = [Follows(k) for k, axis in enumerate(group.axes) if axis.extent is not ONE]
         is_aligned = group.depth == len(group.axes) and len(dims) == len(wanted) and set(dims.values()) == set(wanted)
@@ -168,17 +168,17 @@ class _Collector:
 
 def _is_or_follows_reduction(work: Work, site: Site, steps: int = 3) -> bool:
     behind = work.tree.producers(site) if steps else []
-    return site.block.kind != "assign" or any(_is_or_follows_reduction(work, x, steps - 1) for x in behind)
+    return not site.block.is_elementwise or any(_is_or_follows_reduction(work, x, steps - 1) for x in behind)
 
 
 def _is_plain(work: Work, site: Site) -> bool:
-    return site.block.kind != "extern" and len(work.tree.writers(site.block.buffer)) == 1
+    return not site.block.is_call and len(work.tree.writers(site.block.buffer)) == 1
 
 
 def _linear_use(work: Work, reader: Block, member: Member, value: Expr) -> tuple[Follows, int, Expr] | None:
     """How an index moves with the root, if it is one axis of the reader, scaled, plus an offset and a window."""
-    dims = dict(zip([axis.var for axis in axes_of(reader, "spatial", "ordered")], member.dims, strict=True))
-    windows = {axis.var: work.size(axis.extent) for axis in axes_of(reader, "reduce")}
+    dims = dict(zip([axis.var for axis in reader.stored_axes], member.dims, strict=True))
+    windows = {axis.var: work.size(axis.extent) for axis in reader.axes_of("reduce")}
     coefficients, _ = index.terms(value)
     moving = {
         atom: x for atom, x in coefficients.items() if atom.has_load or not atom.free.isdisjoint([*dims, *windows])

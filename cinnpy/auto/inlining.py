@@ -35,9 +35,7 @@ def inline_cheap_stages(work: Work) -> None:
 
 
 def _may_inline(work: Work, block: Block) -> bool:
-    return (
-        block.kind == "assign" and not work.tree.is_output(block.buffer) and len(work.tree.writers(block.buffer)) == 1
-    )
+    return block.is_elementwise and not work.tree.is_output(block.buffer) and len(work.tree.writers(block.buffer)) == 1
 
 
 def _pays(work: Work, block: Block, readers: list[tuple[Block, Load]]) -> bool:
@@ -50,7 +48,7 @@ def _pays(work: Work, block: Block, readers: list[tuple[Block, Load]]) -> bool:
     for reader, place in readers:
         # Loops that lie inside every one that the load depends on do not evaluate it again.
         last = max((k for k, axis in enumerate(reader.axes) if axis.var in place.free), default=-1)
-        is_hoisted = reader.kind == "assign" and effort <= _STORE_COST
+        is_hoisted = reader.is_elementwise and effort <= _STORE_COST
         evaluations += work.count(axis.extent for axis in reader.axes[: last + 1 if is_hoisted else None])
         if as_contraction(work, reader) is not None:
             return False

@@ -36,10 +36,6 @@ def reads_in_place(block: Block) -> bool:
     return all(not load.free or load.indices == block.indices for load in reads(block))
 
 
-def axes_of(block: Block, *kinds: str) -> list[Axis]:
-    return [axis for axis in block.axes if axis.kind in kinds]
-
-
 def widest_element(block: Block) -> int:
     """In bytes: what decides how many lanes a vector register holds."""
     nodes = [node for node in postorder(block.values) if isinstance(node, Load | Op | Cast) and node.has_load]
@@ -88,13 +84,13 @@ class Contraction:
 
 
 def as_contraction(work: Work, block: Block) -> Contraction | None:
-    if block.kind != "reduce" or block.reducer is None or block.reducer.kind != "sum":
+    if not block.is_reduction or block.reducer is None or not block.reducer.is_sum:
         return None
     match block.values:
         case (left, right) | (Op("multiply", (left, right)),) if left.has_load and right.has_load:
             if any(not axis.extent.free.isdisjoint(x.var for x in block.axes) for axis in block.axes):
                 return None
-            spatial = [axis for axis in axes_of(block, "spatial") if work.size(axis.extent) > 1]
+            spatial = [axis for axis in block.axes_of("spatial") if work.size(axis.extent) > 1]
             rows = tuple(axis for axis in spatial if axis.var in left.free - right.free)
             columns = tuple(axis for axis in spatial if axis.var in right.free - left.free)
             if min(work.count(axis.extent for axis in side) for side in (rows, columns)) >= _LEAST_REUSE:

@@ -21,8 +21,6 @@ from cinnpy.language.indexing import Indexer
 from cinnpy.language.tensor import Tensor, sizes_in
 from cinnpy.language.value import Value, scalar_vars
 
-_NEED_A_VALUE = ("max", "min", "argmax", "argmin")
-
 
 def accumulator_type(dtype: DType) -> DType:
     return FLOAT32 if dtype.is_half else dtype
@@ -102,9 +100,11 @@ class Lifter:
             return tensor
         for var, extent in zip(reduction.axes, extents, strict=True):
             stage.add_axis(Axis(var, extent, "reduce"))
-        if reduction.kind in _NEED_A_VALUE and not guarded:
+        reducer = Reducer(reduction.kind, accumulator_type(body.dtype))
+        if reducer.is_arg:
+            reducer = Reducer(reduction.kind, accumulator_type(value.dtype))
+        if reducer.needs_a_value and not guarded:
             _require_a_value(stage, reduction.kind)
-        reducer = Reducer(reduction.kind, accumulator_type(value.dtype if "arg" in reduction.kind else body.dtype))
         formula = Formula.of(*variables, *stage.checked(_contributions(reducer, value, stage.axes)))
         tensor.blocks = (Block(name, "reduce", tuple(stage.axes), stage.point, (tensor.buffer,), formula, reducer),)
         return tensor
@@ -209,7 +209,7 @@ def _contributions(reducer: Reducer, value: Expr, axes: Sequence[Axis]) -> list[
             position = position * axis.extent + axis.var if axis.kind == "reduce" else position
         return [position, cast(value, reducer.dtype)]
     match value:
-        case Op("multiply", factors) if reducer.kind == "sum" and reducer.dtype.is_float >= value.dtype.is_float:
+        case Op("multiply", factors) if reducer.is_sum and reducer.dtype.is_float >= value.dtype.is_float:
             widened = [cast(factor, reducer.dtype) for factor in factors]
             return widened if reducer.dtype.is_float else [apply("multiply", *widened)]
     return [cast(value, reducer.dtype)]

@@ -61,7 +61,7 @@ def strided(survey: Survey, site: Site) -> Iterator[Finding]:
     accesses = [x for x in survey.accesses(site) if survey.stride(x, loop) > _MOST_SHUFFLED]
     for access in {(x.tensor, x.writes): x for x in accesses}.values():
         stride, name = survey.stride(access, loop), identifier(loop.var.name)
-        if access.writes and site.block.kind == "reduce" and vector is not None:
+        if access.writes and site.block.is_reduction and vector is not None:
             continue  # the sums stay in registers, and are stored once
         if is_tile and not access.writes and any(x.kind == "unroll" and survey.stride(access, x) == 1 for x in moving):
             continue  # read by rows and transposed in registers
@@ -104,7 +104,7 @@ def _unstride(survey: Survey, site: Site, access: Access, loop: For) -> list[str
 
 
 def unvectorized(survey: Survey, site: Site) -> Iterator[Finding]:
-    if site.block.kind == "scatter" or any(loop.kind == "vectorize" for loop in site.loops):
+    if site.block.updates_in_place or any(loop.kind == "vectorize" for loop in site.loops):
         return
     best = _best_innermost(survey, site) if survey.matters(survey.work[site], share=0.1) else None
     if best is None or any(x.has_load for load in loads(site.block.values) for x in load.indices):
@@ -129,7 +129,7 @@ def single_threaded(survey: Survey, site: Site) -> Iterator[Finding]:
     work, threads = sum(survey.work[x] for x in mates), get_num_threads()
     if threads < 2 or work < _WORTH_THREADS or not survey.matters(work, share=0.1):
         return
-    if site is not max(mates, key=survey.work.__getitem__) or site.block.kind == "scatter":
+    if site is not max(mates, key=survey.work.__getitem__) or site.block.updates_in_place:
         return
     bound, outer = site.loops_feeding("reduce"), list(takewhile(lambda x: x.kind != "vectorize", site.loops))
     in_order = [x for mate in mates for x in mate.loops_feeding("ordered")]

@@ -67,7 +67,7 @@ def _accesses(survey: Survey, site: Site, memory: str) -> list[Access]:
     """One for each tensor and direction. A reduction stores only when it is finished, which is seldom."""
     found = {(x.tensor, x.writes): x for x in survey.accesses(site) if x.stored.memory == memory}.values()
     runs = survey.runs[site]
-    stores = min(runs, survey.estimates.elements(site.block.buffer)) if site.block.kind == "reduce" else runs
+    stores = min(runs, survey.estimates.elements(site.block.buffer)) if site.block.is_reduction else runs
     return [x for x in found if survey.matters(4 * (stores if x.writes else runs), _LEAST_SHARE)]
 
 

@@ -85,5 +85,5 @@ def flops_per_point(block: Block) -> int:
     operations = [x for x in postorder(block.values if block.call is None else ()) if isinstance(x, Op)]
     count = sum(1 + (x.name in ("fma", "multiply_add")) for x in operations if x.operands[0].dtype.is_float)
     if block.reducer is not None and block.reducer.dtype.is_float:
-        count += len(block.values) if block.reducer.kind == "sum" else 1
+        count += len(block.values) if block.reducer.is_sum else 1
     return count

@@ -152,7 +152,7 @@ def finding(kind: str, site: Site, loop: For, problem: str, *fix: str) -> Findin
 
 def recomputed(survey: Survey, site: Site) -> Iterator[Finding]:
     block, scope = site.block, survey.tree.scope(site.block.buffer)
-    is_copy = block.kind == "assign" and isinstance(block.values[0], Load)  # staged again and again on purpose
+    is_copy = block.is_elementwise and isinstance(block.values[0], Load)  # staged again and again on purpose
     if not scope or is_copy or block.buffer in survey.plan.windows or site.name not in survey.initial.sites:
         return
     times = survey.runs[site] / max(survey.estimates.points(block), 1)

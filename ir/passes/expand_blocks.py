@@ -74,7 +74,7 @@ class _Expander:
             if not self._tree.is_shared_storage(new) and spoiled_reader(self._tree, old, new, plan.step) is None
         )
         for site in self._tree.sites.values():
-            if site.block.kind in ("reduce", "scan"):
+            if site.block.has_accumulator:
                 self.reductions[site.name] = reduction = self._reduction(site)
                 for loop in site.loops_feeding("reduce", "ordered")[:1]:
                     self._starting.setdefault(loop.var, []).append(reduction)
@@ -159,7 +159,7 @@ class _Expander:
         update = _stores(cells, reducer.combine(cells, values, is_later))
         result = _stores(places, reducer.final(cells, tuple(place.dtype for place in places)))
         buffers = tuple(cell.buffer for cell in cells)
-        if block.kind == "scan":
+        if block.stores_each_step:
             return _Reduction(before, guarded(runs, update + result), (), buffers)
         after = guarded(exists, result)
         if across:
@@ -207,7 +207,7 @@ class _Expander:
         block = site.block
         assert block.reducer is not None
         dtypes = block.reducer.accumulator_types
-        required = required or block.kind == "scan" or dtypes != tuple(buffer.dtype for buffer in block.buffers)
+        required = required or block.stores_each_step or dtypes != tuple(buffer.dtype for buffer in block.buffers)
         loops = [loop for loop in tile if loop.kind not in GPU_VARS]
         bounds = [invariant_bound(x.stop, self._tree.ranges(site.loops[: site.loops.index(x)])) for x in loops]
         if None in bounds:
@@ -235,7 +235,7 @@ class _Expander:
 
 def _copied(block: Block) -> Buffer | None:
     """The buffer that the block copies element for element."""
-    value = block.values[0] if block.kind == "assign" else None
+    value = block.values[0] if block.is_elementwise else None
     is_copy = isinstance(value, Load) and value.indices == block.indices and value.buffer.shape == block.buffer.shape
     return value.buffer if is_copy and isinstance(value, Load) else None
 
