@@ -1,16 +1,19 @@
-"""Changes to the loop tree, with no regard to whether they are legal."""
+"""Edits of a module's loop tree and annotations. The legality check follows, when an edit is committed."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from cinnpy.ir.block import Block
-from cinnpy.ir.expr import ZERO, Expr, Joined, Var
+from cinnpy.ir.expr import ZERO, Buffer, Expr, Joined, Var
 from cinnpy.ir.locks import critical_section
+from cinnpy.ir.module import Storage
 from cinnpy.ir.stmt import Body, For, Stmt, transform
 from cinnpy.ir.tree import Site, Tree
 from cinnpy.ir.walk import free_vars, substituter
+from cinnpy.schedule.refusal import Refusal
 
 Edit = Callable[[Body], Body]
 
@@ -99,3 +102,14 @@ def in_dependency_order(tree: Tree) -> Body:
         return module.body
     position = {nest: k for k, nest in enumerate(module.body)}
     return tuple(nx.lexicographical_topological_sort(graph, key=position.__getitem__))
+
+
+def with_storage(tree: Tree, site: Site, needs_own_layout: bool = False, **changes: Any) -> dict[Buffer, Storage]:
+    """The module's storage annotations, with those of a block's buffers changed. Refused unless it is a temporary."""
+    buffer, module = site.block.buffer, tree.module
+    if tree.is_output(buffer) or tree.is_shared_storage(buffer):
+        problem = f"{buffer.name} is {'an output' if tree.is_output(buffer) else 'named by share_buffer'}"
+        raise Refusal(f"{problem}, so its storage is fixed", "Use cache_write to compute into a temporary first.")
+    if needs_own_layout and any(user.block.is_call for user in (site, *tree.readers(buffer))):
+        raise Refusal(f"a C function uses {buffer.name}, and expects it dense and row-major")
+    return {**module.storage, **{each: replace(module.storage_of(each), **changes) for each in site.block.buffers}}

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cinnpy.ir.stmt import GPU_VARS
-from cinnpy.schedule.base import primitive
+from cinnpy.schedule.base import ScheduleBase, primitive
 from cinnpy.schedule.editing import edited, replaced_by
 from cinnpy.schedule.handles import Loop
 from cinnpy.schedule.legality import MAX_LANES
-from cinnpy.schedule.loops import LoopSteps
+from cinnpy.schedule.loops import split_loop
 from cinnpy.schedule.refusal import Refusal, suggestion, whole_number
 
 
-class ExecutionSteps(LoopSteps):
+class ExecutionSteps(ScheduleBase):
     @primitive
     def parallel(self, loop: Loop) -> None:
         """Shares a loop's iterations out among the CPU's threads. It must not be a reduction loop.
@@ -49,7 +49,11 @@ class ExecutionSteps(LoopSteps):
               for i_1 in vectorized(8):
                 B[i_0 * 8 + i_1] = A[i_0 * 8 + i_1] * 2.0
         """
-        parts = [loop] if factor is None else self.split(loop, [-1, whole_number(factor, "the factor", 1, MAX_LANES)])
+        parts = [loop]
+        if factor is not None:
+            factors = [-1, whole_number(factor, "the factor", 1, MAX_LANES)]
+            body, parts = split_loop(self._tree, self._path(loop), factors, self._new_var)
+            self._commit(body)
         self._mark(parts[-1], "vectorize")
         return parts
 

@@ -10,14 +10,14 @@ from itertools import pairwise
 from cinnpy.ir import index
 from cinnpy.ir.expr import Expr, Joined, Var
 from cinnpy.ir.simplify import simplify
-from cinnpy.ir.stmt import GPU_VARS, For, map_exprs
+from cinnpy.ir.stmt import GPU_VARS, Body, For, map_exprs
 from cinnpy.ir.tree import Path, Tree
 from cinnpy.ir.walk import substituter
 from cinnpy.schedule.base import ScheduleBase, primitive
 from cinnpy.schedule.editing import edited, replaced_by, with_split
 from cinnpy.schedule.handles import Loop
 from cinnpy.schedule.refusal import Refusal, whole_number
-from cinnpy.schedule.tiles import digits
+from cinnpy.schedule.tiles import NewVar, digits
 
 _MAX_FACTORS = 1 << 31  # their product
 _MAX_ITERATIONS = 1 << 62
@@ -40,20 +40,9 @@ class LoopSteps(ScheduleBase):
                 if i_0 * 8 + i_1 < n:
                   B[i_0 * 8 + i_1] = A[i_0 * 8 + i_1] * 2.0
         """
-        path = self._path(loop)
-        old = _unbound(path[-1])
-        extents = _split_extents(self._tree, path, factors)
-        variables = [self._new_var(f"{old.var.name}_{k}") for k in range(len(extents))]
-        value: Expr = variables[-1]
-        for k in reversed(range(len(extents) - 1)):
-            extent = index.product(extents[k:]) if k else old.stop
-            value = Joined(variables[k], value, index.product(extents[k + 1 :]), extent)
-        body = with_split(old.body, old.var, value)
-        keeps_kind = {"parallel": [0], "vectorize": [len(extents) - 1]}.get(old.kind, range(len(extents)))
-        for k in reversed(range(len(extents))):
-            body = (For(variables[k], extents[k], body, old.kind if k in keeps_kind else "serial"),)
-        self._commit(edited(self._tree, path[:1], [(old, replaced_by(*body))]))
-        return [Loop(var) for var in variables]
+        body, parts = split_loop(self._tree, self._path(loop), factors, self._new_var)
+        self._commit(body)
+        return parts
 
     @primitive
     def tile(self, a: Loop, b: Loop, fa: int, fb: int) -> list[Loop]:
@@ -150,6 +139,22 @@ class LoopSteps(ScheduleBase):
         for loop in reversed(order):
             body = (replace(loop, body=body),)
         self._commit(edited(self._tree, paths[0][:1], [(chain[0], replaced_by(*body))]))
+
+
+def split_loop(tree: Tree, path: Path, factors: object, new_var: NewVar) -> tuple[Body, list[Loop]]:
+    """The module's body with the last loop of `path` split, and the new loops."""
+    old = _unbound(path[-1])
+    extents = _split_extents(tree, path, factors)
+    variables = [new_var(f"{old.var.name}_{k}") for k in range(len(extents))]
+    value: Expr = variables[-1]
+    for k in reversed(range(len(extents) - 1)):
+        extent = index.product(extents[k:]) if k else old.stop
+        value = Joined(variables[k], value, index.product(extents[k + 1 :]), extent)
+    body = with_split(old.body, old.var, value)
+    keeps_kind = {"parallel": [0], "vectorize": [len(extents) - 1]}.get(old.kind, range(len(extents)))
+    for k in reversed(range(len(extents))):
+        body = (For(variables[k], extents[k], body, old.kind if k in keeps_kind else "serial"),)
+    return edited(tree, path[:1], [(old, replaced_by(*body))]), [Loop(var) for var in variables]
 
 
 def _unbound(loop: For) -> For:

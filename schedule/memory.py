@@ -13,22 +13,19 @@ from cinnpy.ir.formula import Formula
 from cinnpy.ir.isl import Model
 from cinnpy.ir.module import Layout, Storage
 from cinnpy.ir.operators import any_of, cast
-from cinnpy.ir.space import Space
-from cinnpy.ir.stmt import Stmt
-from cinnpy.ir.tree import Site, Tree, common_depth
+from cinnpy.ir.tree import Tree, common_depth
 from cinnpy.ir.walk import load_rewriter
-from cinnpy.schedule.base import primitive
-from cinnpy.schedule.editing import branch, edited, followed_by, nested, preceded_by, replaced_by
+from cinnpy.schedule.base import ScheduleBase, primitive
+from cinnpy.schedule.editing import branch, edited, followed_by, preceded_by, replaced_by, with_storage
 from cinnpy.schedule.handles import BlockHandle, BlockLike
 from cinnpy.schedule.index_map import IndexMap
-from cinnpy.schedule.placement import PlacementSteps
 from cinnpy.schedule.refusal import Refusal, suggestion, whole_number
-from cinnpy.schedule.tiles import Tiler, own_axes
+from cinnpy.schedule.tiles import own_axes, right_after, tiles_for, whole_nest
 
 _MAX_ALIGNMENT = 1 << 16
 
 
-class MemorySteps(PlacementSteps):
+class MemorySteps(ScheduleBase):
     @primitive
     def cache_read(self, block: BlockLike, tensor: BlockLike, memory: str) -> BlockHandle:
         """Makes a block read a copy of `tensor` in "global", "shared" or "local" memory. Returns the copying block.
@@ -46,7 +43,7 @@ class MemorySteps(PlacementSteps):
               B[i] = A_local[i] * 2.0
         """
         tree, site, scope = self._tree, self._site(block), _memory(memory)
-        source = self._read_by(site, tensor)
+        source = self._state.read_by(site, tensor)
         if source not in site.block.formula.reads:
             raise Refusal(f"{site.name} does not read {source.name} element by element", culprit=site.name)
         name = self._new_name(f"{source.name}_{scope}")
@@ -56,9 +53,9 @@ class MemorySteps(PlacementSteps):
         copy = _copying(name, source, cached)
         depth = max((common_depth([writer, site]) for writer in tree.writers(source)), default=0)
         if depth:
-            nests = list(self._tiles_for(copy, site.loops[:depth], [replace(site, block=reader)], is_shared=False))
+            nests = list(tiles_for(tree, copy, site.loops[:depth], [replace(site, block=reader)], self._new_var))
         else:
-            nests = [self._whole(copy)]
+            nests = [whole_nest(copy, self._new_var)]
         self._commit(storage={**self.module.storage, cached: Storage(scope)})
         tree = self._tree
         edits = ([(site.block, replaced_by(reader)), (branch(site, depth), preceded_by(nest))] for nest in nests)
@@ -91,7 +88,7 @@ class MemorySteps(PlacementSteps):
         cached = Buffer(self._new_name(f"{old.buffer.name}_{scope}"), old.buffer.shape, dtype)
         names = [axis.var.name for axis in old.axes if axis.kind != "reduce"]
         copy = _copying(self._new_name(f"{site.name}_store"), cached, old.buffer, names)
-        anchor, nest = self._right_after(site, copy)
+        anchor, nest = right_after(self._tree, site, copy, self._new_var)
         edits = [(old, replaced_by(replace(old, buffers=(cached,)))), (anchor, followed_by(nest))]
         storage = {**self.module.storage, cached: Storage(scope)}
         self._commit(edited(self._tree, [site.nest], edits), [copy.name], storage=storage)
@@ -124,7 +121,7 @@ class MemorySteps(PlacementSteps):
         if scope != "shared" and self.module.storage_of(site.block.buffer).double:
             raise Refusal(f"{site.name} is double-buffered, which needs shared memory")
         if scope != "global" or not self._tree.is_output(site.block.buffer):
-            self._store(site, memory=scope)
+            self._commit(storage=with_storage(self._tree, site, memory=scope))
 
     @primitive
     def transform_layout(self, block: BlockLike, fn: Callable[..., Any]) -> None:
@@ -152,7 +149,7 @@ class MemorySteps(PlacementSteps):
             raise Refusal(
                 f"the strides of {buffer.name} have been aligned", "Call storage_align after transform_layout."
             )
-        self._store(site, needs_own_layout=True, layout=layout)
+        self._commit(storage=with_storage(self._tree, site, needs_own_layout=True, layout=layout))
 
     @primitive
     def storage_align(self, block: BlockLike, axis: int, factor: int, offset: int) -> None:
@@ -177,7 +174,7 @@ class MemorySteps(PlacementSteps):
         factor = whole_number(factor, "the factor", 1, _MAX_ALIGNMENT)
         others = tuple(each for each in storage.alignments if each[0] != position)
         alignment = position, factor, whole_number(offset, "the offset", 0, _MAX_ALIGNMENT) % factor
-        self._store(site, needs_own_layout=True, alignments=(*others, alignment))
+        self._commit(storage=with_storage(self._tree, site, needs_own_layout=True, alignments=(*others, alignment)))
 
     @primitive
     def double_buffer(self, block: BlockLike) -> None:
@@ -197,34 +194,7 @@ class MemorySteps(PlacementSteps):
         if not self.module.target.is_gpu or self.module.storage_of(site.block.buffer).memory != "shared":
             advice = 'Make one with cache_read(block, tensor, "shared"), in a module for "cuda".'
             raise Refusal(f"{site.name} is not a tile in a GPU's shared memory", advice)
-        self._store(site, double=True)
-
-    def _store(self, site: Site, needs_own_layout: bool = False, **changes: Any) -> None:
-        tree, buffer = self._tree, site.block.buffer
-        if tree.is_output(buffer) or tree.is_shared_storage(buffer):
-            problem = f"{buffer.name} is {'an output' if tree.is_output(buffer) else 'named by share_buffer'}"
-            raise Refusal(f"{problem}, so its storage is fixed", "Use cache_write to compute into a temporary first.")
-        if needs_own_layout and any(user.block.call for user in (site, *tree.readers(buffer))):
-            raise Refusal(f"a C function uses {buffer.name}, and expects it dense and row-major")
-        changed = {each: replace(self.module.storage_of(each), **changes) for each in site.block.buffers}
-        self._commit(storage={**self.module.storage, **changed})
-
-    def _whole(self, block: Block) -> Stmt:
-        """A nest with one loop for each axis."""
-        loops = {self._new_var(axis.var.name): axis.extent for axis in block.axes}
-        return nested(loops, replace(block, bindings=tuple(loops)))
-
-    def _right_after(self, site: Site, follower: Block) -> tuple[Stmt, Stmt]:
-        """Where a block that finishes off the result of another goes, and its nest there: just before any reader."""
-        depth = max((common_depth([site, reader]) for reader in self._tree.consumers(site)), default=0)
-        if depth == 0:
-            return site.nest, self._whole(follower)
-        space = Space.below(site, depth, self._tree.ranges(site.loops[:depth]))
-        tiler = Tiler(follower, [space], self._new_var)
-        runs = tiler.mirror(
-            space, dict(zip(follower.axes, space.block.bindings_of("spatial", "ordered"), strict=False))
-        )
-        return branch(site, depth), tiler.nest(runs or {})
+        self._commit(storage=with_storage(self._tree, site, double=True))
 
 
 def _memory(memory: object) -> Memory:

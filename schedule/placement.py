@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from cinnpy.ir.block import Block
 from cinnpy.ir.space import Space
 from cinnpy.ir.stmt import THREAD_AXES, Body, Stmt, map_exprs
 from cinnpy.ir.tree import Path, Site
@@ -13,7 +12,7 @@ from cinnpy.schedule.base import ScheduleBase, primitive
 from cinnpy.schedule.editing import Edit, branch, edited, followed_by, preceded_by, replaced_by
 from cinnpy.schedule.handles import BlockLike, Loop
 from cinnpy.schedule.refusal import Refusal
-from cinnpy.schedule.tiles import Tiler
+from cinnpy.schedule.tiles import Tiler, tiles_for
 
 
 class PlacementSteps(ScheduleBase):
@@ -51,9 +50,10 @@ class PlacementSteps(ScheduleBase):
                     f"Choose a loop that holds every consumer, or first bring {reader.name} into this one.",
                     loop.var,
                 )
-        is_shared = self.module.storage_of(site.block.buffer).memory == "shared" or site.name in self._foresight.shared
+        is_shared = self.module.storage_of(site.block.buffer).memory == "shared" or site.name in self._deferred.shared
         first = branch(readers[0], len(path))
-        nests = self._tiles_for(site.block, path, readers, is_shared)
+        threads = [x for x in path if is_shared and (x.kind in THREAD_AXES or x.var in self._deferred.threads)]
+        nests = tiles_for(self._tree, site.block, path, readers, self._new_var, threads)
         self._commit_first((self._moved(site, path, first, preceded_by(nest)) for nest in nests), [site.name])
 
     @primitive
@@ -148,13 +148,6 @@ class PlacementSteps(ScheduleBase):
 
     def _moved(self, site: Site, path: Path, anchor: Stmt, beside: Edit) -> Body:
         return edited(self._tree, [site.nest, path[0]], [(site.block, replaced_by()), (anchor, beside)])
-
-    def _tiles_for(self, block: Block, path: Path, readers: Sequence[Site], is_shared: bool) -> Iterator[Stmt]:
-        """Ways to compute what `readers` need in one iteration of `path`, or for a shared tile, of all threads."""
-        threads = [x for x in path if is_shared and (x.kind in THREAD_AXES or x.var in self._foresight.threads)]
-        outer = self._tree.ranges([loop for loop in path if loop not in threads])
-        spaces = [Space.of(reader.block, [*threads, *reader.loops[len(path) :]], outer) for reader in readers]
-        return Tiler(block, spaces, self._new_var).for_readers()
 
 
 def _require_analysable(site: Site) -> None:

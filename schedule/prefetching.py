@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from cinnpy.ir.module import PrefetchHint
 from cinnpy.ir.prefetch import prefetches_of
-from cinnpy.schedule.base import primitive
+from cinnpy.schedule.base import ScheduleBase, primitive
 from cinnpy.schedule.handles import BlockLike, Loop
-from cinnpy.schedule.hints import HintKeeper
 from cinnpy.schedule.refusal import whole_number
 
 _MAX_DISTANCE = 1 << 16
 
 
-class PrefetchSteps(HintKeeper):
+class PrefetchSteps(ScheduleBase):
     @primitive
     def prefetch(self, block: BlockLike, tensor: BlockLike, loop: Loop, distance: int) -> None:
         """At the top of `loop`, asks the cache for what `block` will read of `tensor` `distance` iterations later.
@@ -34,7 +33,7 @@ class PrefetchSteps(HintKeeper):
                 B[i, j] = A[i, j] * 2.0
         """
         site, var = self._site(block), self._path(loop)[-1].var
-        buffer = self._read_by(site, tensor)
+        buffer = self._state.read_by(site, tensor)
         hint = PrefetchHint(site.name, buffer, var, whole_number(distance, "the distance", 1, _MAX_DISTANCE))
         prefetches_of(self._tree, hint)
         others = [x for x in self.module.prefetches if (x.block, x.buffer, x.loop) != (site.name, buffer, var)]

@@ -14,17 +14,16 @@ from cinnpy.ir.simplify import simplifier
 from cinnpy.ir.stmt import For, Stmt
 from cinnpy.ir.tree import Site, Tree
 from cinnpy.ir.walk import Rewriter, plain, substituter
-from cinnpy.schedule.base import primitive
+from cinnpy.schedule.base import ScheduleBase, primitive
 from cinnpy.schedule.editing import Edit, edited, followed_by, padded_to, preceded_by, replaced_by
 from cinnpy.schedule.handles import BlockHandle, Loop
-from cinnpy.schedule.memory import MemorySteps
 from cinnpy.schedule.refusal import Refusal, whole_number
-from cinnpy.schedule.tiles import own_axes
+from cinnpy.schedule.tiles import own_axes, right_after, whole_nest
 
 _Item = TypeVar("_Item")
 
 
-class ReductionSteps(MemorySteps):
+class ReductionSteps(ScheduleBase):
     @primitive
     def rfactor(self, loop: Loop, axis: int = 0) -> BlockHandle:
         """Gives each iteration of a reduction loop a partial result of its own, stored as dimension `axis`.
@@ -73,10 +72,11 @@ class ReductionSteps(MemorySteps):
         combine = Block(old.name, old.kind, (*own, gathered), (*point, gathered.var), old.buffers, formula, old.reducer)
 
         edits: list[tuple[Stmt, Edit]] = [(old, replaced_by(partial))]
-        anchor, nest = self._right_after(site, combine)
+        anchor, nest = right_after(tree, site, combine, self._new_var)
         edits.append((anchor, followed_by(nest)))
         if old.updates_in_place:
-            edits.append((anchor, preceded_by(self._whole(_zeroing(self._new_name(f"{partial.name}_base"), partial)))))
+            zeroing = _zeroing(self._new_name(f"{partial.name}_base"), partial)
+            edits.append((anchor, preceded_by(whole_nest(zeroing, self._new_var))))
         self._commit(edited(tree, [site.nest], edits), [partial.name, old.name])
         return BlockHandle(partial.name)
 

@@ -52,3 +52,11 @@ def whole_number(value: object, role: str, least: int, most: int) -> int:
     if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= most:
         raise Refusal(f"{role} must be a whole number from {least} to {most}, not {value!r}")
     return number
+
+
+def shown(value: object) -> str:
+    """An argument of a step, as it appears in a message."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(shown, value))}]"
+    name = getattr(value, "name", None)
+    return name if isinstance(name, str) else "..." if callable(value) else repr(value)

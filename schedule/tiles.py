@@ -11,9 +11,10 @@ from cinnpy.ir.block import Axis, Block
 from cinnpy.ir.expr import ONE, ZERO, Const, Digit, Expr, IndexOp, Joined, Load, Var
 from cinnpy.ir.region import Span, span
 from cinnpy.ir.space import Space
-from cinnpy.ir.stmt import Stmt
+from cinnpy.ir.stmt import For, Stmt
+from cinnpy.ir.tree import Path, Site, Tree, common_depth
 from cinnpy.ir.walk import loads, plain, postorder, substitute, substituter
-from cinnpy.schedule.editing import nested
+from cinnpy.schedule.editing import branch, nested
 
 NewVar = Callable[[str], Var]
 
@@ -150,6 +151,32 @@ def _rescaled(region: Span | None, value: Expr, var: Var, weight: int) -> Span |
         case IndexOp("floordiv", (dividend, Const(factor))) if dividend is var:
             return Span.dense(region.base * factor, region.size * factor)
     return Span.dense(region.base // weight, region.size // weight) if weight > 1 else None
+
+
+def tiles_for(
+    tree: Tree, block: Block, path: Path, readers: Sequence[Site], new_var: NewVar, threads: Sequence[For] = ()
+) -> Iterator[Stmt]:
+    """Nests that compute what `readers` need in one iteration of `path`, for all iterations of `threads` together."""
+    outer = tree.ranges([loop for loop in path if loop not in threads])
+    spaces = [Space.of(reader.block, [*threads, *reader.loops[len(path) :]], outer) for reader in readers]
+    return Tiler(block, spaces, new_var).for_readers()
+
+
+def whole_nest(block: Block, new_var: NewVar) -> Stmt:
+    """A nest with one loop for each axis."""
+    loops = {new_var(axis.var.name): axis.extent for axis in block.axes}
+    return nested(loops, replace(block, bindings=tuple(loops)))
+
+
+def right_after(tree: Tree, site: Site, follower: Block, new_var: NewVar) -> tuple[Stmt, Stmt]:
+    """For a block that finishes the result of `site`: the statement after which it goes, and its nest."""
+    depth = max((common_depth([site, reader]) for reader in tree.consumers(site)), default=0)
+    if depth == 0:
+        return site.nest, whole_nest(follower, new_var)
+    space = Space.below(site, depth, tree.ranges(site.loops[:depth]))
+    tiler = Tiler(follower, [space], new_var)
+    runs = tiler.mirror(space, dict(zip(follower.axes, space.block.bindings_of("spatial", "ordered"), strict=False)))
+    return branch(site, depth), tiler.nest(runs or {})
 
 
 def digits(whole: Expr, extents: Sequence[Expr]) -> list[Expr]:

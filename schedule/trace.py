@@ -7,19 +7,25 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, Self
 
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Var
 from cinnpy.ir.expr_printer import Names
+from cinnpy.schedule.handles import Loop
 from cinnpy.schedule.index_map import IndexMap
 from cinnpy.schedule.refusal import Refusal, suggestion
 
-if TYPE_CHECKING:
-    from cinnpy.schedule.base import ScheduleBase
-
 FORMAT, VERSION = "cinnpy.trace", 1
 PRIMITIVES: dict[str, inspect.Signature] = {}  # filled by the decorator that marks them
+
+
+class Replayable(Protocol):
+    """A schedule, as far as a trace needs one: this, and a method for each primitive."""
+
+    def copy(self) -> Self: ...
+
+    def get_loops(self, block: str) -> list[Loop]: ...
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class Trace:
             made = ", ".join(map(text, step.loops_made)) + "," * (len(step.loops_made) == 1 and not step.returns_one)
             yield f"{made}{' = ' if made else ''}s.{step.name}({', '.join(passed)})"
 
-    def apply(self, schedule: ScheduleBase) -> None:
+    def apply(self, schedule: Replayable) -> None:
         """Repeats the steps on `schedule`. If one is refused, none is kept."""
         if not hasattr(schedule, "_history"):
             raise ScheduleError(f"A trace is applied to a Schedule, not to {type(schedule).__name__}.")
@@ -215,7 +221,7 @@ def _loop_refs(values: Iterable[object]) -> list[LoopRef]:
     return [x for value in values for x in (value if isinstance(value, list) else [value]) if isinstance(x, LoopRef)]
 
 
-def _resolved(value: object, schedule: ScheduleBase) -> object:
+def _resolved(value: object, schedule: Replayable) -> object:
     if isinstance(value, list):
         return [_resolved(each, schedule) for each in value]
     if not isinstance(value, LoopRef):

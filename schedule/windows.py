@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from cinnpy.ir.window import window_of
-from cinnpy.schedule.base import primitive
+from cinnpy.schedule.base import ScheduleBase, primitive
+from cinnpy.schedule.editing import with_storage
 from cinnpy.schedule.handles import BlockLike, Loop
-from cinnpy.schedule.hints import HintKeeper
-from cinnpy.schedule.memory import MemorySteps
 from cinnpy.schedule.refusal import Refusal
 
 
-class WindowSteps(MemorySteps, HintKeeper):
+class WindowSteps(ScheduleBase):
     @primitive
     def store_at(self, block: BlockLike, loop: Loop) -> None:
         """Stores a temporary at a loop around the one where it is computed, and computes only what is new to each tile.
@@ -43,7 +42,7 @@ class WindowSteps(MemorySteps, HintKeeper):
                 "on the GPU a tile lives for one iteration, which is what its barriers and its threads' shares rest on",
                 'Compute a tile with its halo in "shared" memory, at a loop further out.',
             )
-        self._store(site, window=path[-1].var)
+        self._commit(storage=with_storage(self._tree, site, window=path[-1].var))
         window = window_of(self._tree, site.block.buffer, loop.var)
         if not window.kept:
             along = " or ".join(each.var.name for each in window.sliding)

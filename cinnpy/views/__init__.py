@@ -48,7 +48,7 @@ class Schedule(schedule.Schedule):
         with critical_section():
             from cinnpy.views.explain import explain
 
-        return explain(self._initial.tree.module, self.module, sizes)
+        return explain(self._state.initial.module, self.module, sizes)
 
     def _repr_html_(self) -> str:
         return self.module._repr_html_()

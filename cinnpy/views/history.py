@@ -63,7 +63,7 @@ class History:
 
     @classmethod
     def of(cls, schedule: ScheduleBase) -> Self:
-        replay = type(schedule)(schedule._initial.tree.module)
+        replay = type(schedule)(schedule._state.initial.module)
         replay._variables = dict(schedule._variables)
         calls = iter(schedule._history)
         changes: list[Change] = []

@@ -1,42 +1,19 @@
-"""Turns blocks into guarded stores, and places each reduction's initial value and final step."""
+"""Turns blocks into guarded stores, and the module into a program of nests."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from cinnpy.ir import gpu, index
 from cinnpy.ir.aliasing import homes, spoiled_reader
 from cinnpy.ir.block import Block
-from cinnpy.ir.errors import ScheduleError
-from cinnpy.ir.expr import TRUE, ZERO, Buffer, Expr, Load, NonNegative, Var
-from cinnpy.ir.operators import all_of, any_of, apply, conjuncts, select
-from cinnpy.ir.passes.loop_ranges import slope
+from cinnpy.ir.expr import TRUE, Buffer, Load, Var
+from cinnpy.ir.operators import all_of, apply
+from cinnpy.ir.passes.accumulators import LoweredReduction, as_run, lower_reduction, written_places
 from cinnpy.ir.program import Nest, Program
-from cinnpy.ir.region import invariant_bound
-from cinnpy.ir.simplify import simplify
 from cinnpy.ir.space import guards
-from cinnpy.ir.stmt import GPU_VARS, Allocate, Body, For, IfDistinct, Stmt, Store, ThreadReduce, guarded, map_exprs
+from cinnpy.ir.stmt import Body, For, IfDistinct, Stmt, Store, guarded
 from cinnpy.ir.storage import StoragePlan
-from cinnpy.ir.tree import Site, sites_in
-from cinnpy.ir.walk import substitute, substituter
-
-_MAX_REGISTER_TILE = 512  # elements that are worth holding apart from the buffer that they are bound for
-
-
-@dataclass(frozen=True)
-class _Reduction:
-    """`before` and `after` go round the block's outermost reduction loop, and `update` takes the block's place."""
-
-    before: Body
-    update: Body
-    after: Body
-    accumulators: tuple[Buffer, ...]
-
-    def around(self, body: Body) -> Body:
-        whole = self.before + body + self.after
-        private = tuple(buffer for buffer in self.accumulators if buffer.memory == "local")
-        return (Allocate(private, whole),) if private else whole
+from cinnpy.ir.tree import sites_in
 
 
 def expand_blocks(plan: StoragePlan) -> Program:
@@ -63,8 +40,8 @@ class _Expander:
     def __init__(self, plan: StoragePlan) -> None:
         self._plan, self._tree = plan, plan.tree
         self._homes = homes(plan.module.shares)
-        self.reductions: dict[str, _Reduction] = {}
-        self._starting: dict[Var, list[_Reduction]] = {}
+        self.reductions: dict[str, LoweredReduction] = {}
+        self._starting: dict[Var, list[LoweredReduction]] = {}
         signature = plan.module.signature
         self.may_alias = frozenset(
             (old, new)
@@ -75,7 +52,7 @@ class _Expander:
         )
         for site in self._tree.sites.values():
             if site.block.has_accumulator:
-                self.reductions[site.name] = reduction = self._reduction(site)
+                self.reductions[site.name] = reduction = lower_reduction(plan, site)
                 for loop in site.loops_feeding("reduce", "ordered")[:1]:
                     self._starting.setdefault(loop.var, []).append(reduction)
 
@@ -108,129 +85,13 @@ class _Expander:
             return reduction.update if site.loops_feeding("reduce", "ordered") else reduction.around(reduction.update)
         if stmt.call is not None:
             return (stmt.call,)
-        block, threads = self._as_run(site)
-        place, value = _places(block)[0], block.bind(block.values[0])
+        block, threads = as_run(self._plan, site)
+        place, value = written_places(block)[0], block.bind(block.values[0])
         is_atomic = any(loop.kind not in ("serial", "unroll") for loop in site.loops_feeding("reduce"))
         if block.reducer is not None and not is_atomic:
             value = apply("add", place, value)
         store = guarded(block.bind(block.condition or TRUE), (Store(place, value, is_atomic),))
         return guarded(all_of([*threads.values(), *guards(block)]), store)
-
-    def _as_run(self, site: Site) -> tuple[Block, dict[str, Expr]]:
-        """The block, and on the GPU which threads of each axis run it."""
-        if not self._plan.module.target.is_gpu:
-            return site.block, {}
-        owners, kernel = self._plan.owners(site.block.buffer), self._plan.kernel_of[site.name]
-        return gpu.without_borrowed_guards(site, owners).block, gpu.thread_conditions(site, owners, kernel)
-
-    def _reduction(self, site: Site) -> _Reduction:
-        block, threads = self._as_run(site)
-        assert block.reducer is not None
-        reducer, places = block.reducer, _places(block)
-        reducing = site.loops_feeding("reduce", "ordered")
-        start = site.loops.index(reducing[0]) if reducing else len(site.loops)
-        tile = [loop for loop in site.loops[start:] if loop not in reducing]
-        values = tuple(map(block.bind, block.values))
-        runs = all_of([*threads.values(), *guards(block)])
-        origin = self._first_position(values[0], runs, site, reducing) if reducer.is_arg else None
-        is_later = origin is not None
-        identity = reducer.identity if origin is None else (origin, reducer.identity[1])
-        across = gpu.reducing_axes(site)
-        for axis in across:
-            threads[axis] = TRUE if axis in self._plan.owners(block.buffer) else index.less(GPU_VARS[axis], 1)
-        exists = all_of([*threads.values(), *guards(block, element_only=True)])
-
-        cells = self._accumulators(site, tile, required=bool(across))
-        if cells is None:
-            before = _cloned(tile, guarded(exists, _stores(places, identity)))
-            held: tuple[Expr, ...] = places
-            is_blocked = tile and any(len(loop.body) > 1 for loop in site.loops[start:])
-            if is_blocked and not self._plan.module.target.is_gpu and self._starts_at_zero(site, reducing):
-                # A pass of its own over the whole buffer would cost what blocking the reduction is meant to save.
-                first = all_of(apply("equal", loop.var, ZERO) for loop in reducing)
-                before = guarded(any_of(index.less(loop.stop, 1) for loop in reducing), before)
-                held = tuple(select(first, *pair) for pair in zip(identity, places, strict=True))
-            return _Reduction(before, guarded(runs, _stores(places, reducer.combine(held, values, is_later))), (), ())
-
-        # The accumulators are initialised with no guard, so also in a split's padding, where their size is no bound.
-        sizes = dict(zip(cells[0].indices, cells[0].buffer.shape, strict=True))
-        tile = [replace(x, stop=index.minimum(x.stop, sizes[x.var])) if x.var in sizes else x for x in tile]
-        before = _cloned(tile, _stores(cells, identity))
-        update = _stores(cells, reducer.combine(cells, values, is_later))
-        result = _stores(places, reducer.final(cells, tuple(place.dtype for place in places)))
-        buffers = tuple(cell.buffer for cell in cells)
-        if block.stores_each_step:
-            return _Reduction(before, guarded(runs, update + result), (), buffers)
-        after = guarded(exists, result)
-        if across:
-            ours, theirs = (tuple(Var(name, cell.dtype) for cell in cells) for name in ("ours", "theirs"))
-            after = (ThreadReduce(cells, tuple(across), ours, theirs, reducer.combine(ours, theirs)), *after)
-        return _Reduction(before, guarded(runs, update), _cloned(tile, after), buffers)
-
-    def _first_position(self, position: Expr, runs: Expr, site: Site, reducing: Sequence[For]) -> Expr | None:
-        """Where an argmax starts, or -1 if it has no point, provided that its positions only grow from there.
-
-        Starting from that index spares the loop the comparison of indices that breaks a tie.
-        """
-        ranges, reach = self._tree.ranges(site.loops), index.of(0)
-        position, variables = simplify(position, ranges), {loop.var for loop in reducing}
-        limits = [x for x in conjuncts(simplify(runs, ranges)) if not variables.isdisjoint(x.free)]
-        for loop in reversed(reducing):
-            step = slope(position, loop.var)
-            slopes = [slope(x.value, loop.var) if isinstance(x, NonNegative) else None for x in limits]
-            if (
-                loop.kind in GPU_VARS
-                or not variables.isdisjoint(loop.stop.free)
-                or any(x is None or x > 0 for x in slopes)
-            ):
-                return None
-            if not step or not ranges.proves(step - reach - 1):
-                return None
-            reach += (loop.stop - 1) * step
-        # Simplifying took the loops not to be empty, which the start of this condition tests.
-        starts = all_of([*[index.less(0, loop.stop) for loop in reducing], *limits])
-        first = substitute(select(starts, position, index.of(-1)), dict.fromkeys(variables, ZERO))
-        return None if first.has_load else first
-
-    def _starts_at_zero(self, site: Site, reducing: Sequence[For]) -> bool:
-        """Whether the block runs in the first iteration of its reduction loops, unless one of them is empty."""
-        variables = {loop.var for loop in site.loops}
-        if site.block.where is not TRUE or any(not variables.isdisjoint(loop.stop.free) for loop in reducing):
-            return False
-        ranges = self._tree.ranges(site.loops).assuming(all_of(guards(site.block, element_only=True)))
-        spatial = set(guards(site.block, element_only=True))
-        first = all_of(guard for guard in guards(site.block) if guard not in spatial)
-        return simplify(substitute(first, {loop.var: ZERO for loop in reducing}), ranges) is TRUE
-
-    def _accumulators(self, site: Site, tile: Sequence[For], required: bool) -> tuple[Load, ...] | None:
-        """One element for each iteration of `tile`, or None if the block may as well accumulate in its own buffer."""
-        block = site.block
-        assert block.reducer is not None
-        dtypes = block.reducer.accumulator_types
-        required = required or block.stores_each_step or dtypes != tuple(buffer.dtype for buffer in block.buffers)
-        loops = [loop for loop in tile if loop.kind not in GPU_VARS]
-        bounds = [invariant_bound(x.stop, self._tree.ranges(site.loops[: site.loops.index(x)])) for x in loops]
-        if None in bounds:
-            if required:
-                raise ScheduleError(f"build: {site.name} reduces outside a loop of unbounded extent. Reorder them.")
-            return None
-        shape = [index.maximum(bound, 0) for bound in bounds if bound is not None]
-        size = index.as_int(index.product(shape))
-        is_small = size is not None and size <= _MAX_REGISTER_TILE
-        placement = self._plan.placements.get(block.buffer)
-        is_tile = placement and placement.buffer.memory == "local" and index.as_int(placement.buffer.size) == size
-        if not required and (not is_small or is_tile):
-            return None
-        indices: list[Expr] = [loop.var for loop in loops]
-        in_workspace = self._plan.module.target.is_gpu and not is_small
-        if in_workspace:
-            launch = self._plan.kernel_of[site.name].launch
-            shape += launch.values()
-            indices += [GPU_VARS[axis] for axis in launch]
-        return tuple(
-            Load(Buffer(f"{site.name}_acc", tuple(shape), x, memory="global" if in_workspace else "local"), (*indices,))
-            for x in dtypes
-        )
 
 
 def _copied(block: Block) -> Buffer | None:
@@ -238,19 +99,3 @@ def _copied(block: Block) -> Buffer | None:
     value = block.values[0] if block.is_elementwise else None
     is_copy = isinstance(value, Load) and value.indices == block.indices and value.buffer.shape == block.buffer.shape
     return value.buffer if is_copy and isinstance(value, Load) else None
-
-
-def _places(block: Block) -> tuple[Load, ...]:
-    return tuple(Load(buffer, tuple(map(block.bind, block.indices))) for buffer in block.buffers)
-
-
-def _stores(places: Sequence[Load], values: Sequence[Expr]) -> Body:
-    return tuple(Store(place, value) for place, value in zip(places, values, strict=True))
-
-
-def _cloned(loops: Sequence[For], body: Body) -> Body:
-    """`body` inside copies of `loops`."""
-    fresh = {loop.var: Var(loop.var.name) for loop in loops}
-    for loop in reversed(loops):
-        body = (For(fresh[loop.var], loop.stop, body, loop.kind),)
-    return map_exprs(body, substituter(fresh))
