@@ -7,8 +7,8 @@ from harness import check, ms, race, random, ratio, table, threads
 
 import cinnpy as cn
 from cinnpy import demo
-from cinnpy.auto.processor import Processor
-from cinnpy.views.limits import peak_flops, streaming
+from cinnpy.cost.limits import peak_flops, streaming
+from cinnpy.cost.processor import Processor
 
 STRIP = 32  # rows of the blur that one thread takes at a time
 

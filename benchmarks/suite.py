@@ -12,7 +12,7 @@ from overheads import LOADED, fresh_process
 from workloads import OTHER_SHAPES, SUITE
 
 import cinnpy as cn
-from cinnpy.views.limits import peak_flops, streaming
+from cinnpy.cost.limits import peak_flops, streaming
 
 PEERS = ("NumPy", "PyTorch", "torch.compile", "JAX")
 TUNING_SECONDS = float(os.environ.get("TUNING_SECONDS", "10"))

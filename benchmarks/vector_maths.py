@@ -8,7 +8,7 @@ import torch
 from harness import check, race, random, ratio, table, threads
 
 import cinnpy as cn
-from cinnpy.auto.processor import Processor
+from cinnpy.cost.processor import Processor
 
 COUNT = 16384
 FUNCTIONS = {

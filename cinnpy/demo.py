@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 import cinnpy as cn
-from cinnpy.auto.processor import Processor
+from cinnpy.cost.processor import Processor
 
 
 def matmul() -> cn.Schedule:

@@ -153,7 +153,7 @@ def test_a_long_sum_is_about_as_accurate_as_numpys(size):
 
 
 def test_a_histogram_gets_private_copies(monkeypatch):
-    monkeypatch.setattr("cinnpy.auto.processor.get_num_threads", lambda: 2)
+    monkeypatch.setattr("cinnpy.cost.processor.get_num_threads", lambda: 2)
     bins, zeros = cn.placeholder((300_001,), "uint8"), cn.placeholder((256,), "int32")
     counts = cn.scatter_add(zeros, bins.shape, lambda i: ((bins[i],), 1))
     s = cn.auto_schedule(cn.lower("histogram", [zeros, bins, counts]))

@@ -14,7 +14,7 @@ from cinnpy import demo, ops
 from cinnpy.backends.kernel import Timing
 from cinnpy.backends.llvm import sampling
 from cinnpy.backends.llvm.kernel import CpuKernel
-from cinnpy.views import limits
+from cinnpy.cost import limits
 from cinnpy.views.profile import profile_of
 
 

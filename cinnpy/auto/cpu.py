@@ -7,10 +7,10 @@ import math
 from cinnpy.auto import cpu_contractions, cpu_elementwise, cpu_reductions
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
-from cinnpy.auto.processor import LEVEL_1, LEVEL_2, Processor
 from cinnpy.auto.structure import as_contraction, contiguous_axis, cost, heaviest_read, reads, transposed_axis
 from cinnpy.auto.tiling import join_members, tile_root
 from cinnpy.auto.work import Work, ceil_div, even_part, round_up
+from cinnpy.cost.processor import LEVEL_1, LEVEL_2, Processor
 from cinnpy.ir.expr import Const
 
 _WORTH_THREADS = 200_000  # instructions, before vectorizing

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cinnpy.auto import cpu_elementwise
-from cinnpy.auto.processor import LEVEL_2, Processor
 from cinnpy.auto.structure import Contraction, as_contraction, widest_element
 from cinnpy.auto.work import AxisLoop, Inapplicable, Work, ceil_div, even_part, handles, round_up
+from cinnpy.cost.processor import LEVEL_2, Processor
 from cinnpy.ir import index
 from cinnpy.ir.block import Axis, Block
 from cinnpy.ir.expr import Const, Expr, IndexOp, Load

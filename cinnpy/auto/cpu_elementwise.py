@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from cinnpy.auto.processor import Processor
 from cinnpy.auto.structure import cost, reads, reads_in_place, transposed_axis, widest_element
 from cinnpy.auto.work import AxisLoop, Inapplicable, Work, handles
+from cinnpy.cost.processor import Processor
 from cinnpy.ir.block import Block
 
 TRANSPOSE_ROWS = 64

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from cinnpy.auto import cpu_elementwise
-from cinnpy.auto.processor import Processor
 from cinnpy.auto.structure import as_contraction, contiguous_axis, cost, heaviest_read, reads, widest_element
 from cinnpy.auto.work import AxisLoop, Work, ceil_div, handles
+from cinnpy.cost.processor import Processor
 from cinnpy.ir.block import Axis, Block
 from cinnpy.schedule.handles import Loop
 

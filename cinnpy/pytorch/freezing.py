@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 import cinnpy as cn
-from cinnpy.auto.processor import Processor
+from cinnpy.cost.processor import Processor
 from cinnpy.language.tensor import Tensor
 from cinnpy.pytorch.metadata import Result
 

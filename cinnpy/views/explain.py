@@ -5,10 +5,10 @@ from __future__ import annotations
 import html
 from collections.abc import Mapping
 
+from cinnpy.cost.sizes import Estimates, named_sizes
 from cinnpy.ir.display import MUTED, badge, code_box, highlighted, span
 from cinnpy.ir.module import Module
 from cinnpy.views import checks_cpu, checks_gpu
-from cinnpy.views.estimates import Estimates, named_sizes
 from cinnpy.views.survey import Finding, Survey, recomputed, repeated_by_inlining
 
 _TYPICAL_SIZE = 1024

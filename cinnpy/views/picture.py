@@ -11,6 +11,7 @@ import numpy as np
 
 from cinnpy.backends.binding import bind, is_required
 from cinnpy.backends.interpreter.recording import Recorder, Write
+from cinnpy.cost.sizes import Estimates, named_sizes
 from cinnpy.ir.errors import ArgumentError
 from cinnpy.ir.evaluate import evaluate
 from cinnpy.ir.expr import Buffer, Var
@@ -18,7 +19,6 @@ from cinnpy.ir.expr_printer import identifier
 from cinnpy.ir.module import Module
 from cinnpy.ir.stmt import BLOCK_AXES, THREAD_AXES
 from cinnpy.ir.tree import sites_in
-from cinnpy.views.estimates import Estimates, named_sizes
 from cinnpy.views.figures import INK, Picture
 
 _MOST_ITERATIONS, _MOST_ELEMENTS = 300_000, 128 * 128

@@ -10,6 +10,8 @@ from typing import Any
 
 from cinnpy.backends.kernel import Timing
 from cinnpy.backends.threads import get_num_threads
+from cinnpy.cost import limits
+from cinnpy.cost.sizes import Estimates, flops_per_point, is_function
 from cinnpy.ir.display import MUTED
 from cinnpy.ir.dtypes import FLOAT64
 from cinnpy.ir.expr import Buffer, Op
@@ -18,8 +20,6 @@ from cinnpy.ir.module import Module
 from cinnpy.ir.storage import StoragePlan
 from cinnpy.ir.tree import Site
 from cinnpy.ir.walk import loads, postorder
-from cinnpy.views import limits
-from cinnpy.views.estimates import Estimates, flops_per_point, is_function
 from cinnpy.views.figures import INK, Picture
 
 _HEADINGS = ("stage", "time", "share", "GFLOP/s", "of peak", "GB/s", "of limit")

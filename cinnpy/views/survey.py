@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from cinnpy.cost.sizes import Estimates, is_function
 from cinnpy.ir import gpu, index
 from cinnpy.ir.block import Block
 from cinnpy.ir.expr import ZERO, Buffer, Expr, Load, Op, Var
@@ -21,7 +22,6 @@ from cinnpy.ir.stmt import GPU_VARS, THREAD_AXES, For
 from cinnpy.ir.storage import StoragePlan
 from cinnpy.ir.tree import Site, Tree
 from cinnpy.ir.walk import loads, postorder
-from cinnpy.views.estimates import Estimates, is_function
 
 # Work is counted in scalar operations. A block is worth a finding from this much, and from this share of the module's.
 _LEAST_WORK, _LEAST_SHARE = 1 << 16, 0.05

@@ -346,7 +346,7 @@ def test_an_array_outlives_its_readers_on_every_stream(fake, adder):
 
 
 def test_profile_times_each_kernel_by_events(fake, monkeypatch):
-    from cinnpy.views import limits
+    from cinnpy.cost import limits
 
     for name, small in {"_GPU_BLOCKS": 1, "_GPU_THREADS": 2, "_GPU_STEPS": 16, "_MOST_BYTES": 64}.items():
         monkeypatch.setattr(limits, name, small)
