@@ -1,51 +1,40 @@
-"""Which index arithmetic fits in 32 bits.
-
-The magnitude of each index is bounded by a polynomial in the magnitudes of the sizes. One polynomial covers them all,
-so a launch has a single number to compare with the limit.
-"""
+"""Bounds the absolute value of index arithmetic by a polynomial in the sizes, to show that it cannot overflow."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from cinnpy.ir import index
 from cinnpy.ir.dtypes import INT64
 from cinnpy.ir.expr import Const, Expr, IndexOp, Select, Sum, Var
 from cinnpy.ir.walk import ordered, postorder
 
-INT_LIMIT = (1 << 31) - 1
+# The coefficient of each product of variables, which stand for their absolute values. No coefficient is negative.
+Polynomial = dict[tuple[Var, ...], float]
 
-Polynomial = dict[tuple[Var, ...], float]  # the coefficient of each product of sizes; none is negative
 
+class Magnitudes:
+    """A node has no magnitude if it depends on something unbounded, or if `fits` rejects that of any part of it."""
 
-class Widths:
-    """Only `sizes` are taken to be small. With none, what is narrow is so at every launch."""
+    def __init__(self, sizes: Iterable[Var], fits: Callable[[Polynomial], bool]) -> None:
+        self._sizes, self._fits = frozenset(sizes), fits
+        self._assumed: dict[Expr, Polynomial | None] = {size: {(size,): 1} for size in self._sizes}
+        self._known = dict(self._assumed)
 
-    def __init__(self, sizes: Iterable[Var]) -> None:
-        self.bound: Polynomial = {}  # covers every node that has been called narrow
-        self._sizes = frozenset(sizes)
-        self._variables: dict[Expr, Polynomial | None] = {size: {(size,): 1} for size in self._sizes}
-        self._known = dict(self._variables)
+    def assume(self, node: Expr, magnitude: Polynomial | None) -> None:
+        """Gives the magnitude of a variable, or of another node that is not index arithmetic."""
+        self._assumed[node] = magnitude
+        if node in self._known and self._known[node] != magnitude:
+            self._known = dict(self._assumed)
+        self._known[node] = magnitude
 
-    def enter(self, var: Var, start: Expr, stop: Expr) -> None:
-        """From here on, `var` runs from `start` to `stop`."""
-        first, last = self._of(start), self._of(stop)
-        self._variables[var] = None if first is None or last is None else _larger(first, last)
-        self._known = dict(self._variables)
-
-    def is_narrow(self, node: Expr) -> bool:
-        magnitude = self._of(node)
-        if magnitude is not None and not isinstance(node, Const):
-            self.bound = _larger(self.bound, magnitude)
-        return magnitude is not None
-
-    def _of(self, root: Expr) -> Polynomial | None:
+    def of(self, root: Expr) -> Polynomial | None:
         known = self._known
         if root.dtype is INT64 and root not in known:
             for node in postorder([root], skip=lambda node: node in known or node.dtype is not INT64):
                 magnitude = self._magnitude(node)
-                known[node] = magnitude if magnitude is not None and sum(magnitude.values()) < INT_LIMIT else None
+                known[node] = magnitude if magnitude is not None and self._fits(magnitude) else None
         return known.get(root)
 
     def _magnitude(self, node: Expr) -> Polynomial | None:
@@ -67,13 +56,13 @@ class Widths:
                 product = parts[0]
                 for part in parts[1:]:
                     # A later factor may be 0, so the products on the way have to fit too.
-                    product = _larger(product, _times(product, part))
+                    product = larger(product, _times(product, part))
                 return product
             case IndexOp("floordiv" | "div", (_, divisor)):
                 return _total([{(): 1}, self._divided(parts[0], divisor)])
             case IndexOp("mod" | "rem"):
                 return parts[1]
-        return _larger(*parts)
+        return larger(*parts)
 
     def _divided(self, dividend: Polynomial, divisor: Expr) -> Polynomial:
         if isinstance(divisor, Const):
@@ -93,7 +82,7 @@ def _without(term: tuple[Var, ...], factor: Expr) -> tuple[Var, ...]:
     return term[:position] + term[position + 1 :]
 
 
-def _larger(a: Polynomial, b: Polynomial) -> Polynomial:
+def larger(a: Polynomial, b: Polynomial) -> Polynomial:
     return {term: max(a.get(term, 0), b.get(term, 0)) for term in a | b}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cinnpy.ir import coverage, gpu, index
+from cinnpy.ir.accesses import row_major
 from cinnpy.ir.aliasing import homes
 from cinnpy.ir.caching import cached_property
 from cinnpy.ir.expr import ZERO, Buffer, Expr, Load, Memory, Var
@@ -197,9 +198,7 @@ def _ring_size(moving: Span) -> Expr:
 
 def _align(shape: list[Expr], indices: list[Expr], axis: int, factor: int, offset: int) -> None:
     """Merges the dimensions after `axis` into one, padded so that the axis's stride leaves `offset` over `factor`."""
-    position: Expr = ZERO
-    for extent, value in zip(shape[axis + 1 :], indices[axis + 1 :], strict=True):
-        position = position * extent + value
+    position = row_major(indices[axis + 1 :], shape[axis + 1 :])
     stride = index.product(shape[axis + 1 :])
     shape[axis + 1 :] = [stride + (offset - stride) % factor]
     indices[axis + 1 :] = [position]

@@ -13,11 +13,12 @@ from cinnpy.backends.cuda.plan import AXES, KernelPlan, Plan, Variant
 from cinnpy.backends.cuda.prelude import C_TYPES, prelude_for, storage_type
 from cinnpy.backends.cuda.reductions import Shuffle, expand_reductions
 from cinnpy.backends.cuda.vectors import Vectorizer, VectorMove
+from cinnpy.backends.cuda.widths import Widths
 from cinnpy.ir import index
 from cinnpy.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import ONE, ZERO, Buffer, Const, Expr, Load, Var
-from cinnpy.ir.magnitudes import Widths, whole_terms
+from cinnpy.ir.magnitudes import whole_terms
 from cinnpy.ir.operators import apply, in_range
 from cinnpy.ir.passes.legalize import legalizer
 from cinnpy.ir.program import Nest, Program

@@ -11,10 +11,10 @@ import numpy as np
 
 from cinnpy.backends.cuda.names import Names
 from cinnpy.backends.cuda.prelude import C_TYPES
+from cinnpy.backends.cuda.widths import INT_LIMIT, Widths
 from cinnpy.ir import index
 from cinnpy.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from cinnpy.ir.expr import ONE, Buffer, Cast, Const, Expr, IndexOp, Load, NonNegative, Op, Select, Sum, Var
-from cinnpy.ir.magnitudes import INT_LIMIT, Widths
 from cinnpy.ir.operators import OPERATORS, to_numpy
 from cinnpy.ir.walk import Rewriter, postorder
 

@@ -10,10 +10,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from cinnpy.backends.cuda.widths import INT_LIMIT
 from cinnpy.ir import serialize
 from cinnpy.ir.evaluate import evaluate
 from cinnpy.ir.expr import Buffer, Expr, Var
-from cinnpy.ir.magnitudes import INT_LIMIT
 from cinnpy.ir.module import Module
 from cinnpy.ir.program import Failure
 from cinnpy.ir.signature import Requirement

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from cinnpy.ir import index
+from cinnpy.ir import accesses, index
 from cinnpy.ir.evaluate import evaluate
 from cinnpy.ir.expr import ONE, TRUE, ZERO, Const, Expr, IndexOp, Load, Sum, Var
 from cinnpy.ir.operators import all_of
@@ -69,14 +69,13 @@ class Lanes:
         coefficients, offset = index.terms(value)
         base, rest, stride, offsets = {}, {}, [], [0] * self.width
         for atom, weight in coefficients.items():
-            factors = index.factors(atom)
             if not self.varies(atom):
                 base[atom] = weight
             elif self._is_known(atom):
                 steps = self.values if atom is self.var else [evaluate(atom, {self.var: k}) for k in self.values]
                 offsets = [total + weight * step for total, step in zip(offsets, steps, strict=True)]
-            elif [factor for factor in factors if self.varies(factor)] == [self.var]:
-                stride.append((index.product(factor for factor in factors if factor is not self.var), weight))
+            elif (step := accesses.stride(atom, self.var)) is not None and not self.varies(step):
+                stride.append((step, weight))
             else:
                 rest[atom] = weight
         step, first = index.combine(stride), index.from_terms(base, offset)

@@ -7,9 +7,10 @@ import math
 from cinnpy.auto import cpu_contractions, cpu_elementwise, cpu_reductions
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
-from cinnpy.auto.structure import as_contraction, contiguous_axis, cost, heaviest_read, reads, transposed_axis
+from cinnpy.auto.structure import as_contraction, contiguous_axis, heaviest_read, transposed_axis
 from cinnpy.auto.tiling import join_members, tile_root
 from cinnpy.auto.work import Work, ceil_div, even_part, round_up
+from cinnpy.cost.points import point_cost
 from cinnpy.cost.processor import LEVEL_1, LEVEL_2, Processor
 from cinnpy.ir.expr import Const
 
@@ -44,7 +45,7 @@ def schedule_for_cpu(work: Work) -> None:
 
 def _effort(work: Work, name: str) -> int:
     block = work.block(name)
-    return work.points(block) * (cost(block) + len(reads(block)) + 1)
+    return work.points(block) * point_cost(block)
 
 
 def _wants_threads(work: Work, root: str, effort: int) -> bool:

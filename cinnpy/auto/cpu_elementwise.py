@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from cinnpy.auto.structure import cost, reads, reads_in_place, transposed_axis, widest_element
+from cinnpy.auto.structure import reads, reads_in_place, transposed_axis, widest_element
 from cinnpy.auto.work import AxisLoop, Inapplicable, Work, handles
+from cinnpy.cost.points import arithmetic_cost
 from cinnpy.cost.processor import Processor
 from cinnpy.ir.block import Block
 
@@ -39,7 +40,7 @@ def schedule(work: Work, processor: Processor, name: str, depth: int) -> None:
     while block.is_elementwise and len(spatial) > 1 and last.is_fixed and last.size < lanes and _runs_on(work, block):
         last = work.fused([spatial[-2], last])
         spatial[-2:] = loops[-2:] = [last]
-    vectors = work.choices.pick(f"{name}.vectors", 2 if cost(block) < 4 * _HEAVY else 1, [1, 2, 4])
+    vectors = work.choices.pick(f"{name}.vectors", 2 if arithmetic_cost(block) < 4 * _HEAVY else 1, [1, 2, 4])
     outer, inner = work.cut(last, vector_width(last, lanes, vectors))
     work.arrange([*handles(each for each in loops if each is not last), *outer, inner])
     work.s.vectorize(inner)

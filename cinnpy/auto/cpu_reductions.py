@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from cinnpy.auto import cpu_elementwise
-from cinnpy.auto.structure import as_contraction, contiguous_axis, cost, heaviest_read, reads, widest_element
+from cinnpy.auto.structure import as_contraction, contiguous_axis, heaviest_read, reads, widest_element
 from cinnpy.auto.work import AxisLoop, Work, ceil_div, handles
+from cinnpy.cost.points import arithmetic_cost
 from cinnpy.cost.processor import Processor
 from cinnpy.ir.block import Axis, Block
 from cinnpy.schedule.handles import Loop
@@ -94,7 +95,7 @@ def _along_rows(
     """Each lane of a few vectors reduces its own share of the row, and the lanes are combined at the end."""
     s, block = work.s, work.block(name)
     assert block.reducer is not None
-    most = 1 if block.reducer.is_arg else 2 if cost(block) > 8 else 4
+    most = 1 if block.reducer.is_arg else 2 if arithmetic_cost(block) > 8 else 4
     together: list[Loop] = []
     if spatial and spatial[-1].size >= ROWS_TOGETHER and shares_an_operand(block, spatial[-1].axis):
         outer, inner = work.cut(spatial[-1], ROWS_TOGETHER)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from cinnpy.auto.structure import as_contraction, cost, reads
+from cinnpy.auto.structure import as_contraction, reads
 from cinnpy.auto.work import Work
+from cinnpy.cost.points import arithmetic_cost
 from cinnpy.ir.block import Block
 from cinnpy.ir.expr import Buffer, Load
 from cinnpy.ir.walk import loads, substituter
@@ -41,7 +42,7 @@ def _may_inline(work: Work, block: Block) -> bool:
 def _pays(work: Work, block: Block, readers: list[tuple[Block, Load]]) -> bool:
     if not readers or len(readers) > _MAX_USES:
         return False
-    effort = cost(block) + max(len(reads(block)) - 1, 0)
+    effort = arithmetic_cost(block) + max(len(reads(block)) - 1, 0)
     if effort == 0:
         return True  # a view, or a constant
     evaluations = 0

@@ -1,4 +1,4 @@
-"""What the rules ask about one block: its cost, how it walks memory, and whether it is a contraction."""
+"""What the rules ask about one block: how it walks memory, and whether it is a contraction."""
 
 from __future__ import annotations
 
@@ -6,25 +6,10 @@ from dataclasses import dataclass
 
 from cinnpy.auto.work import IRREGULAR, Work
 from cinnpy.ir.block import Axis, Block
-from cinnpy.ir.expr import Cast, Expr, Load, Op, Select
-from cinnpy.ir.operators import OPERATORS
+from cinnpy.ir.expr import Cast, Expr, Load, Op
 from cinnpy.ir.walk import loads, postorder
 
-_MATHS_COST, _DIVISION_COST = 16, 4
 _LEAST_REUSE = 2  # rows or columns, below which a contraction is bound by memory like any other reduction
-
-
-def cost(block: Block) -> int:
-    """About how many instructions one point takes, loads apart."""
-    total = 0
-    for node in postorder(block.values):
-        if isinstance(node, Op):
-            is_slow = node.name in ("divide", "sqrt", "rsqrt", "reciprocal", "floor_divide", "remainder")
-            is_maths = not OPERATORS[node.name].exact and node.name not in ("fma", "multiply_add")
-            total += _DIVISION_COST if is_slow else _MATHS_COST if is_maths else 1
-        else:
-            total += isinstance(node, Select | Cast)
-    return total
 
 
 def reads(block: Block) -> list[Load]:

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from cinnpy.auto.choices import Choices
+from cinnpy.cost.sizes import TYPICAL_SIZE, Estimates
+from cinnpy.ir.accesses import row_major
 from cinnpy.ir.block import Axis, Block
 from cinnpy.ir.errors import ScheduleError
-from cinnpy.ir.evaluate import evaluate
 from cinnpy.ir.expr import Const, Expr, Load, Var
 from cinnpy.ir.tree import Tree
-from cinnpy.ir.walk import plain
 from cinnpy.schedule.handles import Loop
 from cinnpy.views import Schedule
 
-_UNKNOWN_SIZE = 1024
-_RAGGED_SIZE = 32
 IRREGULAR = 1 << 30  # the stride of an index that depends on data
 _log = logging.getLogger("cinnpy.auto")
 
@@ -41,9 +38,7 @@ class AxisLoop:
 class Work:
     def __init__(self, schedule: Schedule, choices: Choices, sizes: Mapping[Var, int]) -> None:
         self.s, self.choices, self.hints = schedule, choices, sizes
-        typical = dict.fromkeys(schedule.module.signature.sizes, _UNKNOWN_SIZE) | dict(sizes)
-        # An extent that depends on an index is estimated part of the way along it.
-        self._values: dict[Var, int] = defaultdict(lambda: _RAGGED_SIZE, typical)
+        self._estimates = Estimates(dict.fromkeys(schedule.module.signature.sizes, TYPICAL_SIZE) | dict(sizes))
 
     @property
     def tree(self) -> Tree:
@@ -67,13 +62,13 @@ class Work:
         return True
 
     def size(self, extent: Expr) -> int:
-        return _RAGGED_SIZE if extent.has_load else max(int(evaluate(plain(extent), self._values)), 1)
+        return max(self._estimates.extent(extent), 1)
 
     def count(self, extents: Iterable[Expr]) -> int:
         return math.prod(map(self.size, extents))
 
     def points(self, block: Block) -> int:
-        return self.count(axis.extent for axis in block.axes)
+        return max(round(self._estimates.points(block)), 1)
 
     def is_unknown(self, extent: Expr) -> bool:
         """Whether nothing says how large a symbolic extent will be."""
@@ -81,18 +76,16 @@ class Work:
 
     def stride(self, load: Load, var: Var) -> int:
         """About how many elements apart the loads of two neighbouring values of `var` are."""
-        distance, dims = 0, list(zip(load.indices, load.buffer.shape, strict=True))
+        if var not in load.free:
+            return 0
+        if any(value.has_load and var in value.free for value in load.indices):
+            return IRREGULAR
+        order: Sequence[int] = range(len(load.indices))
         layout = self.s.module.storage_of(load.buffer).layout
         if layout and set(layout.indices) == set(layout.axes):
-            dims = [dims[layout.axes.index(axis)] for axis in layout.indices]
-        for value, extent in dims:
-            distance *= self.size(extent)
-            if var in value.free:
-                if value.has_load:
-                    return IRREGULAR
-                here = {x: self._values[x] if x in self.s.module.signature.sizes else 2 for x in value.free}
-                distance += evaluate(value, here | {var: 3}) - evaluate(value, here)
-        return abs(distance) or int(var in load.free)
+            order = [layout.axes.index(axis) for axis in layout.indices]
+        position = row_major([load.indices[k] for k in order], [load.buffer.shape[k] for k in order])
+        return self._estimates.stride(position, var) or 1
 
     def loops(self, name: str, depth: int) -> list[AxisLoop]:
         """A block's loops past the first `depth`, each with the last axis that it feeds."""

@@ -1,54 +1,63 @@
-"""How much work a module does at given sizes, worked out from its IR."""
+"""Estimates of extents, strides and trip counts, given values for the sizes."""
 
 from __future__ import annotations
 
 import math
-import numbers
 import random
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
+from cinnpy.ir import accesses
 from cinnpy.ir.block import Block
-from cinnpy.ir.errors import ArgumentError
 from cinnpy.ir.evaluate import evaluate
-from cinnpy.ir.expr import Buffer, Expr, Op, Var
-from cinnpy.ir.module import Module
-from cinnpy.ir.operators import OPERATORS, constant
+from cinnpy.ir.expr import Buffer, Expr, Var
+from cinnpy.ir.operators import constant
 from cinnpy.ir.stmt import For
-from cinnpy.ir.walk import load_rewriter, plain, postorder
+from cinnpy.ir.walk import load_rewriter, plain
 
+TYPICAL_SIZE = 1024  # stands for a symbolic size whose value is not given
 _SAMPLES = 96
-_RAGGED_EXTENT = 32  # stands for an extent that depends on data
-
-
-def named_sizes(module: Module, sizes: Mapping[str, object], caller: str) -> dict[Var, int]:
-    known = [var for var in module.signature.scalars if var.dtype.is_integer]
-    found: dict[Var, int] = {}
-    for name, size in sizes.items():
-        if name not in [var.name for var in known]:
-            names = ", ".join(sorted(var.name for var in module.signature.sizes)) or "none"
-            raise ArgumentError(f"{caller}: {module.name} has no size called {name}. It has {names}.")
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 0:
-            raise ArgumentError(f"{caller}: {name} must be a whole number of at least 0, not {size!r}.")
-        found |= {var: int(size) for var in known if var.name == name}
-    return found
+_RAGGED_EXTENT = 32  # stands for an extent that depends on data, and for an index that one depends on
 
 
 class Estimates:
     def __init__(self, scalars: Mapping[Var, Any]) -> None:
         self.scalars: dict[Var, Any] = defaultdict(int, scalars)
+        self._typical: dict[Var, Any] = defaultdict(lambda: _RAGGED_EXTENT, scalars)
+        self._inside: dict[Var, Any] = defaultdict(lambda: 2, scalars)  # a point that is clear of the edges
         self._without_data = load_rewriter(lambda load: constant(0, load.dtype))
         self._plain: dict[Expr, Expr] = {}
 
     def value(self, expr: Expr, point: Mapping[Var, Any] | None = None) -> Any:
         """With 0 for whatever is loaded."""
+        return evaluate(self._simple(expr), self.scalars if point is None else point)
+
+    def _simple(self, expr: Expr) -> Expr:
         if expr not in self._plain:
             self._plain[expr] = plain(self._without_data(expr))
-        return evaluate(self._plain[expr], self.scalars if point is None else point)
+        return self._plain[expr]
 
     def extent(self, expr: Expr, point: Mapping[Var, Any] | None = None) -> int:
-        return _RAGGED_EXTENT if expr.has_load else max(int(self.value(expr, point)), 0)
+        """Without a `point`, an extent that depends on an index is taken some way along that index."""
+        return (
+            _RAGGED_EXTENT
+            if expr.has_load
+            else max(int(self.value(expr, self._typical if point is None else point)), 0)
+        )
+
+    def stride(self, position: Expr, var: Var) -> int:
+        """The distance between the positions of neighbouring values of `var`.
+
+        Where an index wraps round or is clamped, that is the median of a few steps.
+        """
+        step = accesses.stride(self._simple(position), var)
+        if step is not None:
+            return abs(int(evaluate(step, self._inside)))
+        positions = [int(self.value(position, self._inside | {var: k})) for k in range(2, 6)]
+        return statistics.median_low(abs(b - a) for a, b in pairwise(positions))
 
     def samples(self, loops: Sequence[For]) -> Iterator[tuple[dict[Var, Any], float]]:
         """Some iterations of nested loops, each with how many it stands for. They are the same every time."""
@@ -73,17 +82,3 @@ class Estimates:
 
     def elements(self, buffer: Buffer) -> int:
         return math.prod(map(self.extent, buffer.shape))
-
-
-def is_function(node: Op) -> bool:
-    """Whether it is one such as exp, which takes a polynomial or a library call."""
-    return not OPERATORS[node.name].exact and node.name != "multiply_add"
-
-
-def flops_per_point(block: Block) -> int:
-    """Floating-point operations as they are written: a multiply-add is two, and a function such as exp is one."""
-    operations = [x for x in postorder(block.values if block.call is None else ()) if isinstance(x, Op)]
-    count = sum(1 + (x.name in ("fma", "multiply_add")) for x in operations if x.operands[0].dtype.is_float)
-    if block.reducer is not None and block.reducer.dtype.is_float:
-        count += len(block.values) if block.reducer.is_sum else 1
-    return count

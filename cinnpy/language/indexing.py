@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from cinnpy.ir import index, operators
 from cinnpy.ir.dtypes import FLOAT64, INT64
 from cinnpy.ir.expr import ZERO, Cast, Const, Expr, IndexOp, Load, Op, Select, Sum, Var
+from cinnpy.ir.magnitudes import Magnitudes, Polynomial, whole_terms
 from cinnpy.ir.signature import Requirement, float_product
 from cinnpy.ir.walk import Rewriter, loads, ordered, postorder, rebuild
 
@@ -52,12 +53,14 @@ class Indexer:
 
     def __init__(self, sizes: Iterable[Var] = ()) -> None:
         self.requirements: dict[Requirement, None] = {}
-        self._magnitudes: dict[Expr, Expr] = {size: size for size in sizes if size.dtype is INT64}
-        self._converted: dict[Expr, Expr] = {size: size for size in self._magnitudes}
+        self._signed: set[Var] = set()  # scalar arguments, which unlike sizes may be negative
+        integers = [size for size in sizes if size.dtype is INT64]
+        self._magnitudes = Magnitudes(integers, _is_safe_if_linear)
+        self._converted: dict[Expr, Expr] = {size: size for size in integers}
 
     def add_axis(self, var: Var, extent: Expr) -> None:
         self._converted[var] = var
-        self._magnitudes[var] = self._magnitudes.get(extent, Const(index.SIZE_LIMIT))
+        self._magnitudes.assume(var, self._magnitudes.of(extent) or {(): index.SIZE_LIMIT})
 
     def index(self, value: Expr) -> Expr:
         """`value` as index arithmetic, or as it was if that cannot be shown to be the same."""
@@ -96,13 +99,10 @@ class Indexer:
         node = _without_bit_operations(original)
         for operand in node.operands:
             if isinstance(operand, Const) and operand.dtype is INT64:
-                self._record(operand, operand, Const(abs(operand.value)))
+                self._record(operand, operand)
         operands = node.operands[1:] if isinstance(node, Select) else node.operands
         known = [self._converted[x] for x in operands if x in self._converted]
-        magnitudes = [self._magnitudes[x] for x in known]
         match node:
-            case Const(value):
-                self._record(node, node, Const(abs(value)))
             case Var():
                 inside = operators.all_of(
                     operators.apply("less", *pair)
@@ -110,42 +110,41 @@ class Indexer:
                 )
                 message = f"{node.name} is used in an index, so its magnitude must be under 2**40"
                 self.requirements[Requirement(inside, message)] = None
-                self._record(node, node, IndexOp("max", (node, -node)))
+                self._signed.add(node)
+                self._magnitudes.assume(node, {(node,): 1})
+                self._record(node, node)
             case Cast(source) if not source.dtype.is_float and source.dtype.bits <= 32:
-                self._record(node, node, Const(1 << source.dtype.bits))
+                self._magnitudes.assume(node, {(): 1 << source.dtype.bits})
+                self._record(node, node)
             case _ if len(known) < len(operands):
                 pass
-            case Op("multiply") | IndexOp("mul"):
-                self._record(original, index.product(known), index.product(magnitudes))
-            case Op("remainder") | IndexOp("mod"):
-                self._record(original, index.mod(*known), magnitudes[1])
-            case Op("floor_divide") | IndexOp("floordiv"):
-                self._record(original, index.floordiv(*known), magnitudes[0])
             case Op(name) if name in _ARITHMETIC:
-                self._record(original, _ARITHMETIC[name](*known), sum(magnitudes, start=index.of(0)))
-            case IndexOp():
-                self._record(node, node, sum(magnitudes, start=index.of(0)))
-            case Sum():
-                weights = map(abs, node.coefficients)
-                self._record(node, node, index.combine(zip(magnitudes, weights, strict=True), abs(node.offset)))
+                self._record(original, _ARITHMETIC[name](*known))
+            case Const() | IndexOp() | Sum():
+                self._record(node, node)
             case Select(condition):
                 test = Rewriter(lambda part: self._comparison(part) or part)(condition)
-                self._record(node, operators.select(test, *known), magnitudes[0] + magnitudes[1])
+                self._record(node, operators.select(test, *known))
 
-    def _record(self, node: Expr, converted: Expr, magnitude: Expr) -> None:
-        coefficients, offset = index.terms(magnitude)
-        if len(coefficients) > _MAX_TERMS or offset + sum(coefficients.values()) * index.SIZE_LIMIT >= _INDEX_LIMIT:
+    def _record(self, node: Expr, converted: Expr) -> None:
+        magnitude = self._magnitudes.of(converted)
+        if magnitude is None:
             return
-        if any(len(index.factors(atom)) > 1 for atom in coefficients):
-            names = ", ".join(var.name for var in ordered(magnitude.free))
-            self.requirements[Requirement(fits(magnitude), f"a product of {names} is too large for an index")] = None
+        if products := [(weight, term) for weight, term in whole_terms(magnitude) if len(term) > 1]:
+            names = ", ".join(var.name for var in ordered({var for _, term in products for var in term}))
+            message = f"a product of {names} is too large for an index"
+            self.requirements[Requirement(self._is_small(products), message)] = None
         self._converted[node] = self._converted[converted] = converted
-        self._magnitudes.setdefault(converted, magnitude)
+
+    def _is_small(self, products: list[tuple[int, tuple[Var, ...]]]) -> Expr:
+        """Whether a sum of products is far from overflowing. It is computed in floating point, where it cannot."""
+        total: Expr = operators.cast(ZERO, FLOAT64)
+        for weight, term in products:
+            factors = [IndexOp("max", (var, -var)) if var in self._signed else var for var in term]
+            total = operators.apply("add", total, float_product([Const(weight), *factors]))
+        return operators.apply("less", total, Const(float(_INDEX_LIMIT), FLOAT64))
 
 
-def fits(magnitude: Expr) -> Expr:
-    """Whether a polynomial is far from overflowing, tested in floating point where it cannot."""
-    total: Expr = operators.cast(ZERO, FLOAT64)
-    for atom, weight in index.terms(magnitude)[0].items():
-        total = operators.apply("add", total, float_product([Const(weight), *index.factors(atom)]))
-    return operators.apply("less", total, Const(float(_INDEX_LIMIT), FLOAT64))
+def _is_safe_if_linear(magnitude: Polynomial) -> bool:
+    greatest = sum(weight * (index.SIZE_LIMIT if term else 1) for term, weight in magnitude.items())
+    return len(magnitude) <= _MAX_TERMS and greatest < _INDEX_LIMIT

@@ -5,13 +5,12 @@ from __future__ import annotations
 import html
 from collections.abc import Mapping
 
-from cinnpy.cost.sizes import Estimates, named_sizes
+from cinnpy.cost.sizes import TYPICAL_SIZE, Estimates
 from cinnpy.ir.display import MUTED, badge, code_box, highlighted, span
 from cinnpy.ir.module import Module
 from cinnpy.views import checks_cpu, checks_gpu
+from cinnpy.views.sizes import named_sizes
 from cinnpy.views.survey import Finding, Survey, recomputed, repeated_by_inlining
-
-_TYPICAL_SIZE = 1024
 
 # A check takes the survey and a site, and yields findings.
 _CHECKS = {
@@ -49,7 +48,7 @@ class Findings(tuple[Finding, ...]):
 
 def explain(initial: Module, module: Module, sizes: Mapping[str, object]) -> Findings:
     given = named_sizes(module, sizes, "explain")
-    assumed = {var: _TYPICAL_SIZE for var in module.signature.scalars if var in module.signature.sizes - given.keys()}
+    assumed = {var: TYPICAL_SIZE for var in module.signature.scalars if var in module.signature.sizes - given.keys()}
     survey = Survey(initial, module, Estimates(assumed | given))
     sites = sorted(survey.work, key=survey.work.__getitem__, reverse=True)
     findings = Findings(x for site in sites for check in _CHECKS[module.target.kind] for x in check(survey, site))

@@ -11,7 +11,7 @@ import numpy as np
 
 from cinnpy.backends.binding import bind, is_required
 from cinnpy.backends.interpreter.recording import Recorder, Write
-from cinnpy.cost.sizes import Estimates, named_sizes
+from cinnpy.cost.sizes import Estimates
 from cinnpy.ir.errors import ArgumentError
 from cinnpy.ir.evaluate import evaluate
 from cinnpy.ir.expr import Buffer, Var
@@ -20,6 +20,7 @@ from cinnpy.ir.module import Module
 from cinnpy.ir.stmt import BLOCK_AXES, THREAD_AXES
 from cinnpy.ir.tree import sites_in
 from cinnpy.views.figures import INK, Picture
+from cinnpy.views.sizes import named_sizes
 
 _MOST_ITERATIONS, _MOST_ELEMENTS = 300_000, 128 * 128
 _MOST_NUMBERED = 16  # rows or columns

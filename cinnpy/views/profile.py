@@ -11,7 +11,8 @@ from typing import Any
 from cinnpy.backends.kernel import Timing
 from cinnpy.backends.threads import get_num_threads
 from cinnpy.cost import limits
-from cinnpy.cost.sizes import Estimates, flops_per_point, is_function
+from cinnpy.cost.points import flops_per_point, is_function
+from cinnpy.cost.sizes import Estimates
 from cinnpy.ir.display import MUTED
 from cinnpy.ir.dtypes import FLOAT64
 from cinnpy.ir.expr import Buffer, Op

@@ -7,13 +7,13 @@ import math
 import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
-from cinnpy.cost.sizes import Estimates, is_function
-from cinnpy.ir import gpu, index
-from cinnpy.ir.block import Block
-from cinnpy.ir.expr import ZERO, Buffer, Expr, Load, Op, Var
+from cinnpy.cost.points import node_cost, point_cost
+from cinnpy.cost.sizes import Estimates
+from cinnpy.ir import gpu
+from cinnpy.ir.accesses import flat_position
+from cinnpy.ir.expr import Buffer, Expr, Load, Var
 from cinnpy.ir.expr_printer import identifier
 from cinnpy.ir.module import Module
 from cinnpy.ir.operators import all_of
@@ -25,7 +25,6 @@ from cinnpy.ir.walk import loads, postorder
 
 # Work is counted in scalar operations. A block is worth a finding from this much, and from this share of the module's.
 _LEAST_WORK, _LEAST_SHARE = 1 << 16, 0.05
-_FUNCTION_COST = 10
 _MUCH_MORE = 1.9
 
 
@@ -68,7 +67,7 @@ class Survey:
         self.plan = StoragePlan(module)
         self.tree = self.plan.tree
         self.runs = {site: self._runs(site) for site in self.tree.all_sites() if site.loops and not site.block.call}
-        self.work = {site: runs * cost(site.block) for site, runs in self.runs.items()}
+        self.work = {site: runs * point_cost(site.block) for site, runs in self.runs.items()}
         self.total = sum(self.work.values())
 
     def _runs(self, site: Site) -> float:
@@ -86,7 +85,7 @@ class Survey:
         return work >= max(_LEAST_WORK, share * self.total)
 
     def extent(self, loop: For) -> int:
-        return self.estimates.extent(loop.stop)
+        return self.estimates.extent(loop.stop, self.estimates.scalars)
 
     def accesses(self, site: Site) -> list[Access]:
         """Those whose place is known before the call: not by data, and not by the strides of a view."""
@@ -96,8 +95,7 @@ class Survey:
             bound = Load(load.buffer, tuple(map(block.bind, load.indices)))
             placed = self.plan.placements[load.buffer].place(bound) if load.buffer in self.plan.placements else bound
             if not any(x.has_load for x in placed.indices) and load.buffer.strides is None:
-                position = sum((x * _stride(placed.buffer, k) for k, x in enumerate(placed.indices)), start=ZERO)
-                found.append(Access(load.buffer, placed.buffer, position, load in written))
+                found.append(Access(load.buffer, placed.buffer, flat_position(placed), load in written))
         return found
 
     def position(self, access: Access, point: Mapping[Var, Any]) -> int:
@@ -106,26 +104,8 @@ class Survey:
         return int(self.estimates.value(access.position, at))
 
     def stride(self, access: Access, loop: For) -> int:
-        """In elements: the middle one of a few steps, since an index may wrap round or be clamped."""
-        first = min(3, max(self.extent(loop) - 4, 0))
-        at = [self.position(access, {loop.var: first + k}) for k in range(min(max(self.extent(loop), 2), 4))]
-        steps = sorted(abs(b - a) for a, b in pairwise(at))
-        return steps[len(steps) // 2]
-
-
-def _stride(buffer: Buffer, axis: int) -> Expr:
-    return index.product(buffer.shape[axis + 1 :])
-
-
-def cost(block: Block) -> int:
-    """About how many scalar operations a point takes: its loads, its arithmetic, and its store or update."""
-    return 1 + sum(map(_node_cost, postorder(block.values if block.call is None else ())))
-
-
-def _node_cost(node: Expr) -> int:
-    if isinstance(node, Op):
-        return _FUNCTION_COST if is_function(node) else 1
-    return isinstance(node, Load)
+        """In elements."""
+        return self.estimates.stride(access.position, loop.var)
 
 
 def _hoisted_cost(survey: Survey, site: Site) -> float:
@@ -133,7 +113,7 @@ def _hoisted_cost(survey: Survey, site: Site) -> float:
     total = 1.0
     for node in postorder(map(site.block.bind, site.block.values)):
         depth = max((k for k, x in enumerate(site.loops, 1) if x.var in node.free or x.kind in GPU_VARS), default=0)
-        total += _node_cost(node) / max(math.prod(map(survey.extent, site.loops[depth:])), 1)
+        total += node_cost(node) / max(math.prod(map(survey.extent, site.loops[depth:])), 1)
     return total
 
 
@@ -188,10 +168,10 @@ def repeated_by_inlining(survey: Survey, site: Site) -> Iterator[Finding]:
     parts = [survey.initial.sites[site.name]]
     for part in parts:
         parts += [x for x in survey.initial.producers(part) if x.name not in survey.tree.sites and x not in parts]
-    before = sum(cost(x.block) * survey.estimates.points(x.block) for x in parts)
+    before = sum(point_cost(x.block) * survey.estimates.points(x.block) for x in parts)
     now = _hoisted_cost(survey, site) * survey.estimates.points(site.block)
     if len(parts) > 1 and now > _MUCH_MORE * before > 0 and survey.matters(now - before, share=0.25):
-        name = identifier(max(parts[1:], key=lambda part: cost(part.block)).name)
+        name = identifier(max(parts[1:], key=lambda part: point_cost(part.block)).name)
         yield finding(
             "recomputed work",
             site,

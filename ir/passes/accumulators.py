@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cinnpy.ir import gpu, index
+from cinnpy.ir.accesses import constant_stride
 from cinnpy.ir.block import Block
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import TRUE, ZERO, Buffer, Expr, Load, NonNegative, Var
 from cinnpy.ir.operators import all_of, any_of, apply, conjuncts, select
-from cinnpy.ir.passes.loop_ranges import slope
 from cinnpy.ir.region import invariant_bound
 from cinnpy.ir.simplify import simplify
 from cinnpy.ir.space import guards
@@ -99,8 +99,8 @@ def _first_position(tree: Tree, position: Expr, runs: Expr, site: Site, reducing
     position, variables = simplify(position, ranges), {loop.var for loop in reducing}
     limits = [x for x in conjuncts(simplify(runs, ranges)) if not variables.isdisjoint(x.free)]
     for loop in reversed(reducing):
-        step = slope(position, loop.var)
-        slopes = [slope(x.value, loop.var) if isinstance(x, NonNegative) else None for x in limits]
+        step = constant_stride(position, loop.var)
+        slopes = [constant_stride(x.value, loop.var) if isinstance(x, NonNegative) else None for x in limits]
         if loop.kind in GPU_VARS or not variables.isdisjoint(loop.stop.free) or any(x is None or x > 0 for x in slopes):
             return None
         if not step or not ranges.proves(step - reach - 1):

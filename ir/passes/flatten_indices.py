@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from cinnpy.ir.expr import ZERO, Expr, Load
+from cinnpy.ir.accesses import flat_position
+from cinnpy.ir.expr import Load
 from cinnpy.ir.program import Program
 from cinnpy.ir.ranges import Ranges
 from cinnpy.ir.simplify import recombined
@@ -16,8 +17,4 @@ def flatten_indices(program: Program) -> Program:
 
 
 def _flat(load: Load) -> Load:
-    position: Expr = ZERO
-    for axis, value in enumerate(load.indices):
-        strides = load.buffer.strides
-        position = position + value * strides[axis] if strides else position * load.buffer.shape[axis] + value
-    return Load(load.buffer, (recombined(position, Ranges()),), load.mask)
+    return Load(load.buffer, (recombined(flat_position(load), Ranges()),), load.mask)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from cinnpy.ir import index
+from cinnpy.ir.accesses import constant_stride
 from cinnpy.ir.expr import Expr, NonNegative, Var
 from cinnpy.ir.operators import conjuncts
 from cinnpy.ir.stmt import For
@@ -14,12 +15,6 @@ from cinnpy.ir.stmt import For
 def comparisons(condition: Expr) -> list[NonNegative]:
     """The index comparisons that `condition` implies."""
     return [part for part in conjuncts(condition) if isinstance(part, NonNegative)]
-
-
-def slope(value: Expr, var: Var) -> int | None:
-    """The coefficient of `var`, if `value` is linear in it."""
-    weight = index.terms(value)[0].get(var, 0)
-    return None if var in (value - var * weight).free else weight
 
 
 def threshold(value: Expr, var: Var, weight: int) -> Expr:
@@ -32,7 +27,7 @@ def narrowed(loop: For, values: Iterable[Expr]) -> For:
     """The iterations in which each of `values` that is linear in the loop's variable is at least 0."""
     start, stop = loop.start, loop.stop
     for value in values:
-        weight = slope(value, loop.var) or 0
+        weight = constant_stride(value, loop.var) or 0
         if weight > 0:
             start = index.maximum(start, threshold(value, loop.var, weight))
         elif weight < 0:

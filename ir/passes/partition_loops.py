@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from cinnpy.ir import index
+from cinnpy.ir.accesses import constant_stride
 from cinnpy.ir.expr import FALSE, TRUE, Expr, IndexOp, Load, NonNegative, Select, Var
 from cinnpy.ir.operators import all_of, negate, select
-from cinnpy.ir.passes.loop_ranges import clamped, comparisons, narrowed, slope
+from cinnpy.ir.passes.loop_ranges import clamped, comparisons, narrowed
 from cinnpy.ir.program import Program
 from cinnpy.ir.ranges import Ranges
 from cinnpy.ir.simplify import simplify
@@ -136,7 +137,7 @@ def _versioned(body: Body, fast: _FastPath) -> Body:
 
 
 def _cut(loop: For, fast: _FastPath) -> Body:
-    slopes = {value: slope(value, loop.var) for value in fast.values}
+    slopes = {value: constant_stride(value, loop.var) for value in fast.values}
     if loop.kind != "serial" or None in slopes.values():
         return (replace(loop, body=_versioned(loop.body, fast)),)
     steady = narrowed(loop, fast.values)

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cinnpy.ir import index
+from cinnpy.ir.accesses import constant_stride
 from cinnpy.ir.expr import FALSE, TRUE, Expr, NonNegative, Select, Var
 from cinnpy.ir.operators import negate
-from cinnpy.ir.passes.loop_ranges import clamped, slope, threshold
+from cinnpy.ir.passes.loop_ranges import clamped, threshold
 from cinnpy.ir.passes.simplify_indices import simplified
 from cinnpy.ir.program import Program
 from cinnpy.ir.ranges import Ranges
@@ -44,8 +45,8 @@ class _Splitter:
 
     def _cut(self, loop: For, ranges: Ranges, test: NonNegative, least: Expr, most: Expr) -> Body | None:
         """`test` holds throughout an iteration if `least >= 0`, and fails throughout it if `most < 0`."""
-        weight = slope(least, loop.var)
-        is_linear = weight and weight == slope(most, loop.var)
+        weight = constant_stride(least, loop.var)
+        is_linear = weight and weight == constant_stride(most, loop.var)
         has_loops = any(isinstance(stmt, For) for stmt in walk(loop.body))
         if not is_linear and not has_loops:
             return None
