@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import statistics
 import timeit
@@ -17,9 +16,13 @@ from typing import Any, Self
 from cinnpy.backends.binding import Binding, Viewer, bind, check_disjoint, host_view, passed_params
 from cinnpy.ir.errors import ArgumentError, BackendError
 from cinnpy.ir.expr import Number, Var
-from cinnpy.ir.locks import critical_section
+from cinnpy.ir.hooks import Hook
 from cinnpy.ir.module import Module
+from cinnpy.ir.serialize import dumps, loads
 from cinnpy.ir.signature import Signature
+
+build_kernel: Hook[..., Kernel] = Hook()  # defined above the back ends, where all of them are known
+profile_of: Hook[[Module, Timing], Any] = Hook()  # defined above the language, in which the limits are measured
 
 _ROUNDS = 7
 _ROUND_SECONDS = 0.02
@@ -85,10 +88,7 @@ class Kernel:
 
         Like `benchmark`, it calls the kernel many times. The result prints as a table, and has a `roofline()`.
         """
-        # The limits are measured by kernels, which only the layers above can write.
-        with critical_section():
-            profile = importlib.import_module("cinnpy.views.profile")
-        return profile.profile_of(self.module, self._time_stages(args))
+        return profile_of(self.module, self._time_stages(args))
 
     def _time_stages(self, args: Sequence[Any]) -> Timing:
         raise BackendError(f"{self.module.name} is emulated, so its times say nothing of a GPU. Profile it on one.")
@@ -98,8 +98,6 @@ class Kernel:
         return f"<Kernel {self.module.name}({params}) for {self.module.target}>"
 
     def __reduce__(self) -> tuple[Callable[..., Kernel], tuple[object, ...]]:
-        from cinnpy.ir.serialize import dumps
-
         return rebuild, (dumps(self.module), self._options)
 
     def __copy__(self) -> Self:
@@ -111,11 +109,7 @@ class Kernel:
 
 def rebuild(encoded: str, options: dict[str, object]) -> Kernel:
     """Builds a pickled kernel for this machine. Pickles name this function, so it can never move."""
-    from cinnpy.ir.serialize import loads
-
-    # Only the layer above knows every back end.
-    kernel: Kernel = importlib.import_module("cinnpy.compiler").build(loads(encoded), **options)
-    return kernel
+    return build_kernel(loads(encoded), **options)
 
 
 def flatten_items(signature: Signature, args: Sequence[Any]) -> list[Any]:

@@ -1,13 +1,13 @@
 """cinnpy: a schedule-primitive tensor compiler. A schedule changes speed, never the answer."""
 
-from cinnpy import ops
-from cinnpy.auto import auto_schedule
+from cinnpy import ops, views  # noqa: F401 (views defines the hook behind Kernel.profile)
 from cinnpy.backends.kernel import Kernel
 from cinnpy.backends.threads import get_num_threads, set_num_threads
 from cinnpy.compiler import build, interpret
 from cinnpy.group import TensorGroup
+from cinnpy.ir import functions as _functions  # noqa: F401 (defines the hook behind Module.functions)
 from cinnpy.ir.errors import ArgumentError, BackendError, CinnError, DefinitionError, ScheduleError
-from cinnpy.ir.functions import LoweredFunc
+from cinnpy.ir.lowered import LoweredFunc
 from cinnpy.ir.module import Module
 from cinnpy.ir.target import Target
 from cinnpy.jit import jit
@@ -90,8 +90,8 @@ from cinnpy.language.tensor import Tensor, placeholder
 from cinnpy.language.value import Var, cast, const, where
 from cinnpy.lowering import lower
 from cinnpy.schedule import Trace
+from cinnpy.scheduling import Schedule, auto_schedule
 from cinnpy.tuning import tune
-from cinnpy.views import Schedule
 
 __all__ = [
     "ArgumentError",

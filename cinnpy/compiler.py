@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cinnpy.backends.kernel import Kernel
+from cinnpy.backends.kernel import Kernel, build_kernel
 from cinnpy.ir.errors import BackendError, DefinitionError
 from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from cinnpy.schedule import Schedule
 
 
+@build_kernel.define
 def build(program: Module | Schedule, emulate: bool = False) -> Kernel:
     """Compiles a module, or a schedule as it stands, for its target.
 

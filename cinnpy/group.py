@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from cinnpy.ir.aliasing import homes, reads_only_its_own_element, slots_by_liveness
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import Buffer
-from cinnpy.ir.functions import TempBuffer
 from cinnpy.ir.locks import critical_section
+from cinnpy.ir.lowered import TempBuffer
 from cinnpy.language.tensor import Tensor
 
 if TYPE_CHECKING:

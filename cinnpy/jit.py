@@ -11,17 +11,16 @@ from typing import Any, TypeVar
 
 from numpy import ndarray
 
-from cinnpy.auto import auto_schedule
 from cinnpy.backends.kernel import Kernel
 from cinnpy.compiler import build
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.locks import PerProcessLock
 from cinnpy.ir.module import Module
 from cinnpy.language.value import Arithmetic, Var
+from cinnpy.scheduling import Schedule, auto_schedule
 from cinnpy.tracing.arguments import FLOAT, PLAIN_TYPES, bits_of, children, key_of, leaves, mapped
 from cinnpy.tracing.calls import Call, Place, Traced
 from cinnpy.tracing.equivalence import bindings
-from cinnpy.views import Schedule
 
 Run = Callable[..., Any]  # takes the values of a call's arguments, those given by keyword last
 _Item = TypeVar("_Item")

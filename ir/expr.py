@@ -7,19 +7,24 @@ index arithmetic: int64 that never overflows, kept in a canonical form. Python's
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 import struct
 import threading
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 from cinnpy.ir.caching import WeakTable
 from cinnpy.ir.dtypes import BOOL, INT64, DType
 from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.hooks import Hook
 from cinnpy.ir.locks import hold_across_fork
 
 Memory = Literal["global", "shared", "local"]
 Number = bool | int | float
+
+expression_text: Hook[[Expr], str] = Hook()  # defined by the printer
 
 _serials = itertools.count()
 _interned = WeakTable()
@@ -42,7 +47,7 @@ class Buffer:
 
     @property
     def size(self) -> Expr:
-        return index.product(self.shape)
+        return functools.reduce(operator.mul, self.shape, ONE)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -95,9 +100,7 @@ class Expr:
         return node
 
     def __repr__(self) -> str:
-        from cinnpy.ir.expr_printer import ExprPrinter
-
-        return ExprPrinter().text(self)
+        return expression_text(self)
 
     def __reduce__(self) -> NoReturn:
         raise DefinitionError(
@@ -111,30 +114,17 @@ class Expr:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __add__(self, other: Expr | int) -> Expr:
-        return index.add(self, other)
+    if TYPE_CHECKING:  # `index` defines these, in canonical form
 
-    __radd__ = __add__
-
-    def __sub__(self, other: Expr | int) -> Expr:
-        return index.add(self, other, -1)
-
-    def __rsub__(self, other: int) -> Expr:
-        return index.add(index.of(other), self, -1)
-
-    def __neg__(self) -> Expr:
-        return index.multiply(self, -1)
-
-    def __mul__(self, other: Expr | int) -> Expr:
-        return index.multiply(self, other)
-
-    __rmul__ = __mul__
-
-    def __floordiv__(self, other: Expr | int) -> Expr:
-        return index.floordiv(self, other)
-
-    def __mod__(self, other: Expr | int) -> Expr:
-        return index.mod(self, other)
+        def __add__(self, other: Expr | int) -> Expr: ...
+        def __radd__(self, other: Expr | int) -> Expr: ...
+        def __sub__(self, other: Expr | int) -> Expr: ...
+        def __rsub__(self, other: int) -> Expr: ...
+        def __neg__(self) -> Expr: ...
+        def __mul__(self, other: Expr | int) -> Expr: ...
+        def __rmul__(self, other: Expr | int) -> Expr: ...
+        def __floordiv__(self, other: Expr | int) -> Expr: ...
+        def __mod__(self, other: Expr | int) -> Expr: ...
 
 
 class Var(Expr):
@@ -308,5 +298,3 @@ class Digit(Expr):
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 ZERO, ONE = Const(0), Const(1)
-
-from cinnpy.ir import index  # noqa: E402 (the operators of Expr need it, and it needs the nodes)

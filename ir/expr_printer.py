@@ -9,7 +9,22 @@ from collections.abc import Sequence
 
 from cinnpy.ir import index
 from cinnpy.ir.dtypes import FLOAT32
-from cinnpy.ir.expr import Buffer, Cast, Const, Expr, Fault, IndexOp, Load, NonNegative, Op, Reduce, Select, Sum, Var
+from cinnpy.ir.expr import (
+    Buffer,
+    Cast,
+    Const,
+    Expr,
+    Fault,
+    IndexOp,
+    Load,
+    NonNegative,
+    Op,
+    Reduce,
+    Select,
+    Sum,
+    Var,
+    expression_text,
+)
 from cinnpy.ir.operators import OPERATORS, to_numpy
 from cinnpy.ir.walk import plain_rule, postorder
 
@@ -107,6 +122,11 @@ class ExprPrinter:
             case Reduce():
                 return _call(f"reduce_{node.kind}", [parts[0], *[(self.names.of(x), _ATOM) for x in node.axes]])
         return self.text(plain_rule(node)), _SUM
+
+
+@expression_text.define
+def _text(root: Expr) -> str:
+    return ExprPrinter().text(root)
 
 
 def _wrapped(part: Text, least: int) -> str:

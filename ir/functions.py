@@ -2,65 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from functools import partial
 
-from cinnpy.ir import index
 from cinnpy.ir.aliasing import homes, slots_by_liveness
-from cinnpy.ir.expr import Buffer, Const, Expr, Var
+from cinnpy.ir.expr import Buffer, Var
 from cinnpy.ir.gpu import KernelPlan
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.module import Module
+from cinnpy.ir.lowered import LoweredFunc, TempBuffer
+from cinnpy.ir.module import Module, functions_of
 from cinnpy.ir.printer import function_text
 from cinnpy.ir.signature import Argument
-from cinnpy.ir.stmt import Body, all_exprs
+from cinnpy.ir.stmt import all_exprs
 from cinnpy.ir.storage import StoragePlan
 from cinnpy.ir.walk import free_vars
 
 
-@dataclass(frozen=True)
-class TempBuffer:
-    """Memory that a function has for itself. `tensors` names those that are stored in it, one after another."""
-
-    name: str
-    shape: tuple[int | Expr, ...]
-    dtype: str
-    memory: str
-    tensors: tuple[str, ...]
-
-    @staticmethod
-    def holding(buffers: list[Buffer]) -> TempBuffer:
-        first = buffers[0]
-        shape, dtype = first.shape, first.dtype.name
-        if any(buffer.size is not first.size or buffer.dtype is not first.dtype for buffer in buffers):
-            size = first.size * first.dtype.itemsize
-            for buffer in buffers:
-                size = index.maximum(size, buffer.size * buffer.dtype.itemsize)
-            shape, dtype = (size,), "uint8"
-        extents = tuple(extent.value if isinstance(extent, Const) else extent for extent in shape)
-        return TempBuffer(first.name, extents, dtype, first.memory, tuple(buffer.name for buffer in buffers))
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class LoweredFunc:
-    """One kernel. `args` holds its scalars, then its buffers, each with a `name` and an `io`."""
-
-    name: str
-    args: list[Argument]
-    temp_buffers: list[TempBuffer]
-    body: Body
-    _plan: StoragePlan = field(kw_only=True)
-
-    def __repr__(self) -> str:
-        return function_text(self.name, self.args, self.body, self._plan)
-
-    def _repr_html_(self) -> str:
-        with critical_section():
-            from cinnpy.ir.display import code_html
-
-        return code_html(self)
-
-
-def functions_of(module: Module) -> list[LoweredFunc]:
+@functions_of.define
+def _functions_of(module: Module) -> list[LoweredFunc]:
     plan = StoragePlan(module)
     return [_function(kernel, plan) for kernel in plan.kernels]
 
@@ -96,4 +53,5 @@ def _function(kernel: KernelPlan, plan: StoragePlan) -> LoweredFunc:
             else:
                 lives.append((placement.buffer, min(steps), max(steps)))
     temporaries = [TempBuffer.holding(slot) for slot in slots_by_liveness(lives) + inner]
-    return LoweredFunc(kernel.name, args, temporaries, kernel.body, _plan=plan)
+    text = partial(function_text, kernel.name, args, kernel.body, plan)
+    return LoweredFunc(kernel.name, args, temporaries, kernel.body, _text=text)

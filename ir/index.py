@@ -194,3 +194,17 @@ _BINARY: dict[str, Callable[..., Expr]] = {
     "min": minimum,
     "max": maximum,
 }
+
+_PYTHON_OPERATORS: dict[str, Callable[..., Expr]] = {
+    "__add__": add,
+    "__radd__": add,
+    "__sub__": lambda a, b: add(a, b, -1),
+    "__rsub__": lambda a, b: add(of(b), a, -1),
+    "__neg__": lambda a: multiply(a, -1),
+    "__mul__": multiply,
+    "__rmul__": multiply,
+    "__floordiv__": floordiv,
+    "__mod__": mod,
+}
+for _name, _function in _PYTHON_OPERATORS.items():
+    setattr(Expr, _name, _function)

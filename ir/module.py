@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from cinnpy.ir.caching import cached_property
+from cinnpy.ir.display import code_html
 from cinnpy.ir.expr import Buffer, Expr, Memory, Var
-from cinnpy.ir.locks import critical_section
+from cinnpy.ir.hooks import Hook
+from cinnpy.ir.lowered import LoweredFunc
 from cinnpy.ir.signature import Signature
 from cinnpy.ir.stmt import Body
 from cinnpy.ir.target import Target
 
-if TYPE_CHECKING:
-    from cinnpy.ir.functions import LoweredFunc
+functions_of: Hook[[Module], list[LoweredFunc]] = Hook()  # defined where storage has been planned
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,6 @@ class Module:
 
     @cached_property
     def functions(self) -> list[LoweredFunc]:
-        from cinnpy.ir.functions import functions_of
-
         return functions_of(self)
 
     def storage_of(self, buffer: Buffer) -> Storage:
@@ -81,11 +79,6 @@ class Module:
     def __repr__(self) -> str:
         return "\n\n".join(map(repr, self.functions))
 
-    def __reduce__(self) -> tuple[Callable[[str], Module], tuple[str]]:
-        from cinnpy.ir import serialize
-
-        return serialize.loads, (serialize.dumps(self),)
-
     def __copy__(self) -> Module:
         return self
 
@@ -93,9 +86,6 @@ class Module:
         return self
 
     def _repr_html_(self) -> str:
-        with critical_section():
-            from cinnpy.ir.display import code_html
-
         return code_html(self)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from cinnpy.ir.block import Block
 from cinnpy.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Var
@@ -29,10 +28,8 @@ from cinnpy.ir.stmt import (
     Store,
     ThreadReduce,
 )
+from cinnpy.ir.storage import StoragePlan
 from cinnpy.ir.walk import Rule, load_rewriter, substitute
-
-if TYPE_CHECKING:
-    from cinnpy.ir.storage import StoragePlan
 
 _LOOP_WORDS = {"serial": "range", "parallel": "parallel", "vectorize": "vectorized", "unroll": "unrolled"}
 _INDENT = "  "

@@ -60,7 +60,7 @@ class Program:
         """Rewrites the body of each nest, given what is known on entering it."""
         nests = []
         for nest in self.nests:
-            ranges = Ranges.on_entry(self.signature)
+            ranges = self.signature.entry_ranges()
             for axis, extent in nest.launch:
                 ranges = ranges.within(GPU_VARS[axis], extent)
             nests.append(replace(nest, body=rule(nest.body, ranges)))

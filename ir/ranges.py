@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from cinnpy.ir import index
 from cinnpy.ir.expr import ZERO, Cast, Const, Digit, Expr, IndexOp, Joined, NonNegative, Op, Select, Sum, Var
 from cinnpy.ir.operators import conjuncts
-
-if TYPE_CHECKING:
-    from cinnpy.ir.signature import Signature
 
 Interval = tuple[float, float]  # whole numbers, or infinite
 _UNBOUNDED: Interval = (-math.inf, math.inf)
@@ -40,11 +35,6 @@ class Ranges:
         self._proved: dict[Expr, bool] = {}
         self._eliminated: dict[tuple[Expr, Var, bool], Expr | None] = {}
         self.simplified: dict[Expr, Expr] = {}  # for the simplifier
-
-    @staticmethod
-    def on_entry(signature: Signature) -> Ranges:
-        """The same object for each step and pass of one module, so that they share what they prove."""
-        return _on_entry(signature, threading.get_ident())
 
     def within(self, var: Var, stop: Expr, start: Expr = ZERO) -> Ranges:
         """Inside a loop over `start <= var < stop`, which therefore is not empty."""
@@ -142,7 +132,7 @@ class Ranges:
                 first, last = self.bounds[value]
                 return self.interval(first, depth)[0], self.interval(last, depth)[1]
             case IndexOp(name, operands) | Op("minimum" | "maximum" as name, operands):
-                return _combined(name[:3], [self.interval(operand, depth) for operand in operands])
+                return _combined(name, [self.interval(operand, depth) for operand in operands])
             case Joined() | Digit():
                 return 0, self.interval(value.extent, depth)[1] - 1
             case Select(_, then, otherwise):
@@ -254,11 +244,6 @@ class Ranges:
         return False if self.proves(-condition.value - 1) else None
 
 
-@lru_cache(maxsize=4)
-def _on_entry(signature: Signature, thread: int) -> Ranges:
-    return Ranges(signature.sizes)
-
-
 @lru_cache(maxsize=512)
 def _shared(make: Callable[..., Ranges], *arguments: object) -> Ranges:
     return make(*arguments)
@@ -269,19 +254,19 @@ def _times(a: float, b: float) -> float:
 
 
 def _combined(name: str, intervals: list[Interval]) -> Interval:
-    """The interval of an operation, named by its first three letters."""
+    """The interval of an operation's result, from those of its operands."""
     (low, high), (least, most) = intervals[0], intervals[1]
     match name:
-        case "min":
+        case "min" | "minimum":
             return min(low, least), min(high, most)
-        case "max":
+        case "max" | "maximum":
             return max(low, least), max(high, most)
         case "mul":
             for least, most in intervals[1:]:
                 corners = [_times(a, b) for a in (low, high) for b in (least, most)]
                 low, high = min(corners), max(corners)
             return low, high
-        case "flo" | "div" if least >= 0:
+        case "floordiv" | "div" if least >= 0:
             small = max(least, 1)
             bottom = _floor_divided(low, max(most, 1) if low >= 0 else small)
             top = _floor_divided(high, small if high >= 0 else max(most, 1))

@@ -10,6 +10,7 @@ A field that is added to one of these classes needs a default. Renaming or remov
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
 import functools
 import json
@@ -94,6 +95,9 @@ def loads(text: str) -> Module:
     if not isinstance(module, Module):
         raise DefinitionError("This stored module is damaged: it holds something other than a module.")
     return module
+
+
+copyreg.pickle(Module, lambda module: (loads, (dumps(module),)))
 
 
 def fingerprint(module: Module) -> str:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Literal
 
 from cinnpy.ir.caching import cached_property
@@ -12,6 +13,7 @@ from cinnpy.ir.dtypes import FLOAT64
 from cinnpy.ir.errors import ArgumentError
 from cinnpy.ir.expr import Buffer, Const, Expr, Var
 from cinnpy.ir.operators import apply, cast
+from cinnpy.ir.ranges import Ranges
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,15 @@ class Signature:
         listed = [param.value for param in self.params if isinstance(param.value, Var)]
         strides = [stride for buffer in self.buffers for stride in buffer.strides or ()]
         return (*listed, *[rule.var for rule in self.size_rules], *strides)
+
+    def entry_ranges(self) -> Ranges:
+        """What is known before any loop. Each step and pass of a module gets the same object, to share its proofs."""
+        return _entry_ranges(self, threading.get_ident())
+
+
+@lru_cache(maxsize=4)
+def _entry_ranges(signature: Signature, thread: int) -> Ranges:
+    return Ranges(signature.sizes)
 
 
 def float_product(factors: Iterable[Expr]) -> Expr:

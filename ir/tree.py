@@ -150,7 +150,7 @@ class Tree:
         return max((depth for depth, loop in enumerate(site.loops, 1) if len(loop.body) > 1), default=0)
 
     def ranges(self, loops: Sequence[For] = ()) -> Ranges:
-        ranges = Ranges.on_entry(self.module.signature)
+        ranges = self.module.signature.entry_ranges()
         for loop in loops:
             ranges = ranges.within(loop.var, loop.stop)
         return ranges

@@ -4,7 +4,8 @@ from cuda_support import DEVICES, build_on
 
 import cinnpy as cn
 from cinnpy import ops
-from cinnpy.auto import Choices, schedule_with
+from cinnpy.auto import Choices
+from cinnpy.scheduling import schedule_with
 
 
 def blur(x):

@@ -14,8 +14,8 @@ from cinnpy.ir.block import Axis, Block
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Const, Expr, Load, Var
 from cinnpy.ir.tree import Tree
+from cinnpy.schedule import Schedule
 from cinnpy.schedule.handles import Loop
-from cinnpy.views import Schedule
 
 IRREGULAR = 1 << 30  # the stride of an index that depends on data
 _log = logging.getLogger("cinnpy.auto")

@@ -21,7 +21,7 @@ from cinnpy.ir import serialize
 from cinnpy.ir.expr import Var
 from cinnpy.ir.locks import critical_section
 from cinnpy.schedule import Trace
-from cinnpy.views import Schedule
+from cinnpy.scheduling import Schedule
 
 _ROUND_SECONDS = 0.005
 _HOPELESS = 2  # times the rule's time

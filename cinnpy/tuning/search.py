@@ -10,10 +10,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cinnpy.auto import Choices, schedule_with
+from cinnpy.auto import Choices
 from cinnpy.ir.errors import CinnError
 from cinnpy.ir.expr import Var
 from cinnpy.ir.module import Module
+from cinnpy.scheduling import schedule_with
 from cinnpy.tuning.records import Record, canonical
 
 _PARENTS = 4

@@ -20,11 +20,11 @@ from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Module
 from cinnpy.language.value import python_number
 from cinnpy.schedule import Trace
+from cinnpy.scheduling import Schedule
 from cinnpy.tuning.bench import Outcome, Problem
 from cinnpy.tuning.records import Record, Records, digest
 from cinnpy.tuning.search import Candidate, Search
 from cinnpy.tuning.worker import Worker, measure_batch
-from cinnpy.views import Schedule
 
 _SEARCH_ROUNDS, _FINAL_ROUNDS = 3, 15
 _FINALISTS = 3

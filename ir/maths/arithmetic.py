@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from cinnpy.ir.term import Term
+from cinnpy.ir.maths.term import Term
 
 
 def sign(x: Term) -> Term:

@@ -5,8 +5,6 @@ Each takes a whole n out of its argument, so that a polynomial covers the rest, 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from cinnpy.ir.maths import coefficients
 from cinnpy.ir.maths.floats import (
     LN2,
@@ -20,9 +18,7 @@ from cinnpy.ir.maths.floats import (
     unsigned_bits,
     with_sign_of,
 )
-
-if TYPE_CHECKING:
-    from cinnpy.ir.term import Term
+from cinnpy.ir.maths.term import Term
 
 # log(2) in two parts. The first is short, so that its product with n is exact, and rounded down, which keeps a -0.
 _LN2_32 = (0.693145751953125, 1.4286068203094173e-06)

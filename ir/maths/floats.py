@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from cinnpy.ir.dtypes import FLOAT32, DType
-
-if TYPE_CHECKING:
-    from cinnpy.ir.term import Term
+from cinnpy.ir.maths.term import Term
 
 LN2, LOG2_E = math.log(2), 1 / math.log(2)
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from cinnpy.ir.dtypes import FLOAT32, FLOAT64, DType
-
-if TYPE_CHECKING:
-    from cinnpy.ir.term import Term
+from cinnpy.ir.maths.term import Term
 
 _QUIET_NAN = 0x7FC0
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from cinnpy.ir.dtypes import FLOAT32, FLOAT64, INT32
 from cinnpy.ir.maths import arithmetic, coefficients
@@ -19,9 +18,7 @@ from cinnpy.ir.maths.floats import (
     two_to_the,
     unsigned_bits,
 )
-
-if TYPE_CHECKING:
-    from cinnpy.ir.term import Term
+from cinnpy.ir.maths.term import Term
 
 
 def _exponent(x: Term) -> Term:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from cinnpy.ir.maths import coefficients
 from cinnpy.ir.maths.floats import clamped, is_single, rounder
-
-if TYPE_CHECKING:
-    from cinnpy.ir.term import Term
+from cinnpy.ir.maths.term import Term
 
 # pi in three parts. All are positive, which keeps a -0.
 _PI = (3.141592502593994, 1.5099578831723193e-07, 1.0780605906948477e-14)

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from cinnpy.ir.expansion import ExpandedTerm
 from cinnpy.ir.expr import Cast, Expr, Op
 from cinnpy.ir.program import Program
 from cinnpy.ir.stmt import map_exprs
-from cinnpy.ir.term import Term
 from cinnpy.ir.walk import Rewriter
 
 
@@ -26,10 +26,10 @@ def legalizer(prefers_libm: bool) -> Rewriter:
     def expand(node: Expr) -> Expr:
         match node:
             case Op(name, operands):
-                first, *rest = [Term(operand, prefers_libm) for operand in operands]
+                first, *rest = [ExpandedTerm(operand, prefers_libm) for operand in operands]
                 return first.apply(name, *rest).node
             case Cast(value) if not node.bits:
-                return Term(value).cast(node.dtype).node
+                return ExpandedTerm(value).cast(node.dtype).node
         return node
 
     return Rewriter(expand)

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 
 import cinnpy as cn
-from cinnpy.auto import Choices, schedule_with
+from cinnpy.auto import Choices
 from cinnpy.backends.interpreter import Interpreter
 from cinnpy.backends.llvm.kernel import CpuKernel
 from cinnpy.ir.evaluate import evaluate
@@ -16,6 +16,7 @@ from cinnpy.ir.serialize import fingerprint
 from cinnpy.ir.stmt import walk
 from cinnpy.ir.tree import sites_in
 from cinnpy.ir.walk import plain
+from cinnpy.scheduling import schedule_with
 from fuzzing.arrays import Mismatch
 from fuzzing.oracle import Oracle
 from fuzzing.processors import pretending

@@ -1,19 +1,18 @@
-"""A value with Python's operators, in which the routines of `ir.maths` are written."""
+"""A value with Python's operators, in which the routines of this package are written."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cinnpy.ir import operators
-from cinnpy.ir.dtypes import BOOL, FLOAT32, DType
+from cinnpy.ir.dtypes import DType
 from cinnpy.ir.expr import Const, Expr
-from cinnpy.ir.maths import halves
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
-    """Whatever is built from a term is expanded at once into what back ends emit. A number takes the term's type."""
+class Term(ABC):
+    """It is abstract so that the operator table can name these routines. A number takes the term's type."""
 
     node: Expr
     prefers_libm: bool = False
@@ -26,43 +25,31 @@ class Term:
     def is_constant(self) -> bool:
         return isinstance(self.node, Const)
 
-    def _wrap(self, node: Expr) -> Term:
-        return Term(node, self.prefers_libm)
-
+    @abstractmethod
     def like(self, value: Term | float) -> Term:
-        return value if isinstance(value, Term) else self._wrap(operators.constant(value, self.dtype))
+        """A number as a constant of this term's type."""
 
+    @abstractmethod
     def apply(self, name: str, *others: Term | float) -> Term:
-        row, operands = operators.OPERATORS[name], [self, *map(self.like, others)]
-        if self.dtype.is_half:
-            first, *rest = [operand.cast(FLOAT32) for operand in operands]
-            return first.apply(name, *rest).cast(BOOL if row.is_test else self.dtype)
-        if row.expand is not None and not (self.prefers_libm and row.libm and self.dtype.is_float):
-            expanded = row.expand(*operands)
-            if expanded is not None:
-                return expanded
-        return self.unexpanded(name, *operands[1:])
+        """A row of the operator table, with this as its first operand."""
 
+    @abstractmethod
     def unexpanded(self, name: str, *others: Term) -> Term:
         """A primitive, or a call of the row's libm function."""
-        return self._wrap(operators.apply(name, self.node, *[other.node for other in others]))
 
-    def cast(self, dtype: DType) -> Term:
-        converted = None if self.is_constant or dtype is self.dtype else halves.convert(self, dtype)
-        return converted or self._wrap(operators.cast(self.node, dtype))
+    @abstractmethod
+    def cast(self, dtype: DType) -> Term: ...
 
-    def bitcast(self, dtype: DType) -> Term:
-        return self._wrap(operators.bitcast(self.node, dtype))
+    @abstractmethod
+    def bitcast(self, dtype: DType) -> Term: ...
+
+    @abstractmethod
+    def select(self, then: Term | float, otherwise: Term | float) -> Term: ...
 
     @property
     def bits(self) -> Term:
         """A float's representation, as a signed integer."""
         return self.bitcast(DType[f"int{self.dtype.bits}"])
-
-    def select(self, then: Term | float, otherwise: Term | float) -> Term:
-        typed = then if isinstance(then, Term) else otherwise
-        assert isinstance(typed, Term), "one side must give the type"
-        return self._wrap(operators.select(self.node, typed.like(then).node, typed.like(otherwise).node))
 
     def times_plus(self, factor: Term | float, addend: Term | float) -> Term:
         """`self * factor + addend`, fused where the target can."""

@@ -1,0 +1,75 @@
+"""The public `Schedule`, which adds the views to the primitives, and `auto_schedule`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from cinnpy import schedule
+from cinnpy.auto import Choices, apply_rules
+from cinnpy.ir import expr
+from cinnpy.ir.errors import ScheduleError
+from cinnpy.ir.locks import critical_section
+from cinnpy.ir.module import Module
+from cinnpy.language.value import Var
+
+if TYPE_CHECKING:
+    from cinnpy.ir.diagram import Diagram
+    from cinnpy.views.explain import Findings
+    from cinnpy.views.figures import Picture
+    from cinnpy.views.history import History
+
+
+class Schedule(schedule.Schedule):
+    __doc__ = schedule.Schedule.__doc__
+
+    def history(self) -> History:
+        """Each step so far, with what it changed in the IR."""
+        with critical_section():
+            from cinnpy.views.history import History
+
+        return History.of(self)
+
+    def graph(self) -> Diagram:
+        """The tensors as they stand, with a box round those of each GPU kernel, or of each loop nest on the CPU."""
+        with critical_section():
+            from cinnpy.views.graph import graph_of
+
+        return graph_of(self.module)
+
+    def picture(self, /, *args: Any, **sizes: int) -> Picture:
+        """The order in which each tensor's elements are computed, and by which thread, from a run of the interpreter.
+
+        Give the kernel's arguments, or its symbolic sizes by name. They must be small.
+        """
+        with critical_section():
+            from cinnpy.views.picture import picture_of
+
+        return picture_of(self.module, args, sizes)
+
+    def explain(self, /, **sizes: int) -> Findings:
+        """What will be slow, why, and the step that would mend it. Symbolic sizes are 1024 unless given by name."""
+        with critical_section():
+            from cinnpy.views.explain import explain
+
+        return explain(self._state.initial.module, self.module, sizes)
+
+    def _repr_html_(self) -> str:
+        return self.module._repr_html_()
+
+
+def auto_schedule(module: Module, sizes: Mapping[Var, int] | None = None) -> Schedule:
+    """A schedule made by rule, whose trace can be printed, edited and replayed.
+
+    `sizes` gives typical values of symbolic sizes. They guide the choice of tiles. The result is right for all sizes.
+    """
+    given: Mapping[Any, Any] = {} if sizes is None else sizes
+    if not isinstance(given, Mapping) or not all(
+        isinstance(x, Var) and hasattr(n, "__index__") for x, n in given.items()
+    ):
+        raise ScheduleError(f"sizes must map Vars to whole numbers, as in {{n: 1024}}, not {sizes!r}.")
+    return schedule_with(module, Choices(), {var.node: int(size) for var, size in given.items()})
+
+
+def schedule_with(module: Module, choices: Choices, sizes: Mapping[expr.Var, int]) -> Schedule:
+    return apply_rules(Schedule(module), choices, sizes)
