@@ -57,9 +57,9 @@ class StoragePlan:
             self.prefetches[hint.loop] = self.prefetches.get(hint.loop, ()) + prefetches_of(self.tree, hint)
         self.placements: dict[Buffer, Placement] = {}
         for site in reversed(self.tree.all_sites()):  # a choice of memory depends on how the readers are run
-            for buffer in site.block.buffers:
-                if buffer not in self.placements and not self.tree.is_output(buffer) and buffer not in self._homes:
-                    self.placements[buffer] = self._choose(buffer)
+            buffer = site.block.buffer
+            if buffer not in self.placements and not self.tree.is_output(buffer) and buffer not in self._homes:
+                self.placements |= self._choose(site.block.buffers)
         for buffer, home in self._homes.items():
             whole = tuple(Var("ax") for _ in buffer.shape)
             self.placements[buffer] = self.placements.get(home) or Placement(home, (), whole, whole)
@@ -106,21 +106,23 @@ class StoragePlan:
                 return reader, gap
         return None
 
-    def _choose(self, buffer: Buffer) -> Placement:
-        asked = self.module.storage_of(buffer).memory
-        scope = self.tree.scope(buffer)
-        if asked is None and scope and self.module.target.is_gpu:
-            limits: dict[Memory, int] = {
-                "local": _MAX_UNASKED_LOCAL,
-                "shared": _MAX_UNASKED_SHARED // buffer.dtype.itemsize,
-            }
-            for memory, limit in limits.items():
-                placement = self._place(buffer, memory)
-                size = index.as_int(placement.buffer.size)
-                if size is not None and size <= limit and self.foreign_read(buffer) is None:
-                    return placement
-            return self._place(buffer, "global")
-        return self._place(buffer, asked or ("local" if scope else "global"))
+    def _choose(self, buffers: Sequence[Buffer]) -> dict[Buffer, Placement]:
+        """One memory for all the buffers of a block, since the memory decides which threads run the block."""
+
+        def placed(memory: Memory) -> dict[Buffer, Placement]:
+            return {buffer: self._place(buffer, memory) for buffer in buffers}
+
+        asked, scope = self.module.storage_of(buffers[0]).memory, self.tree.scope(buffers[0])
+        if asked or not scope or not self.module.target.is_gpu:
+            return placed(asked or ("local" if scope else "global"))
+        widest = max(buffer.dtype.itemsize for buffer in buffers)
+        limits: dict[Memory, int] = {"local": _MAX_UNASKED_LOCAL, "shared": _MAX_UNASKED_SHARED // widest}
+        for memory, limit in limits.items():
+            placements = placed(memory)
+            sizes = [index.as_int(each.buffer.size) for each in placements.values()]
+            if all(size is not None and size <= limit for size in sizes) and not any(map(self.foreign_read, buffers)):
+                return placements
+        return placed("global")
 
     def _place(self, buffer: Buffer, memory: Memory) -> Placement:
         self._memories[buffer] = memory

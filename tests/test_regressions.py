@@ -200,3 +200,12 @@ def test_an_output_with_no_points_is_not_initialised_by_many_iterations():
     Z = cn.compute((6,), lambda i: Y[i % 2], "Z")"""
     steps = ["s.compute_at('Y', loop('Z', 0))", "s.parallel(loop('Z', 0))"]
     assert run(program, steps, outputs=["Y", "Z"]) == steps[:1]
+
+
+def test_the_two_partial_results_of_an_argmax_share_one_kind_of_gpu_memory():
+    program = """X = cn.placeholder((n,), "int32", "X")
+    Y = cn.compute((9,), lambda i: cn.reduce_argmax(X[(r := cn.reduce_axis(n, "r"))], [r]), "Y")"""
+    steps = ["s.split(loop('Y', 1), [-1, 8])", "s.rfactor(loop('Y', 2), 1)", "s.split(loop('Y', 0), [-1, 2, 2])"]
+    steps += ["s.cache_read('Y', 'Y_rf_value', 'shared')", "s.compute_at('Y_rf_value_shared', loop('Y', 1))"]
+    steps += ["s.compute_at('Y_rf', loop('Y', 1))", "s.bind(loop('Y', 1), 'threadIdx.z')"]
+    assert not run(program, [*steps, "s.bind(loop('Y_rf_value_shared', 3), 'threadIdx.z')"], "cuda")
