@@ -183,7 +183,7 @@ class ScheduleBase:
 
     def _run(self, method: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         start_clock()
-        name, before, variables = method.__name__, self._state, dict(self._variables)
+        name, before, variables, steps = method.__name__, self._state, dict(self._variables), len(self._history)
         call = f"{name}({', '.join(map(shown, arguments.values()))})"
         try:
             stored = recorded(arguments, self._state, self._path)
@@ -192,13 +192,13 @@ class ScheduleBase:
             if is_verifying():
                 verify_module(self.module, call)
             dump(self.module.name, name, lambda: f"# {call}\n{self.module!r}")
+            made = [LoopRef("", 0, x.name, x.var) for x in loops_among([result])]
+            self._history.append(_Call(method, arguments, Step(name, stored, tuple(made), isinstance(result, Loop))))
         except BaseException as error:
-            self._state, self._variables = before, variables
+            self._state, self._variables, self._history = before, variables, self._history[:steps]
             if isinstance(error, Refusal):
                 raise error.as_error(call, before.tree) from None
             raise
-        made = [LoopRef("", 0, x.name, x.var) for x in loops_among([result])]
-        self._history.append(_Call(method, arguments, Step(name, stored, tuple(made), isinstance(result, Loop))))
         if name in ("bind", "set_buffer"):
             self._widen_shared_tiles()
         return result

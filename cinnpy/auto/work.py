@@ -68,7 +68,7 @@ class Work:
         return math.prod(map(self.size, extents))
 
     def points(self, block: Block) -> int:
-        return max(round(self._estimates.points(block)), 1)
+        return self.count(axis.extent for axis in block.axes)
 
     def is_unknown(self, extent: Expr) -> bool:
         """Whether nothing says how large a symbolic extent will be."""
