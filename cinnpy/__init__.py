@@ -73,6 +73,7 @@ from cinnpy.language.functions import (
     trunc,
     trunc_divide,
 )
+from cinnpy.language.numpy_functions import public_names as _public_names
 from cinnpy.language.random import rand, randn
 from cinnpy.language.reductions import (
     reduce_all,
@@ -198,3 +199,5 @@ __all__ = [
     "tune",
     "where",
 ]
+
+_public_names.define(lambda: {x: f"cn.ops.{x}" for x in ops.__all__} | {x: f"cn.{x}" for x in __all__})

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-
-from cinnpy.ir.dtypes import BOOL, FLOAT32, promote
-from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.dtypes import BOOL
 from cinnpy.language.value import (
     Operand,
-    UnknownFloat,
     Value,
     as_node,
     call,
     cast,
     common_type,
     elementwise,
+    operate,
     unwrap,
-    where,
 )
 
 __all__ = [
@@ -41,14 +36,7 @@ def power(base: Operand, exponent: Operand) -> Value:
 
     As in NumPy, a small exponent that is a Python number becomes multiplications, and 0.5 becomes `sqrt`.
     """
-    number = unwrap(exponent)
-    if isinstance(number, UnknownFloat):
-        raise DefinitionError(f"How to raise to the power `{exponent}` depends on its value.")
-    dtype = common_type([unwrap(base), number])
-    # This is settled here and not in a pass, where inlining a constant could change the bits of a result.
-    if dtype.is_float and isinstance(number, int | float) and number in _SMALL_POWERS:
-        return cast(_SMALL_POWERS[number](cast(base, promote(dtype, FLOAT32))), dtype)
-    return call("power", base, exponent)
+    return operate("power", base, exponent)
 
 
 @elementwise
@@ -407,14 +395,3 @@ def logical_xor(a: Operand, b: Operand) -> Value:
 def logical_not(x: Operand) -> Value:
     """Whether `x` is zero."""
     return ~cast(x, BOOL)
-
-
-_SMALL_POWERS: dict[float, Callable[[Value], Value]] = {
-    -1: reciprocal,
-    -0.5: lambda x: where(x == -math.inf, 0.0, rsqrt(x + 0.0)),
-    0.5: sqrt,
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    4: lambda x: square(x * x),
-}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
-
 from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.hooks import Hook
+
+public_names: Hook[[], dict[str, str]] = Hook()  # for each function of ours, how users spell it
 
 # These only use a tensor's shape, subscripts and methods.
 TAKE_TENSORS = frozenset([
@@ -41,9 +42,7 @@ def unsupported(name: str, operand: object, advice: str = "") -> DefinitionError
 
 
 def _replacement(name: str) -> str:
-    package = importlib.import_module("cinnpy")
-    for prefix, module in (("cn", package), ("cn.ops", package.ops)):
-        if name in module.__all__:
-            return f"{prefix}.{name}"
+    if name in public_names():
+        return public_names()[name]
     others = "the functions of cn and cn.ops, or define the result with cn.compute"
     return next((ours for ours, theirs in _REPLACEMENTS.items() if name in theirs), others)

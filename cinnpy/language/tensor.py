@@ -26,9 +26,9 @@ from cinnpy.language.value import (
     cast,
     checked_name,
     operate,
-    ops,
     python_number,
     scalar_vars,
+    tensor_operator,
 )
 
 Shape = Sequence[int | Value] | int | Value
@@ -36,9 +36,9 @@ MAX_RANK = 32
 _VIEWS = ("slice", "transpose", "reshape", "squeeze", "expand_dims")  # the operators that in NumPy do not copy
 
 
-def _method(family: str, name: str) -> Callable[..., Tensor]:
+def _method(name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, /, *args: Any, **keywords: Any) -> Tensor:
-        result: Tensor = getattr(ops(family), name)(self, *args, **keywords)
+        result: Tensor = tensor_operator(name)(self, *args, **keywords)
         return result
 
     method.__name__, method.__doc__ = name, f"`cn.ops.{name}` of this tensor."
@@ -110,7 +110,7 @@ class Tensor(Arithmetic):
         cuts = any(x is None or x is Ellipsis or isinstance(x, slice | Tensor) for x in indices)
         are_numbers = all(not isinstance(x, Value) or scalar_arguments(x.node) for x in indices)
         if cuts or (0 < len(indices) < self.ndim and are_numbers):
-            return ops("slicing").subscript(self, indices)
+            return tensor_operator("subscript")(self, indices)
         if len(indices) != self.ndim:
             example = ", ".join("ijklmnop"[: self.ndim]) or "()"
             raise DefinitionError(
@@ -120,7 +120,7 @@ class Tensor(Arithmetic):
         nodes = [as_index(value, f"An index of {self.name}") for value in indices]
         if tracing.get() and are_numbers:  # as on the arrays that the function is written for
             if all(isinstance(x, Const) for x in nodes) and any(Value(x) < 0 for x in nodes):
-                return ops("slicing").subscript(self, tuple(map(python_number, indices)))[()]
+                return tensor_operator("subscript")(self, tuple(map(python_number, indices)))[()]
             nodes = list(map(_from_either_end, nodes, self.buffer.shape))
         return Value(Load(self.buffer, tuple(nodes)))
 
@@ -150,7 +150,7 @@ class Tensor(Arithmetic):
         return self._truth
 
     def _operate(self, name: str, operands: tuple[Any, ...]) -> Any:
-        return ops("elementwise").apply(name, partial(operate, name), *operands)
+        return tensor_operator("apply")(name, partial(operate, name), *operands)
 
     def _compare(self, name: str, other: object) -> Any:
         if not isinstance(other, Tensor):
@@ -173,16 +173,16 @@ class Tensor(Arithmetic):
         return self._compare("not_equal", other)
 
     __hash__ = object.__hash__
-    __matmul__ = _method("contractions", "matmul")
+    __matmul__ = _method("matmul")
     __iadd__, __isub__, __imul__ = _in_place("add", "+"), _in_place("sub", "-"), _in_place("mul", "*")
     __itruediv__, __ifloordiv__ = _in_place("truediv", "/"), _in_place("floordiv", "//")
     __imod__, __ipow__, __imatmul__ = _in_place("mod", "%"), _in_place("pow", "**"), _in_place("matmul", "@")
     __iand__, __ior__, __ixor__ = _in_place("and", "&"), _in_place("or", "|"), _in_place("xor", "^")
     __ilshift__, __irshift__ = _in_place("lshift", "<<"), _in_place("rshift", ">>")
-    sum, prod, max, min = (_method("reductions", name) for name in ("sum", "prod", "max", "min"))
-    mean, var, std = (_method("reductions", name) for name in ("mean", "var", "std"))
-    argmax, argmin, any, all = (_method("reductions", name) for name in ("argmax", "argmin", "any", "all"))
-    squeeze, swapaxes, take = _method("layout", "squeeze"), _method("layout", "swapaxes"), _method("slicing", "take")
+    sum, prod, max, min = (_method(name) for name in ("sum", "prod", "max", "min"))
+    mean, var, std = (_method(name) for name in ("mean", "var", "std"))
+    argmax, argmin, any, all = (_method(name) for name in ("argmax", "argmin", "any", "all"))
+    squeeze, swapaxes, take = _method("squeeze"), _method("swapaxes"), _method("take")
 
     def astype(self, dtype: object) -> Tensor:
         """`cn.cast` of this tensor."""
@@ -190,7 +190,7 @@ class Tensor(Arithmetic):
 
     def reshape(self, *shape: Any) -> Tensor:
         """`cn.ops.reshape`, with the shape as one argument or several."""
-        return _method("layout", "reshape")(self, shape[0] if len(shape) == 1 else shape)
+        return _method("reshape")(self, shape[0] if len(shape) == 1 else shape)
 
     def ravel(self) -> Tensor:
         """The elements along one axis, in row-major order."""
@@ -198,7 +198,7 @@ class Tensor(Arithmetic):
 
     def transpose(self, *axes: Any) -> Tensor:
         """`cn.ops.transpose`, with the axes as one argument or several."""
-        return _method("layout", "transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+        return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
 
     @property
     def T(self) -> Tensor:

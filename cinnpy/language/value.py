@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
+import math
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce, wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeAlias, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -16,11 +16,9 @@ from cinnpy.ir.caching import WeakSet
 from cinnpy.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, as_dtype, promote
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import Const, Expr, Number
+from cinnpy.ir.hooks import Hook
 from cinnpy.language.numpy_functions import TAKE_TENSORS, unsupported
 from cinnpy.language.traced_call import scalar_arguments, specialise
-
-if TYPE_CHECKING:
-    from cinnpy.language.tensor import Tensor
 
 Operand: TypeAlias = "Value | bool | int | float | np.generic"
 
@@ -270,18 +268,24 @@ def whole_tensor_error(tensor: object) -> DefinitionError:
     return DefinitionError(f"{tensor!r} is a whole tensor where one element is wanted. Index it, as in A[i, j].")
 
 
-def ops(family: str) -> Any:
-    """A file of `cinnpy.ops`. That package is built on this one, so it is fetched when it is first wanted."""
-    return importlib.import_module(f"cinnpy.ops.{family}")
+# `cinnpy.ops` is built on this package, and defines this: the function behind a tensor's method or operator.
+tensor_operator: Hook[[str], Callable[..., Any]] = Hook()
+
+
+class _WholeTensor(Protocol):
+    buffer: expr.Buffer
+
+
+_Tensor = TypeVar("_Tensor", bound=_WholeTensor)
 
 
 class Elementwise(Protocol[_P]):
     @overload
-    def __call__(self, a: Tensor, /, *args: object, **keywords: object) -> Tensor: ...
+    def __call__(self, a: _Tensor, /, *args: object, **keywords: object) -> _Tensor: ...
     @overload
-    def __call__(self, a: object, b: Tensor, /, *args: object, **keywords: object) -> Tensor: ...
+    def __call__(self, a: object, b: _Tensor, /, *args: object, **keywords: object) -> _Tensor: ...
     @overload
-    def __call__(self, a: object, b: object, c: Tensor, /) -> Tensor: ...  # type: ignore[overload-overlap]
+    def __call__(self, a: object, b: object, c: _Tensor, /) -> _Tensor: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, *args: _P.args, **keywords: _P.kwargs) -> Value: ...
 
@@ -292,7 +296,7 @@ def elementwise(function: Callable[_P, Value]) -> Elementwise[_P]:
     @wraps(function)
     def on_either(*args: Any, **keywords: Any) -> Any:
         if any(isinstance(x, Arithmetic) and not isinstance(x, Value) for x in (*args, *keywords.values())):
-            return ops("elementwise").apply(function.__name__, function, *args, **keywords)
+            return tensor_operator("apply")(function.__name__, function, *args, **keywords)
         return function(*args, **keywords)
 
     return on_either
@@ -362,11 +366,29 @@ def call(name: str, *operands: Operand) -> Value:
 
 def operate(name: str, *operands: Operand) -> Value:
     """What one of Python's operators does."""
-    if name == "power":
-        from cinnpy.language.functions import power
+    return _power(*operands) if name == "power" else call(name, *operands)
 
-        return power(*operands)
-    return call(name, *operands)
+
+def _power(base: Operand, exponent: Operand) -> Value:
+    number = unwrap(exponent)
+    if isinstance(number, UnknownFloat):
+        raise DefinitionError(f"How to raise to the power `{exponent}` depends on its value.")
+    dtype = common_type([unwrap(base), number])
+    # This is settled here and not in a pass, where inlining a constant could change the bits of a result.
+    if dtype.is_float and isinstance(number, int | float) and number in _SMALL_POWERS:
+        return cast(_SMALL_POWERS[number](cast(base, promote(dtype, FLOAT32))), dtype)
+    return call("power", base, exponent)
+
+
+_SMALL_POWERS: dict[float, Callable[[Value], Value]] = {
+    -1: lambda x: call("reciprocal", x),
+    -0.5: lambda x: where(x == -math.inf, 0.0, call("rsqrt", x + 0.0)),
+    0.5: lambda x: call("sqrt", x),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: call("square", x * x),
+}
 
 
 @elementwise

@@ -1,5 +1,8 @@
 """Operators on whole tensors, written with `compute`. Signatures are NumPy's, or else `torch.nn.functional`'s."""
 
+from cinnpy.language.value import tensor_operator as _tensor_operator
+from cinnpy.ops import elementwise as _elementwise
+from cinnpy.ops import slicing as _slicing
 from cinnpy.ops.contractions import einsum, matmul
 from cinnpy.ops.dot_attention import attention
 from cinnpy.ops.elementwise import dropout, gelu
@@ -15,3 +18,5 @@ __all__ = [
     "prod", "reshape", "rms_norm", "softmax", "split", "squeeze", "stack", "std", "sum", "swapaxes", "take",
     "transpose", "var",
 ]  # fmt: skip
+
+_tensor_operator.define({**globals(), "apply": _elementwise.apply, "subscript": _slicing.subscript}.__getitem__)
