@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from cinnpy.ir.caching import cached_property
-from cinnpy.ir.expr import TRUE, Buffer, Expr, Joined, Load, Var
+from cinnpy.ir.expr import TRUE, Buffer, Expr, Load, SplitIndex, Var
 from cinnpy.ir.formula import Formula
 from cinnpy.ir.reducers import Reducer
 from cinnpy.ir.stmt import Call, Stmt
@@ -160,8 +160,8 @@ class Block(Stmt):
         return substituter({axis.var: binding for axis, binding in zip(self.axes, self.bindings, strict=True)})
 
     @cached_property
-    def splits(self) -> tuple[Joined, ...]:
-        return tuple(node for node in postorder(self.exprs) if isinstance(node, Joined))
+    def splits(self) -> tuple[SplitIndex, ...]:
+        return tuple(node for node in postorder(self.exprs) if isinstance(node, SplitIndex))
 
     def bindings_of(self, *kinds: AxisKind) -> list[Expr]:
         return [binding for axis, binding in zip(self.axes, self.bindings, strict=True) if axis.kind in kinds]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cinnpy.ir import index
-from cinnpy.ir.expr import ONE, TRUE, Digit, Expr, Joined, Var
+from cinnpy.ir.expr import ONE, TRUE, Expr, FusedIndex, SplitIndex, Var
 from cinnpy.ir.isl import Example, Model, Points
 from cinnpy.ir.operators import in_range
 from cinnpy.ir.simplify import simplify
@@ -69,11 +69,11 @@ def _determined(space: Space, coordinates: Sequence[Expr]) -> set[Var]:
             match [atom for atom in index.terms(value)[0] if not atom.free.isdisjoint(unknown)]:
                 case [Var() as var]:
                     unknown.remove(var)
-                case [Joined() as split] if split.stride.free.isdisjoint(unknown):
+                case [SplitIndex() as split] if split.stride.free.isdisjoint(unknown):
                     known |= {split.high, split.low}
-                case [Digit() as digit] if digit.stride.free.isdisjoint(unknown):
+                case [FusedIndex() as digit] if digit.stride.free.isdisjoint(unknown):
                     known.add(digit)
-                    pair = [x for x in known if isinstance(x, Digit) and x.operands[:2] == digit.operands[:2]]
+                    pair = [x for x in known if isinstance(x, FusedIndex) and x.operands[:2] == digit.operands[:2]]
                     if len({x.is_high for x in pair}) == 2:
                         known.add(digit.whole)
     return set(space.free) - unknown
@@ -215,4 +215,4 @@ def _points(model: Model, space: Space, coordinates: Sequence[Expr], conditions:
 
 
 def _is_hard(value: Expr) -> bool:
-    return any(isinstance(node, Joined | Digit) for node in postorder([value]))
+    return any(isinstance(node, SplitIndex | FusedIndex) for node in postorder([value]))

@@ -263,7 +263,7 @@ class NonNegative(Expr):
         return cls._intern(BOOL, (value,), value=value)
 
 
-class Joined(Expr):
+class SplitIndex(Expr):
     """What a split loop's variable has become: `high * stride + low`. Iterations that reach `extent` are skipped.
 
     As `high` and `low` run over their ranges it takes each value below `extent` once, which analyses can rely on even
@@ -280,7 +280,7 @@ class Joined(Expr):
         return cls._intern(INT64, (high, low, stride, extent), high=high, low=low, stride=stride, extent=extent)
 
 
-class Digit(Expr):
+class FusedIndex(Expr):
     """What a fused loop's variable has become: `whole // stride` if it was the outer loop, else `whole % stride`.
 
     It is below `extent` with no guard, so the range of `whole` never changes: it can only be split or padded.

@@ -9,7 +9,14 @@ from __future__ import annotations
 from functools import cmp_to_key
 from typing import Any
 
-from cinnpy.ir.expr import Cast, Const, Digit, Expr, Fault, IndexOp, Load, Op, Sum, Var
+from cinnpy.ir.expr import Cast, Const, Expr, Fault, FusedIndex, IndexOp, Load, Op, SplitIndex, Sum, Var
+
+# The names that classes had in version 1 of the stored format. Stored sums are ordered by them, so they never change.
+_OLD_NAMES: dict[type, str] = {SplitIndex: "Joined", FusedIndex: "Digit"}
+
+
+def stored_name(cls: type) -> str:
+    return _OLD_NAMES.get(cls, cls.__name__)
 
 
 def canonical(node: Expr) -> tuple[int, Any]:
@@ -36,7 +43,7 @@ _by_structure = cmp_to_key(_compare)
 def _head(node: Expr) -> tuple[Any, ...]:
     """All but the operands. Its newest variable comes first, which puts the terms of outer loops before inner ones."""
     newest = max([var.serial for var in node.free], default=-1)
-    return newest, type(node).__name__, node.dtype.name, len(node.operands), _label(node)
+    return newest, stored_name(type(node)), node.dtype.name, len(node.operands), _label(node)
 
 
 def _label(node: Expr) -> object:
@@ -49,7 +56,7 @@ def _label(node: Expr) -> object:
             return repr(value) if node.dtype.is_float else value  # a NaN has no order
         case Load(buffer):
             return buffer.name
-        case Digit():
+        case FusedIndex():
             return not node.is_high
         case Cast():
             return node.bits

@@ -37,7 +37,7 @@ class Nest:
 class Program:
     """A module on its way through the passes.
 
-    After the last pass there are no blocks, and no `Joined`, `Digit` or `Fault`. Each access has one index, in
+    After the last pass there are no blocks, and no `SplitIndex`, `FusedIndex` or `Fault`. Each access has one index, in
     elements. Each `Op` is a primitive or a libm function, and none is on a half type. Every expression is safe to
     evaluate in full. A vectorized loop may hold `If`, `Store`, `Check`, `Prefetch` and serial loops, any of which may
     depend on the lane, but no `Allocate` and no other vectorized or parallel loop.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 
 from cinnpy.ir import index
-from cinnpy.ir.expr import ZERO, Cast, Const, Digit, Expr, IndexOp, Joined, NonNegative, Op, Select, Sum, Var
+from cinnpy.ir.expr import ZERO, Cast, Const, Expr, FusedIndex, IndexOp, NonNegative, Op, Select, SplitIndex, Sum, Var
 from cinnpy.ir.operators import conjuncts
 
 Interval = tuple[float, float]  # whole numbers, or infinite
@@ -133,7 +133,7 @@ class Ranges:
                 return self.interval(first, depth)[0], self.interval(last, depth)[1]
             case IndexOp(name, operands) | Op("minimum" | "maximum" as name, operands):
                 return _combined(name, [self.interval(operand, depth) for operand in operands])
-            case Joined() | Digit():
+            case SplitIndex() | FusedIndex():
                 return 0, self.interval(value.extent, depth)[1] - 1
             case Select(_, then, otherwise):
                 a, b = self.interval(then, depth), self.interval(otherwise, depth)
@@ -195,7 +195,7 @@ class Ranges:
             case Select(_, then, otherwise):
                 parts = bounds_of([then, otherwise])
                 return index.build("max" if upper else "min", parts) if parts else None
-            case Joined() | Digit():
+            case SplitIndex() | FusedIndex():
                 return self._eliminate(value.extent - 1, var, upper, depth) if upper else ZERO
         return None
 
@@ -222,7 +222,7 @@ class Ranges:
                 cases = (self._search(value + (side - atom) * weight, steps) for side in atom.operands)
                 return all(cases) if (atom.name == "min") == (weight > 0) else any(cases)
         for atom, weight in coefficients.items():
-            if isinstance(atom, Joined | Digit) and weight < 0:
+            if isinstance(atom, SplitIndex | FusedIndex) and weight < 0:
                 return self._search(value + (atom.extent - 1 - atom) * weight, steps)
         var = next((var for var in reversed(self.bounds) if var in value.free), None)
         lower = None if var is None else self._eliminate(value, var, False, 0)

@@ -5,7 +5,8 @@ The text is `{"format": "cinnpy.module", "version": 1, "records": [...], "root":
 value is null, a bool, an integer, a string, a list (a tuple), or an object with one key that says what it is. Loading
 makes instances of the classes listed here and runs nothing else.
 
-A field that is added to one of these classes needs a default. Renaming or removing one needs a new version.
+A field that is added to one of these classes needs a default. Renaming or removing a field needs a new version. A class
+that is renamed keeps its old name in the text, through `stored_name`.
 """
 
 from __future__ import annotations
@@ -25,21 +26,21 @@ from cinnpy.ir.expr import (
     Buffer,
     Cast,
     Const,
-    Digit,
     Expr,
     Fault,
+    FusedIndex,
     IndexOp,
-    Joined,
     Load,
     NonNegative,
     Op,
     Select,
+    SplitIndex,
     Sum,
     Var,
 )
 from cinnpy.ir.formula import Formula, Inlined
 from cinnpy.ir.module import Layout, Module, PrefetchHint, Storage
-from cinnpy.ir.order import canonical
+from cinnpy.ir.order import canonical, stored_name
 from cinnpy.ir.program import Failure
 from cinnpy.ir.reducers import Reducer
 from cinnpy.ir.signature import Argument, Requirement, Signature, SizeRule
@@ -61,15 +62,15 @@ _NODE_FIELDS: dict[type, tuple[str, ...]] = {
     Sum: ("operands", "coefficients", "offset"),
     IndexOp: ("name", "operands"),
     NonNegative: ("value",),
-    Joined: ("high", "low", "stride", "extent"),
-    Digit: ("whole", "stride", "extent", "is_high"),
+    SplitIndex: ("high", "low", "stride", "extent"),
+    FusedIndex: ("whole", "stride", "extent", "is_high"),
 }
 _DATACLASSES = (
     *(Module, Target, Storage, Layout, PrefetchHint, Signature, Argument, SizeRule, Requirement),
     *(Buffer, For, Block, Axis, Formula, Inlined, Reducer, Call, Failure),
 )
 _TRANSIENT = {(Buffer, "tensor")}
-_CLASSES = {cls.__name__: cls for cls in (*_NODE_FIELDS, *_DATACLASSES)}
+_CLASSES = {stored_name(cls): cls for cls in (*_NODE_FIELDS, *_DATACLASSES)}
 _ERRORS = {cls.__name__: cls for cls in (ArgumentError, ScheduleError, DefinitionError, BackendError, MemoryError)}
 
 
@@ -197,7 +198,7 @@ def _encode(root: object, parts: list[Any], known: Sequence[Any] = ()) -> str:
                 return {"mapping": encode(tuple(value.items()))}
         return {"error": error_named(value.__name__).__name__}
 
-    records = [[type(part).__name__, {name: encode(x) for name, x in _fields(part).items()}] for part in parts]
+    records = [[stored_name(type(part)), {name: encode(x) for name, x in _fields(part).items()}] for part in parts]
     document = {"format": _FORMAT, "version": VERSION, "records": records, "root": encode(root)}
     return json.dumps(document, separators=(",", ":"))
 

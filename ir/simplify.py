@@ -6,7 +6,7 @@ import math
 
 from cinnpy.ir import index
 from cinnpy.ir.dtypes import BOOL
-from cinnpy.ir.expr import FALSE, TRUE, ZERO, Const, Digit, Expr, IndexOp, Joined, Load, NonNegative, Sum, Var
+from cinnpy.ir.expr import FALSE, TRUE, ZERO, Const, Expr, FusedIndex, IndexOp, Load, NonNegative, SplitIndex, Sum, Var
 from cinnpy.ir.ranges import Ranges
 from cinnpy.ir.walk import Rewriter, plain_rule
 
@@ -24,7 +24,7 @@ def _simplify_node(node: Expr, ranges: Ranges) -> Expr:
         case Var() if node in ranges.bounds:
             first, last = ranges.bounds[node]
             return first if first is last else node
-        case Joined() | Digit():
+        case SplitIndex() | FusedIndex():
             return _simplify_node(plain_rule(node), ranges)
         case Sum():
             # Rebuilding a division pulls whole terms out of it, and leaves a new division among the atoms.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from cinnpy.ir import index
 from cinnpy.ir.block import Block
 from cinnpy.ir.caching import cached_property
-from cinnpy.ir.expr import ZERO, Buffer, Digit, Expr, Joined, Load, Var
+from cinnpy.ir.expr import ZERO, Buffer, Expr, FusedIndex, Load, SplitIndex, Var
 from cinnpy.ir.paths import ALWAYS, Reach, reach
 from cinnpy.ir.ranges import Ranges
 from cinnpy.ir.stmt import For
@@ -26,7 +26,7 @@ def guards(block: Block, element_only: bool = False) -> list[Expr]:
     conditions = [index.less(split.high * split.stride + split.low, split.extent) for split in splits]
     for axis, binding in zip(block.axes, block.bindings, strict=True):
         extent = block.bind(axis.extent)
-        is_implied = isinstance(binding, Joined | Digit) and binding.extent is extent
+        is_implied = isinstance(binding, SplitIndex | FusedIndex) and binding.extent is extent
         if not is_implied and (axis.kind == "spatial" or not element_only):
             conditions += [index.non_negative(binding), index.less(binding, extent)]
     return conditions if element_only else [*conditions, block.bind(block.where)]
@@ -55,7 +55,7 @@ class Space:
         return Space.of(site.block, site.loops[depth:], outer)
 
     def _undone(self) -> Space | None:
-        structured = [node for node in postorder(self.block.exprs) if isinstance(node, Joined | Digit)]
+        structured = [node for node in postorder(self.block.exprs) if isinstance(node, SplitIndex | FusedIndex)]
         if not structured:
             return self
         free = list(self.free.items())
@@ -70,13 +70,13 @@ class Space:
 
         for node in structured:
             live = dict(free)
-            if isinstance(node, Joined):
+            if isinstance(node, SplitIndex):
                 parts = [undone.get(part, part) for part in (node.high, node.low) if part is not ZERO]
                 if parts and all(part in live for part in parts):
                     undone[node] = var = Var("ax")
                     exchange(parts, [(var, node.extent)])
             elif (whole := undone.get(node.whole, node.whole)) in live:
-                pair = [x for x in structured if isinstance(x, Digit) and x.operands[:2] == node.operands[:2]]
+                pair = [x for x in structured if isinstance(x, FusedIndex) and x.operands[:2] == node.operands[:2]]
                 extents = {True: live[whole] // node.stride, False: node.stride} | {x.is_high: x.extent for x in pair}
                 digits = {is_high: Var("ax") for is_high in extents}
                 undone.update({x: digits[x.is_high] for x in pair})

@@ -8,7 +8,7 @@ from cinnpy.ir import settings
 from cinnpy.ir.block import Block
 from cinnpy.ir.dtypes import BOOL, INT64
 from cinnpy.ir.errors import InvalidIRError
-from cinnpy.ir.expr import Buffer, Const, Digit, Expr, Fault, Joined, Load, Op, Reduce, Select, Var
+from cinnpy.ir.expr import Buffer, Const, Expr, Fault, FusedIndex, Load, Op, Reduce, Select, SplitIndex, Var
 from cinnpy.ir.module import Module
 from cinnpy.ir.program import Program
 from cinnpy.ir.stmt import GPU_VARS, Allocate, Body, For, If, Stmt, Store, ThreadReduce, walk
@@ -43,7 +43,7 @@ class _Verifier:
                 case Op(name, (first, *rest)):
                     self.require(all(x.dtype is first.dtype for x in rest), f"{name} mixes types")
                     self.require(not (self._final and first.dtype.is_half), f"{name} is left on a half type")
-                case Reduce() | Joined() | Digit() | Fault():
+                case Reduce() | SplitIndex() | FusedIndex() | Fault():
                     self.require(not self._final and not isinstance(node, Reduce), f"a {type(node).__name__} is left")
 
     def body(self, body: Body, variables: frozenset[Var], buffers: Collection[Buffer], in_vector: bool = False) -> None:

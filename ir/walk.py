@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from cinnpy.ir import index, operators
-from cinnpy.ir.expr import Cast, Digit, Expr, IndexOp, Joined, Load, NonNegative, Op, Reduce, Select, Sum, Var
+from cinnpy.ir.expr import Cast, Expr, FusedIndex, IndexOp, Load, NonNegative, Op, Reduce, Select, SplitIndex, Sum, Var
 
 Rule = Callable[[Expr], Expr]
 
@@ -52,10 +52,10 @@ def rebuild(node: Expr, operands: tuple[Expr, ...]) -> Expr:
             return operators.select(*operands)
         case Cast():
             return (operators.bitcast if node.bits else operators.cast)(operands[0], node.dtype)
-        case Joined():
-            return Joined(*operands)
-        case Digit():
-            return Digit(operands[0], operands[1], operands[2], node.is_high)
+        case SplitIndex():
+            return SplitIndex(*operands)
+        case FusedIndex():
+            return FusedIndex(operands[0], operands[1], operands[2], node.is_high)
         case Reduce():
             return Reduce(node.kind, operands[0], node.axes, operands[1:], node.dtype, node.name)
     raise TypeError(f"{type(node).__name__} has no operands")
@@ -113,9 +113,9 @@ def load_rewriter(rule: Callable[[Load], Expr]) -> Rewriter:
 def plain_rule(node: Expr) -> Expr:
     """Turns the record of a split or a fuse into the arithmetic that it stands for."""
     match node:
-        case Joined():
+        case SplitIndex():
             return node.high * node.stride + node.low
-        case Digit():
+        case FusedIndex():
             return node.whole // node.stride if node.is_high else node.whole % node.stride
     return node
 
@@ -136,7 +136,7 @@ def stepping_vars(bindings: Iterable[Expr]) -> frozenset[Var]:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            pending += node.operands[: {Joined: 2, Digit: 1}.get(type(node))]
+            pending += node.operands[: {SplitIndex: 2, FusedIndex: 1}.get(type(node))]
     return frozenset(node for node in seen if isinstance(node, Var))
 
 

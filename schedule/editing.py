@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from cinnpy.ir.block import Block
-from cinnpy.ir.expr import ZERO, Buffer, Expr, Joined, Var
+from cinnpy.ir.expr import ZERO, Buffer, Expr, SplitIndex, Var
 from cinnpy.ir.locks import critical_section
 from cinnpy.ir.module import Storage
 from cinnpy.ir.stmt import Body, For, Stmt, transform
@@ -68,7 +68,7 @@ def padded_to(extent: Expr) -> Edit:
     def edit(body: Body) -> Body:
         (loop,) = body
         assert isinstance(loop, For)
-        guarded = with_split(loop.body, loop.var, Joined(ZERO, loop.var, extent, loop.stop))
+        guarded = with_split(loop.body, loop.var, SplitIndex(ZERO, loop.var, extent, loop.stop))
         return (replace(loop, stop=extent, body=guarded),)
 
     return edit

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from cinnpy.ir import index
-from cinnpy.ir.expr import Expr, Joined, Var
+from cinnpy.ir.expr import Expr, SplitIndex, Var
 from cinnpy.ir.simplify import simplify
 from cinnpy.ir.stmt import GPU_VARS, Body, For, map_exprs
 from cinnpy.ir.tree import Path, Tree
@@ -149,7 +149,7 @@ def split_loop(tree: Tree, path: Path, factors: object, new_var: NewVar) -> tupl
     value: Expr = variables[-1]
     for k in reversed(range(len(extents) - 1)):
         extent = index.product(extents[k:]) if k else old.stop
-        value = Joined(variables[k], value, index.product(extents[k + 1 :]), extent)
+        value = SplitIndex(variables[k], value, index.product(extents[k + 1 :]), extent)
     body = with_split(old.body, old.var, value)
     keeps_kind = {"parallel": [0], "vectorize": [len(extents) - 1]}.get(old.kind, range(len(extents)))
     for k in reversed(range(len(extents))):

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from cinnpy.ir import index
 from cinnpy.ir.block import Axis, Block
-from cinnpy.ir.expr import TRUE, ZERO, Buffer, Const, Digit, Expr, Joined, Load, Var
+from cinnpy.ir.expr import TRUE, ZERO, Buffer, Const, Expr, FusedIndex, Load, SplitIndex, Var
 from cinnpy.ir.formula import Formula
 from cinnpy.ir.operators import all_of, conjuncts
 from cinnpy.ir.region import invariant_bound
@@ -155,12 +155,14 @@ def _partial_block(tree: Tree, site: Site, factored: For, position: int, name: s
 def _implied_splits(block: Block) -> set[Expr]:
     """Splits whose guard follows from that of an axis or of another split, and so needs no restating."""
     bindings = zip(block.axes, block.bindings, strict=True)
-    whole = {x for axis, x in bindings if isinstance(x, Joined | Digit) and x.extent is block.bind(axis.extent)}
+    whole = {
+        x for axis, x in bindings if isinstance(x, SplitIndex | FusedIndex) and x.extent is block.bind(axis.extent)
+    }
     # The most significant part of an index cannot reach its padding unless the index passes its own extent.
     leading = [*whole, *[split.high for split in block.splits]]
     for part in leading:
-        leading += [part.whole] if isinstance(part, Digit) and part.is_high else []
-    return whole | {x for x in leading if isinstance(x, Joined) and x.high is ZERO}
+        leading += [part.whole] if isinstance(part, FusedIndex) and part.is_high else []
+    return whole | {x for x in leading if isinstance(x, SplitIndex) and x.high is ZERO}
 
 
 def _inserted(items: tuple[_Item, ...], position: int, item: _Item) -> tuple[_Item, ...]:

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from cinnpy.ir import index
 from cinnpy.ir.block import Axis, Block
-from cinnpy.ir.expr import ONE, ZERO, Const, Digit, Expr, IndexOp, Joined, Load, Var
+from cinnpy.ir.expr import ONE, ZERO, Const, Expr, FusedIndex, IndexOp, Load, SplitIndex, Var
 from cinnpy.ir.region import Span, span
 from cinnpy.ir.space import Space
 from cinnpy.ir.stmt import For, Stmt
@@ -42,7 +42,7 @@ class Tiler:
         block = replace(self._block, bindings=tuple(point.values()), idle=())
         return nested(loops, replace(block, idle=tuple(x for x in self._outer_splits() if x not in block.splits)))
 
-    def _outer_splits(self) -> list[Joined]:
+    def _outer_splits(self) -> list[SplitIndex]:
         """The splits of the loops around the tile, whose added iterations its neighbours skip."""
         first, *others = self._neighbours
         shared = [split for split in first.block.splits if all(split in other.block.splits for other in others)]
@@ -73,7 +73,7 @@ class Tiler:
     def _copy_loops(self, axis: Axis, space: Space, value: Expr, mapping: dict[Var, Expr]) -> dict[Var, Expr]:
         weights = index.terms(plain(value))[0]
         used = sorted((x for x in space.free if x in value.free and x not in mapping), key=lambda x: -weights.get(x, 0))
-        structured = [node for node in postorder([value]) if isinstance(node, Joined | Digit)]
+        structured = [node for node in postorder([value]) if isinstance(node, SplitIndex | FusedIndex)]
         for var in used:
             if space.free[var] is ONE and not any(var in node.free for node in structured):
                 mapping[var] = ZERO
@@ -183,8 +183,8 @@ def digits(whole: Expr, extents: Sequence[Expr]) -> list[Expr]:
     """What the variables of loops with these extents become when they are fused into `whole`."""
     found: list[Expr] = []
     for k in reversed(range(1, len(extents))):
-        found.insert(0, Digit(whole, extents[k], extents[k], is_high=False))
-        whole = Digit(whole, extents[k], index.product(extents[:k]), is_high=True)
+        found.insert(0, FusedIndex(whole, extents[k], extents[k], is_high=False))
+        whole = FusedIndex(whole, extents[k], index.product(extents[:k]), is_high=True)
     return [whole, *found]
 
 

@@ -13,7 +13,7 @@ from cinnpy.backends.interpreter.externs import call_extern
 from cinnpy.backends.interpreter.memory import UNFINISHED, Memory, Team, Violation, Who, rivalry
 from cinnpy.ir.block import Block
 from cinnpy.ir.errors import ArgumentError, CinnError
-from cinnpy.ir.expr import TRUE, Buffer, Digit, Expr, Fault, Joined, Load, Var
+from cinnpy.ir.expr import TRUE, Buffer, Expr, Fault, FusedIndex, Load, SplitIndex, Var
 from cinnpy.ir.module import Module
 from cinnpy.ir.stmt import THREAD_AXES, Body, For
 from cinnpy.ir.walk import free_vars, postorder
@@ -46,13 +46,13 @@ class ModuleRun:
         self.new_memory = Memory  # for outputs and temporaries
         self._module = module
         self._empty_loops = 0
-        self._stages: dict[Block, _Stage] = {}
+        self._runners: dict[Block, _BlockRunner] = {}
         self._reductions: dict[For | Block, list[_Reduction]] = {}
         homes: dict[Buffer, Path] = dict.fromkeys(module.signature.outputs, ())
         for block, path in _blocks(module.body):
-            stage = self._stages[block] = _STAGES[block.kind](self, block, path)
-            if isinstance(stage, _Reduction):
-                self._reductions.setdefault(stage.path[0] if stage.path else block, []).append(stage)
+            runner = self._runners[block] = _RUNNERS[block.kind](self, block, path)
+            if isinstance(runner, _Reduction):
+                self._reductions.setdefault(runner.path[0] if runner.path else block, []).append(runner)
             for buffer in (*block.buffers, *block.reads):
                 homes[buffer] = tuple(loop for loop in homes.get(buffer, path) if loop in path)
         self._fresh: dict[For | None, list[tuple[Buffer, Element]]] = {}
@@ -83,7 +83,7 @@ class ModuleRun:
                 self._loop(stmt)
             else:
                 assert isinstance(stmt, Block)
-                self._stages[stmt].reporting(self._stages[stmt].visit)
+                self._runners[stmt].reporting(self._runners[stmt].visit)
             for reduction in self._reductions.get(stmt, ()):
                 reduction.reporting(partial(reduction.finish, self._empty_loops > empty_before))
 
@@ -118,9 +118,9 @@ class _Axes:
         inner = _stepping(tuple(block.bindings_of("reduce", "ordered")))
         variables = {node for node in inner if isinstance(node, Var)}
         # A split of another loop may lie inside such a split, so each is judged by itself.
-        idle = [node for node in postorder(block.idle) if isinstance(node, Joined)]
+        idle = [node for node in postorder(block.idle) if isinstance(node, SplitIndex)]
         self._guarding = self.bindings + tuple(x for x in idle if variables.isdisjoint(_stepping((x,))) == spatial)
-        self._splits = [node for node in postorder(self._guarding) if isinstance(node, Joined)]
+        self._splits = [node for node in postorder(self._guarding) if isinstance(node, SplitIndex)]
         self._where = TRUE if spatial else block.where
 
     def enter(self, known: Known) -> Element | None:
@@ -151,7 +151,7 @@ class _Axes:
         return sum(self.count({**known, axis.var: position}, first + 1) for position in range(extent))
 
 
-class _Stage:
+class _BlockRunner:
     """What one block does each time that the loops reach it."""
 
     def __init__(self, run: ModuleRun, block: Block, path: Path) -> None:
@@ -189,7 +189,7 @@ class _Stage:
         (memory.write if block.reducer is None else memory.add)(element, value, run.who)
 
 
-class _Accumulation(_Stage):
+class _Accumulation(_BlockRunner):
     """What reductions and scans share."""
 
     def __init__(self, run: ModuleRun, block: Block, path: Path) -> None:
@@ -292,7 +292,7 @@ def _stepping(bindings: tuple[Expr, ...]) -> set[Expr]:
         node = pending.pop()
         if node not in found:
             found.add(node)
-            pending += node.operands[: {Joined: 2, Digit: 1, Load: 0}.get(type(node))]
+            pending += node.operands[: {SplitIndex: 2, FusedIndex: 1, Load: 0}.get(type(node))]
     return found
 
 
@@ -317,7 +317,7 @@ class _Scan(_Accumulation):
         self.store(element, self.final(accumulators), who)
 
 
-class _Extern(_Stage):
+class _Extern(_BlockRunner):
     def at(self, point: Element, known: Known) -> None:
         run, call = self.run, self.block.call
         assert call is not None
@@ -325,9 +325,9 @@ class _Extern(_Stage):
         call_extern(call, inputs, run.memories[call.output], run.who)
 
 
-_STAGES: dict[str, type[_Stage]] = {
-    "assign": _Stage,
-    "scatter": _Stage,
+_RUNNERS: dict[str, type[_BlockRunner]] = {
+    "assign": _BlockRunner,
+    "scatter": _BlockRunner,
     "reduce": _Reduction,
     "scan": _Scan,
     "extern": _Extern,

@@ -14,7 +14,21 @@ import numpy as np
 from cinnpy.ir import operators, values
 from cinnpy.ir.dtypes import INT64, DType
 from cinnpy.ir.evaluate import index_value
-from cinnpy.ir.expr import Buffer, Cast, Const, Digit, Expr, Fault, IndexOp, Joined, Load, NonNegative, Op, Select, Sum
+from cinnpy.ir.expr import (
+    Buffer,
+    Cast,
+    Const,
+    Expr,
+    Fault,
+    FusedIndex,
+    IndexOp,
+    Load,
+    NonNegative,
+    Op,
+    Select,
+    SplitIndex,
+    Sum,
+)
 
 Element = tuple[int, ...]
 Known = dict[Expr, Any]
@@ -155,9 +169,9 @@ class Evaluator:
                 return lambda known: index_value(name, [known[x] for x in operands])
             case NonNegative(value):
                 return lambda known: np.True_ if known[value] >= 0 else np.False_
-            case Joined():
+            case SplitIndex():
                 return lambda known: known[node.high] * known[node.stride] + known[node.low]
-            case Digit():
+            case FusedIndex():
                 part = "floordiv" if node.is_high else "mod"
                 return lambda known: index_value(part, [known[node.whole], known[node.stride]])
         return lambda known: known[node]  # a variable, which is missing if this is reached

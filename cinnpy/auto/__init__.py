@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 from cinnpy.auto.choices import Choices
 from cinnpy.auto.cpu import schedule_for_cpu
 from cinnpy.auto.gpu import schedule_for_gpu
-from cinnpy.auto.work import Work
+from cinnpy.auto.work import ScheduleContext
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Var
 from cinnpy.schedule import Schedule
@@ -20,13 +20,13 @@ S = TypeVar("S", bound=Schedule)
 
 def apply_rules(schedule: S, choices: Choices, sizes: Mapping[Var, int]) -> S:
     """The rules' schedule for a module with no steps yet, except for the decisions that `choices` overrides."""
-    work = Work(schedule, choices, sizes)
-    for site in work.tree.all_sites():
+    ctx = ScheduleContext(schedule, choices, sizes)
+    for site in ctx.tree.all_sites():
         loops = tuple(loop.var for loop in site.loops if loop.kind == "serial" and len(loop.body) == 1)
         if loops != site.block.bindings or len(loops) < len(site.loops):
             raise ScheduleError(
                 f"auto_schedule: the loops of {site.name} have been scheduled already. Give it the module that "
                 "cn.lower returned, and edit the result."
             )
-    (schedule_for_gpu if schedule.module.target.is_gpu else schedule_for_cpu)(work)
-    return cast(S, work.s)
+    (schedule_for_gpu if schedule.module.target.is_gpu else schedule_for_cpu)(ctx)
+    return cast(S, ctx.s)

@@ -9,7 +9,7 @@ from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
 from cinnpy.auto.structure import as_contraction, contiguous_axis, heaviest_read, transposed_axis
 from cinnpy.auto.tiling import join_members, tile_root
-from cinnpy.auto.work import Work, ceil_div, even_part, round_up
+from cinnpy.auto.work import ScheduleContext, ceil_div, even_part, round_up
 from cinnpy.cost.points import point_cost
 from cinnpy.cost.processor import LEVEL_1, LEVEL_2, Processor
 from cinnpy.ir.expr import Const
@@ -20,77 +20,77 @@ _HALO_SHARE = 16  # a tile is this many times its halo
 _HELD_ROWS = 96  # enough that packing an operand for each tile costs little
 
 
-def schedule_for_cpu(work: Work) -> None:
-    processor = Processor.of(work.s.module.target)
-    inline_cheap_stages(work)
-    for site in work.tree.all_sites():
-        work.tried(cpu_reductions.cut_long_reduction, work, processor, site.name)
-    waiting = dict.fromkeys(site.name for site in work.tree.all_sites())
+def schedule_for_cpu(ctx: ScheduleContext) -> None:
+    processor = Processor.of(ctx.s.module.target)
+    inline_cheap_stages(ctx)
+    for site in ctx.tree.all_sites():
+        ctx.tried(cpu_reductions.cut_long_reduction, ctx, processor, site.name)
+    waiting = dict.fromkeys(site.name for site in ctx.tree.all_sites())
     while waiting:
         root, _ = waiting.popitem()
-        group = group_of(work, root, waiting, least_tiles=2)
-        if len(group.members) == 1 and work.tried(cpu_elementwise.flatten, work, root):
-            work.tried(_run_flat, work, processor, root)
+        group = group_of(ctx, root, waiting, least_tiles=2)
+        if len(group.members) == 1 and ctx.tried(cpu_elementwise.flatten, ctx, root):
+            ctx.tried(_run_flat, ctx, processor, root)
             continue
-        effort = sum(_effort(work, member.name) for member in group.members)
-        loop = tile_root(work, root, _tile_sizes(work, processor, group, effort))
-        names = join_members(work, group, loop)
-        if loop is not None and _wants_threads(work, root, effort):
-            work.tried(work.s.parallel, loop)
+        effort = sum(_effort(ctx, member.name) for member in group.members)
+        loop = tile_root(ctx, root, _tile_sizes(ctx, processor, group, effort))
+        names = join_members(ctx, group, loop)
+        if loop is not None and _wants_threads(ctx, root, effort):
+            ctx.tried(ctx.s.parallel, loop)
         # A contraction may change the layout of its results, which their readers must know.
         for name in sorted(names, key=lambda name: name != group.contraction):
             waiting.pop(name, None)
-            _schedule_in_tile(work, processor, name, int(loop is not None))
+            _schedule_in_tile(ctx, processor, name, int(loop is not None))
 
 
-def _effort(work: Work, name: str) -> int:
-    block = work.block(name)
-    return work.points(block) * point_cost(block)
+def _effort(ctx: ScheduleContext, name: str) -> int:
+    block = ctx.block(name)
+    return ctx.points(block) * point_cost(block)
 
 
-def _wants_threads(work: Work, root: str, effort: int) -> bool:
-    is_symbolic = any(axis.extent.free for axis in work.block(root).axes)
+def _wants_threads(ctx: ScheduleContext, root: str, effort: int) -> bool:
+    is_symbolic = any(axis.extent.free for axis in ctx.block(root).axes)
     rule = effort >= _WORTH_THREADS or is_symbolic
     is_close = _WORTH_THREADS // 8 <= effort <= _WORTH_THREADS * 8
-    return work.choices.pick(f"{root}.parallel", rule, [True, False]) if is_close else rule
+    return ctx.choices.pick(f"{root}.parallel", rule, [True, False]) if is_close else rule
 
 
-def _run_flat(work: Work, processor: Processor, name: str) -> None:
+def _run_flat(ctx: ScheduleContext, processor: Processor, name: str) -> None:
     """A block whose loops have been fused into one."""
-    (loop,) = work.loops(name, 0)
-    effort = _effort(work, name)
-    if _wants_threads(work, name, effort):
-        outer, _ = work.cut(loop, round_up(ceil_div(_WORTH_THREADS // 4 * loop.size, effort), 256))
+    (loop,) = ctx.loops(name, 0)
+    effort = _effort(ctx, name)
+    if _wants_threads(ctx, name, effort):
+        outer, _ = ctx.cut(loop, round_up(ceil_div(_WORTH_THREADS // 4 * loop.size, effort), 256))
         for each in outer:
-            work.s.parallel(each)
-        cpu_elementwise.schedule(work, processor, name, len(outer))
+            ctx.s.parallel(each)
+        cpu_elementwise.schedule(ctx, processor, name, len(outer))
     else:
-        cpu_elementwise.schedule(work, processor, name, 0)
+        cpu_elementwise.schedule(ctx, processor, name, 0)
 
 
-def _schedule_in_tile(work: Work, processor: Processor, name: str, depth: int) -> None:
-    block = work.block(name)
+def _schedule_in_tile(ctx: ScheduleContext, processor: Processor, name: str, depth: int) -> None:
+    block = ctx.block(name)
     if block.is_reduction:
-        if not (as_contraction(work, block) and work.tried(cpu_contractions.schedule, work, processor, name, depth)):
-            work.tried(cpu_reductions.schedule, work, processor, name, depth)
+        if not (as_contraction(ctx, block) and ctx.tried(cpu_contractions.schedule, ctx, processor, name, depth)):
+            ctx.tried(cpu_reductions.schedule, ctx, processor, name, depth)
     elif not block.is_call:
-        work.tried(cpu_elementwise.schedule, work, processor, name, depth)
+        ctx.tried(cpu_elementwise.schedule, ctx, processor, name, depth)
 
 
-def _tile_sizes(work: Work, processor: Processor, group: Group, effort: int) -> list[int | None]:
+def _tile_sizes(ctx: ScheduleContext, processor: Processor, group: Group, effort: int) -> list[int | None]:
     """For each spatial axis of the root, how much of it a tile has. None is all of it."""
-    root = work.block(group.root)
+    root = ctx.block(group.root)
     if root.updates_in_place:
-        return _scatter_tile(work, group.root)
+        return _scatter_tile(ctx, group.root)
     if group.contraction and not group.held:
         member = next(each for each in group.members if each.name == group.contraction)
-        own = cpu_contractions.cache_tile(work, processor, member.name)
+        own = cpu_contractions.cache_tile(ctx, processor, member.name)
         by_root_axis = {dim.axis: size for dim, size in zip(member.dims, own, strict=True) if dim}
         return [by_root_axis.get(k, 1) for k in range(len(group.axes))]
-    sizes = [work.size(axis.extent) for axis in group.axes]
-    wanted = _least_sizes(work, processor, group)
+    sizes = [ctx.size(axis.extent) for axis in group.axes]
+    wanted = _least_sizes(ctx, processor, group)
     # From the innermost axis outwards, a tile grows until it fills the cache, or is worth handing to a thread.
-    temporaries = sum(_bytes(work, member.name) for member in group.members[1:])
+    temporaries = sum(_bytes(ctx, member.name) for member in group.members[1:])
     share = _HELD_ROWS / math.prod(sizes[: group.depth]) if group.held else _LEAST_TILE / effort
     share = min(share, (4 * LEVEL_2 if group.held else LEVEL_1) / max(temporaries, 1))
     room = share * math.prod(sizes[: group.depth])
@@ -103,50 +103,48 @@ def _tile_sizes(work: Work, processor: Processor, group: Group, effort: int) -> 
         unit = 64 if k == len(sizes) - 1 and size >= 64 else 12 if group.held else 16
         unit = unit if size > unit else 1
         size = even_part(sizes[k], size, unit) if size < sizes[k] and size != wanted[k] else size
-        tile[k] = size = work.choices.scaled(f"{group.root}.tile{k}", size, unit) if size > 1 or room >= 0.25 else 1
+        tile[k] = size = ctx.choices.scaled(f"{group.root}.tile{k}", size, unit) if size > 1 or room >= 0.25 else 1
         room /= size
     return [size for size, axis in zip(tile, group.axes, strict=True) if axis.kind == "spatial"]
 
 
-def _least_sizes(work: Work, processor: Processor, group: Group) -> list[int]:
+def _least_sizes(ctx: ScheduleContext, processor: Processor, group: Group) -> list[int]:
     """What halos, transposed reads and reductions down columns ask of each axis."""
     least = [1] * len(group.axes)
     if least:
-        is_elementwise = not work.block(group.root).is_reduction
+        is_elementwise = not ctx.block(group.root).is_reduction
         least[-1] = 4096 if is_elementwise and group.depth == len(least) else 1
     if group.held:
         least[group.depth - 1] = _HELD_ROWS // 2
     for member in group.members:
-        block = work.block(member.name)
+        block = ctx.block(member.name)
         dims = dict(zip(block.stored_axes, member.dims, strict=True))
         for each in filter(None, member.dims):
             least[each.axis] = max(least[each.axis], each.halo * _HALO_SHARE)
         if block.is_elementwise:
-            across = transposed_axis(work, block)
+            across = transposed_axis(ctx, block)
             if across and (dim := dims[across]):
                 least[dim.axis] = max(least[dim.axis], cpu_elementwise.TRANSPOSE_ROWS)
-        elif not as_contraction(work, block):
-            along = contiguous_axis(work, block, heaviest_read(work, block))
+        elif not as_contraction(ctx, block):
+            along = contiguous_axis(ctx, block, heaviest_read(ctx, block))
             last = group.axes[-1:] if member.name == group.root else []
             if along not in dims and last and cpu_reductions.shares_an_operand(block, last[0]):
                 least[-1] = max(least[-1], cpu_reductions.ROWS_TOGETHER)
             if along in dims and (dim := dims[along]):
-                others = work.count(axis.extent for axis in dims if axis is not along)
+                others = ctx.count(axis.extent for axis in dims if axis is not along)
                 parts = ceil_div(processor.threads, others)
-                least[dim.axis] = max(
-                    least[dim.axis], min(round_up(ceil_div(work.size(along.extent), parts), 64), 4096)
-                )
+                least[dim.axis] = max(least[dim.axis], min(round_up(ceil_div(ctx.size(along.extent), parts), 64), 4096))
     return least
 
 
-def _bytes(work: Work, name: str) -> int:
-    buffer = work.block(name).buffer
-    return work.count(buffer.shape) * buffer.dtype.itemsize
+def _bytes(ctx: ScheduleContext, name: str) -> int:
+    buffer = ctx.block(name).buffer
+    return ctx.count(buffer.shape) * buffer.dtype.itemsize
 
 
-def _scatter_tile(work: Work, name: str) -> list[int | None]:
+def _scatter_tile(ctx: ScheduleContext, name: str) -> list[int | None]:
     """Threads can share out only the axes along which a scatter's writes cannot meet."""
-    block = work.block(name)
+    block = ctx.block(name)
     spatial = block.axes_of("spatial")
     sizes: list[int | None] = [1] * len(spatial)
     if spatial and spatial[-1].var is block.indices[-1]:

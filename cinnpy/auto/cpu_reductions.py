@@ -6,7 +6,7 @@ import math
 
 from cinnpy.auto import cpu_elementwise
 from cinnpy.auto.structure import as_contraction, contiguous_axis, heaviest_read, reads, widest_element
-from cinnpy.auto.work import AxisLoop, Work, ceil_div, handles
+from cinnpy.auto.work import AxisLoop, ScheduleContext, ceil_div, handles
 from cinnpy.cost.points import arithmetic_cost
 from cinnpy.cost.processor import Processor
 from cinnpy.ir.block import Axis, Block
@@ -22,64 +22,64 @@ _UNROLLED = 16
 _PRIVATE_COPY = 1 << 14  # the largest buffer of which each thread scatters into its own copy
 
 
-def cut_long_reduction(work: Work, processor: Processor, name: str) -> None:
+def cut_long_reduction(ctx: ScheduleContext, processor: Processor, name: str) -> None:
     """Gives a reduction a spatial axis of chunks, if it has too few results for the threads or too many terms."""
-    block, loops = work.block(name), work.loops(name, 0)
+    block, loops = ctx.block(name), ctx.loops(name, 0)
     reducing = [each for each in loops if each.axis.kind == "reduce"]
-    terms, results = math.prod(each.size for each in reducing), work.count(block.buffer.shape)
-    if not reducing or any(x.axis.extent.has_load for x in reducing) or as_contraction(work, block):
+    terms, results = math.prod(each.size for each in reducing), ctx.count(block.buffer.shape)
+    if not reducing or any(x.axis.extent.has_load for x in reducing) or as_contraction(ctx, block):
         return
     if block.updates_in_place:
         if results <= _PRIVATE_COPY and terms >= 8 * _CHUNK and processor.threads > 1:
-            work.s.rfactor(work.s.split(reducing[0].loop, [2 * processor.threads, -1])[0])
+            ctx.s.rfactor(ctx.s.split(reducing[0].loop, [2 * processor.threads, -1])[0])
         return
-    along = contiguous_axis(work, block, heaviest_read(work, block))
+    along = contiguous_axis(ctx, block, heaviest_read(ctx, block))
     is_row = along is None or along.kind == "reduce"
     tiles = results if is_row else ceil_div(results, 1024)
     is_starved = tiles < 2 * processor.threads and terms * results >= 8 * _CHUNK and terms >= 256
-    is_open_ended = not block.axes_of("spatial") and any(work.is_unknown(x.axis.extent) for x in reducing)
+    is_open_ended = not block.axes_of("spatial") and any(ctx.is_unknown(x.axis.extent) for x in reducing)
     if is_starved or is_open_ended or (_rounds(block) and terms > 8 * _CHUNK):
-        if is_row and len(reducing) > 1 and _is_one_run(work, block, reducing):
-            reducing = [work.fused(reducing)]
+        if is_row and len(reducing) > 1 and _is_one_run(ctx, block, reducing):
+            reducing = [ctx.fused(reducing)]
         first = max(reducing, key=lambda each: each.size >= 16)
         inside = math.prod(each.size for each in reducing if each is not first) * (1 if is_row else min(results, 128))
-        chunks, _ = work.s.split(first.loop, [-1, max(_CHUNK // inside, 1)])
-        work.s.rfactor(chunks, -1 if is_row else 0)
+        chunks, _ = ctx.s.split(first.loop, [-1, max(_CHUNK // inside, 1)])
+        ctx.s.rfactor(chunks, -1 if is_row else 0)
 
 
 def _rounds(block: Block) -> bool:
     return block.reducer is not None and block.reducer.is_sum and block.reducer.dtype.is_float
 
 
-def _is_one_run(work: Work, block: Block, loops: list[AxisLoop]) -> bool:
+def _is_one_run(ctx: ScheduleContext, block: Block, loops: list[AxisLoop]) -> bool:
     """Whether the loops together step through the main input one element at a time."""
-    load, step = heaviest_read(work, block), 1
+    load, step = heaviest_read(ctx, block), 1
     for each in reversed(loops):
-        if load is None or (each.size > 1 and work.stride(load, each.axis.var) != step) or load.buffer.strides:
+        if load is None or (each.size > 1 and ctx.stride(load, each.axis.var) != step) or load.buffer.strides:
             return False
         step *= each.size
     variables = {each.axis.var for each in loops}
     return all(each.axis.extent.free.isdisjoint(variables) and not each.axis.extent.has_load for each in loops)
 
 
-def schedule(work: Work, processor: Processor, name: str, depth: int) -> None:
-    block, loops = work.block(name), work.loops(name, depth)
+def schedule(ctx: ScheduleContext, processor: Processor, name: str, depth: int) -> None:
+    block, loops = ctx.block(name), ctx.loops(name, depth)
     spatial = [each for each in loops if each.axis.kind == "spatial"]
     reducing = [each for each in loops if each.axis.kind == "reduce"]
     lanes = processor.lanes(widest_element(block))
-    along = contiguous_axis(work, block, heaviest_read(work, block))
+    along = contiguous_axis(ctx, block, heaviest_read(ctx, block))
     run = next((each for each in reducing if each.axis == along), reducing[-1] if reducing and not along else None)
-    if run is not None and len(reducing) > 1 and run is reducing[-1] and _is_one_run(work, block, reducing):
-        work.arrange(handles(spatial + reducing))
-        reducing = [run := work.fused(reducing)]
+    if run is not None and len(reducing) > 1 and run is reducing[-1] and _is_one_run(ctx, block, reducing):
+        ctx.arrange(handles(spatial + reducing))
+        reducing = [run := ctx.fused(reducing)]
     columns = next((each for each in spatial if each.axis == along), None)
     columns = columns or next((each for each in reversed(spatial) if each.size >= 4), None)
     if run is not None and (run.size >= 2 * lanes or not run.is_fixed):
-        _along_rows(work, name, spatial, reducing, run, lanes)
+        _along_rows(ctx, name, spatial, reducing, run, lanes)
     elif columns is not None and reducing:
-        _down_columns(work, name, [x for x in spatial if x is not columns], reducing, columns, lanes)
+        _down_columns(ctx, name, [x for x in spatial if x is not columns], reducing, columns, lanes)
     else:
-        _unroll_if_short(work, reducing)
+        _unroll_if_short(ctx, reducing)
 
 
 def shares_an_operand(block: Block, row: Axis) -> bool:
@@ -90,26 +90,26 @@ def shares_an_operand(block: Block, row: Axis) -> bool:
 
 
 def _along_rows(
-    work: Work, name: str, spatial: list[AxisLoop], reducing: list[AxisLoop], run: AxisLoop, lanes: int
+    ctx: ScheduleContext, name: str, spatial: list[AxisLoop], reducing: list[AxisLoop], run: AxisLoop, lanes: int
 ) -> None:
     """Each lane of a few vectors reduces its own share of the row, and the lanes are combined at the end."""
-    s, block = work.s, work.block(name)
+    s, block = ctx.s, ctx.block(name)
     assert block.reducer is not None
     most = 1 if block.reducer.is_arg else 2 if arithmetic_cost(block) > 8 else 4
     together: list[Loop] = []
     if spatial and spatial[-1].size >= ROWS_TOGETHER and shares_an_operand(block, spatial[-1].axis):
-        outer, inner = work.cut(spatial[-1], ROWS_TOGETHER)
+        outer, inner = ctx.cut(spatial[-1], ROWS_TOGETHER)
         rows, together, most = [*handles(spatial[:-1]), *outer], [inner], min(most, 2)
     else:
         rows = handles(spatial)
-    vectors = work.choices.pick(f"{name}.vectors", most, [1, 2, 4, 8])
+    vectors = ctx.choices.pick(f"{name}.vectors", most, [1, 2, 4, 8])
     width = cpu_elementwise.vector_width(run, lanes, vectors)
     others = handles(each for each in reducing if each is not run)
     is_long = _rounds(block) and not others and (run.size > 4 * _TIER * width or not run.is_fixed)
     is_long &= not run.axis.extent.has_load
     *steps, lane = s.split(run.loop, [-1, _TIER, width] if is_long else [-1, width])
     inside = [*others, *steps, *together, lane]
-    work.arrange([*rows, *inside])
+    ctx.arrange([*rows, *inside])
     for each in together:
         s.unroll(each)
     around = s.get_loops(name)[: -len(inside)]
@@ -133,7 +133,7 @@ def _along_rows(
 
 
 def _down_columns(
-    work: Work,
+    ctx: ScheduleContext,
     name: str,
     spatial: list[AxisLoop],
     reducing: list[AxisLoop],
@@ -141,30 +141,30 @@ def _down_columns(
     lanes: int,
 ) -> None:
     """Each lane has a result of its own. Rows are taken a few at a time, so that memory is read in order."""
-    s, block = work.s, work.block(name)
-    vectors = work.choices.pick(f"{name}.vectors", 1 if block.reducer and block.reducer.is_arg else 4, [1, 2, 4, 8])
-    outer, lane = work.cut(columns, cpu_elementwise.vector_width(columns, lanes, vectors))
+    s, block = ctx.s, ctx.block(name)
+    vectors = ctx.choices.pick(f"{name}.vectors", 1 if block.reducer and block.reducer.is_arg else 4, [1, 2, 4, 8])
+    outer, lane = ctx.cut(columns, cpu_elementwise.vector_width(columns, lanes, vectors))
     terms = math.prod(each.size for each in reducing)
     first = reducing[0]
     is_dependent = any(not each.axis.extent.free.isdisjoint(x.var for x in block.axes) for each in reducing)
     if is_dependent or (terms <= _SHORT and all(each.is_fixed for each in reducing)):
-        work.arrange([*handles(spatial), *outer, *handles(reducing), lane])
+        ctx.arrange([*handles(spatial), *outer, *handles(reducing), lane])
         s.vectorize(lane)
-        _unroll_if_short(work, reducing)
+        _unroll_if_short(ctx, reducing)
         return
-    rows = work.choices.scaled(f"{name}.rows", _ROWS_AT_ONCE if outer else 2 * _TIER)
+    rows = ctx.choices.scaled(f"{name}.rows", _ROWS_AT_ONCE if outer else 2 * _TIER)
     groups, inner = s.split(first.loop, [-1, max(rows * first.size // terms, 1)])
-    work.arrange([*handles(spatial), groups, *outer, inner, *handles(reducing[1:]), lane])
+    ctx.arrange([*handles(spatial), groups, *outer, inner, *handles(reducing[1:]), lane])
     s.vectorize(lane)
     s.rfactor(groups)
     s.reverse_compute_at(name, (outer or [groups])[0])
     s.vectorize(s.get_loops(name)[-1])
 
 
-def _unroll_if_short(work: Work, reducing: list[AxisLoop]) -> None:
+def _unroll_if_short(ctx: ScheduleContext, reducing: list[AxisLoop]) -> None:
     copies = 1
     for each in reversed(reducing):
         copies *= each.size
         if not each.is_fixed or copies > _UNROLLED:
             return
-        work.s.unroll(each.loop)
+        ctx.s.unroll(each.loop)

@@ -17,7 +17,7 @@ from cinnpy.auto.structure import (
 )
 from cinnpy.auto.threads import THREADS, VECTOR_BYTES, share_out
 from cinnpy.auto.tiling import join_members, tile_root
-from cinnpy.auto.work import AxisLoop, Inapplicable, Work, ceil_div, handles
+from cinnpy.auto.work import AxisLoop, Inapplicable, ScheduleContext, ceil_div, handles
 from cinnpy.ir.expr import Const, Load
 from cinnpy.ir.passes.check_gpu import check_gpu
 from cinnpy.ir.storage import StoragePlan
@@ -30,147 +30,151 @@ _CHUNK = 8192  # elements that one block sums in the first stage of a long reduc
 _TILE = 32
 
 
-def schedule_for_gpu(work: Work) -> None:
-    inline_cheap_stages(work)
-    if not work.tried(_schedule_groups, work):
-        for site in work.tree.all_sites():
-            _thread_per_element(work, site.name)
+def schedule_for_gpu(ctx: ScheduleContext) -> None:
+    inline_cheap_stages(ctx)
+    if not ctx.tried(_schedule_groups, ctx):
+        for site in ctx.tree.all_sites():
+            _thread_per_element(ctx, site.name)
 
 
-def _schedule_groups(work: Work) -> None:
-    for site in work.tree.all_sites():
-        work.tried(_two_stages, work, site.name)
-    waiting = dict.fromkeys(site.name for site in work.tree.all_sites())
+def _schedule_groups(ctx: ScheduleContext) -> None:
+    for site in ctx.tree.all_sites():
+        ctx.tried(_two_stages, ctx, site.name)
+    waiting = dict.fromkeys(site.name for site in ctx.tree.all_sites())
     while waiting:
         root, _ = waiting.popitem()
-        group = group_of(work, root, waiting, least_tiles=2, hold=False)
+        group = group_of(ctx, root, waiting, least_tiles=2, hold=False)
         done: list[str] = []
         for rule in (gpu_contractions.schedule, _block_per_row, _transposed):
-            if work.tried(rule, work, group, done):
+            if ctx.tried(rule, ctx, group, done):
                 break
             done.clear()
         else:
-            _thread_per_element(work, root)
+            _thread_per_element(ctx, root)
         for name in done:
             waiting.pop(name, None)
-    check_gpu(StoragePlan(work.s.module))
+    check_gpu(StoragePlan(ctx.s.module))
 
 
-def _is_row_reduction(work: Work, name: str) -> bool:
-    block = work.block(name)
-    along = contiguous_axis(work, block, heaviest_read(work, block))
-    terms = work.count(axis.extent for axis in block.axes_of("reduce"))
+def _is_row_reduction(ctx: ScheduleContext, name: str) -> bool:
+    block = ctx.block(name)
+    along = contiguous_axis(ctx, block, heaviest_read(ctx, block))
+    terms = ctx.count(axis.extent for axis in block.axes_of("reduce"))
     return block.is_reduction and terms >= _WARP and (along is None or along.kind == "reduce")
 
 
-def _two_stages(work: Work, name: str) -> None:
+def _two_stages(ctx: ScheduleContext, name: str) -> None:
     """Gives a reduction with too few results to fill the GPU a spatial axis of chunks."""
-    block = work.block(name)
-    reducing = [each for each in work.loops(name, 0) if each.axis.kind == "reduce"]
-    if not block.is_reduction or not reducing or as_contraction(work, block):
+    block = ctx.block(name)
+    reducing = [each for each in ctx.loops(name, 0) if each.axis.kind == "reduce"]
+    if not block.is_reduction or not reducing or as_contraction(ctx, block):
         return
-    terms, results = math.prod(each.size for each in reducing), work.count(block.buffer.shape)
-    is_row = _is_row_reduction(work, name)
-    is_open_ended = results == 1 and any(work.is_unknown(each.axis.extent) for each in reducing)
+    terms, results = math.prod(each.size for each in reducing), ctx.count(block.buffer.shape)
+    is_row = _is_row_reduction(ctx, name)
+    is_open_ended = results == 1 and any(ctx.is_unknown(each.axis.extent) for each in reducing)
     if is_row and (is_open_ended or (results < _BUSY_BLOCKS and terms > 2 * _CHUNK)):
-        work.s.rfactor(work.s.split(work.fused(reducing).loop, [-1, _CHUNK])[0], -1)
+        ctx.s.rfactor(ctx.s.split(ctx.fused(reducing).loop, [-1, _CHUNK])[0], -1)
     elif not is_row and results < _BUSY_THREADS and terms >= 256:
         rows = max(ceil_div(terms * results, 4 * _BUSY_THREADS), math.isqrt(terms))
-        work.s.rfactor(work.s.split(work.fused(reducing).loop, [-1, rows])[0])
+        ctx.s.rfactor(ctx.s.split(ctx.fused(reducing).loop, [-1, rows])[0])
 
 
-def _block_per_row(work: Work, group: Group, done: list[str]) -> None:
+def _block_per_row(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
     """A block of threads takes each row through all the stages, which keep it in registers or shared memory."""
     names = [member.name for member in group.members]
-    rows = [name for name in names if _is_row_reduction(work, name)]
-    is_plain = all(work.block(name).is_elementwise or work.block(name).is_reduction for name in names)
+    rows = [name for name in names if _is_row_reduction(ctx, name)]
+    is_plain = all(ctx.block(name).is_elementwise or ctx.block(name).is_reduction for name in names)
     if not rows or not is_plain or group.contraction:
         raise Inapplicable("no row is reduced")
-    length = max(work.count(axis.extent for axis in work.block(name).axes_of("reduce")) for name in rows)
+    length = max(ctx.count(axis.extent for axis in ctx.block(name).axes_of("reduce")) for name in rows)
     rule = min(THREADS, max(_WARP, 1 << (length // 8).bit_length() >> 1))
-    threads = work.choices.pick(f"{group.root}.threads", rule, [32, 64, 128, 256, 512])
-    loop = tile_root(work, group.root, [1 if k < group.depth else None for k in range(len(group.axes))])
+    threads = ctx.choices.pick(f"{group.root}.threads", rule, [32, 64, 128, 256, 512])
+    loop = tile_root(ctx, group.root, [1 if k < group.depth else None for k in range(len(group.axes))])
     if loop is not None:
-        work.s.bind(loop, "blockIdx.x")
-    done += join_members(work, group, loop)
+        ctx.s.bind(loop, "blockIdx.x")
+    done += join_members(ctx, group, loop)
     for name in done:
-        loops = work.loops(name, int(loop is not None))
+        loops = ctx.loops(name, int(loop is not None))
         spatial = [each for each in loops if each.axis.kind == "spatial" and (each.size > 1 or not each.is_fixed)]
         reducing = [each for each in loops if each.axis.kind == "reduce"]
         if name in rows:
-            _reduce_across_threads(work, name, reducing, threads)
+            _reduce_across_threads(ctx, name, reducing, threads)
         elif spatial:
-            whole = work.fused([each for each in loops if each.axis.kind == "spatial"])
-            lanes = _lanes(work, name) if not reducing else 1
-            share_out(work, whole, threads, lanes, vectorize=not reducing)
+            whole = ctx.fused([each for each in loops if each.axis.kind == "spatial"])
+            lanes = _lanes(ctx, name) if not reducing else 1
+            share_out(ctx, whole, threads, lanes, vectorize=not reducing)
 
 
-def _reduce_across_threads(work: Work, name: str, reducing: list[AxisLoop], threads: int) -> None:
-    is_rectangle = all(each.axis.extent.free <= work.s.module.signature.sizes for each in reducing)
-    lanes = _lanes(work, name)
-    turn = share_out(work, work.fused(reducing) if is_rectangle else reducing[-1], threads, lanes, vectorize=False)
-    block = work.block(name)
-    source = heaviest_read(work, block)
+def _reduce_across_threads(ctx: ScheduleContext, name: str, reducing: list[AxisLoop], threads: int) -> None:
+    is_rectangle = all(each.axis.extent.free <= ctx.s.module.signature.sizes for each in reducing)
+    lanes = _lanes(ctx, name)
+    turn = share_out(ctx, ctx.fused(reducing) if is_rectangle else reducing[-1], threads, lanes, vectorize=False)
+    block = ctx.block(name)
+    source = heaviest_read(ctx, block)
     is_one_read = source and sum(load.buffer is source.buffer for load in reads(block)) == 1
-    if source and is_one_read and lanes > 1 and not work.tree.scope(source.buffer):
-        work.tried(_load_as_vector, work, name, source, turn, lanes)
+    if source and is_one_read and lanes > 1 and not ctx.tree.scope(source.buffer):
+        ctx.tried(_load_as_vector, ctx, name, source, turn, lanes)
 
 
-def _load_as_vector(work: Work, name: str, source: Load, turn: Loop, lanes: int) -> None:
-    copy = work.s.cache_read(name, source, "local")
-    work.s.compute_at(copy, turn)
-    own = work.loops(copy.name, len(work.tree.paths[turn.var]))
+def _load_as_vector(ctx: ScheduleContext, name: str, source: Load, turn: Loop, lanes: int) -> None:
+    copy = ctx.s.cache_read(name, source, "local")
+    ctx.s.compute_at(copy, turn)
+    own = ctx.loops(copy.name, len(ctx.tree.paths[turn.var]))
     if [(each.size, each.is_fixed) for each in own] != [(lanes, True)]:
         raise Inapplicable("the lanes are not neighbours")
-    work.s.vectorize(own[0].loop)
+    ctx.s.vectorize(own[0].loop)
 
 
-def _lanes(work: Work, name: str) -> int:
-    block = work.block(name)
+def _lanes(ctx: ScheduleContext, name: str) -> int:
+    block = ctx.block(name)
     return min(
         VECTOR_BYTES // max(x.dtype.itemsize for x in (block.buffer, *block.reads) if x.shape or x is block.buffer), 4
     )
 
 
-def _transposed(work: Work, group: Group, done: list[str]) -> None:
+def _transposed(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
     """Turns a tile over in padded shared memory, so that both the reads and the writes are coalesced."""
-    s, name = work.s, group.root
-    block = work.block(name)
-    across = transposed_axis(work, block) if block.is_elementwise else None
-    if across is None or min(work.size(across.extent), work.size(block.axes[-1].extent)) < _TILE // 2:
+    s, name = ctx.s, group.root
+    block = ctx.block(name)
+    across = transposed_axis(ctx, block) if block.is_elementwise else None
+    if across is None or min(ctx.size(across.extent), ctx.size(block.axes[-1].extent)) < _TILE // 2:
         raise Inapplicable("nothing is transposed")
     sizes = [_TILE if axis in (across, block.axes[-1]) else 1 for axis in block.axes]
-    loop = tile_root(work, name, sizes)
-    turned = [x for x in reads(block) if work.stride(x, across.var) == 1 and work.stride(x, block.axes[-1].var) > 1]
-    if loop is None or len(turned) > 2 or any(sum(x.buffer is y.buffer for y in reads(block)) > 1 for x in turned):
+    loop = tile_root(ctx, name, sizes)
+    transposed = [x for x in reads(block) if ctx.stride(x, across.var) == 1 and ctx.stride(x, block.axes[-1].var) > 1]
+    if (
+        loop is None
+        or len(transposed) > 2
+        or any(sum(x.buffer is y.buffer for y in reads(block)) > 1 for x in transposed)
+    ):
         raise Inapplicable("the tiles would not be small")
     s.bind(loop, "blockIdx.x")
-    for load in turned:
+    for load in transposed:
         tile = s.cache_read(name, load, "shared")
         s.compute_at(tile, loop)
-        whole = work.fused(work.loops(tile.name, 1) or work.loops(tile.name, 0))
+        whole = ctx.fused(ctx.loops(tile.name, 1) or ctx.loops(tile.name, 0))
         if not whole.is_fixed or whole.size > _TILE * _TILE:
             raise Inapplicable("the tile is not a square")
         s.storage_align(tile, -2, _TILE, 1)
-        share_out(work, whole, THREADS, 1, vectorize=False)
-    share_out(work, work.fused(work.loops(name, 1)), THREADS, 1, vectorize=False)
+        share_out(ctx, whole, THREADS, 1, vectorize=False)
+    share_out(ctx, ctx.fused(ctx.loops(name, 1)), THREADS, 1, vectorize=False)
 
 
-def _thread_per_element(work: Work, name: str) -> None:
+def _thread_per_element(ctx: ScheduleContext, name: str) -> None:
     """The plain schedule, which every block has."""
-    s, block, loops = work.s, work.block(name), work.loops(name, 0)
+    s, block, loops = ctx.s, ctx.block(name), ctx.loops(name, 0)
     free = ("spatial", "reduce") if block.updates_in_place else ("spatial",)
-    spatial = work.spatial_loops(name, free)
+    spatial = ctx.spatial_loops(name, free)
     if not spatial:
         for each in [each for each in loops if each.axis.kind == "reduce"][-1:]:
             s.bind(s.split(each.loop, [-1, THREADS])[1], "threadIdx.x")
         return
-    work.arrange(handles(spatial) + handles(each for each in loops if each not in spatial))
+    ctx.arrange(handles(spatial) + handles(each for each in loops if each not in spatial))
     last = spatial[-1].axis
-    lanes = _lanes(work, name) if block.is_elementwise else 1
+    lanes = _lanes(ctx, name) if block.is_elementwise else 1
     if not reads_in_place(block) and not (isinstance(last.extent, Const) and last.extent.value % lanes == 0):
         lanes = 1
-    blocks, thread, *lane = s.split(work.fused(spatial).loop, [-1, THREADS, lanes] if lanes > 1 else [-1, THREADS])
+    blocks, thread, *lane = s.split(ctx.fused(spatial).loop, [-1, THREADS, lanes] if lanes > 1 else [-1, THREADS])
     s.bind(blocks, "blockIdx.x")
     s.bind(thread, "threadIdx.x")
     if lane:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from cinnpy.auto.groups import Group
 from cinnpy.auto.structure import as_contraction
 from cinnpy.auto.threads import VECTOR_BYTES, share_out
-from cinnpy.auto.work import Inapplicable, Work, handles
+from cinnpy.auto.work import Inapplicable, ScheduleContext, handles
 from cinnpy.ir.expr import Load, Var
 from cinnpy.ir.walk import loads
 from cinnpy.schedule.handles import Loop
@@ -17,12 +17,12 @@ _BUSY_BLOCKS = 128
 _LARGEST_TILE = 12 << 10  # bytes: two operands, each twice over, stay within what every GPU has
 
 
-def schedule(work: Work, group: Group, done: list[str]) -> None:
-    s, name = work.s, group.contraction
-    contraction = as_contraction(work, work.block(name)) if name else None
+def schedule(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
+    s, name = ctx.s, group.contraction
+    contraction = as_contraction(ctx, ctx.block(name)) if name else None
     if name is None or contraction is None:
         raise Inapplicable("there is no contraction")
-    block, loops = work.block(name), work.loops(name, 0)
+    block, loops = ctx.block(name), ctx.loops(name, 0)
     if block.axes.index(contraction.rows[-1]) > block.axes.index(contraction.columns[-1]):
         contraction = contraction.transposed()
     row, column = (next(x for x in loops if x.axis == side[-1]) for side in (contraction.rows, contraction.columns))
@@ -30,12 +30,12 @@ def schedule(work: Work, group: Group, done: list[str]) -> None:
     if min(row.size, column.size) < _SIDE or not reducing:
         raise Inapplicable("most of a tile would be empty")
     is_large = (
-        work.count(block.buffer.shape) >= _BUSY_BLOCKS * (2 * _SIDE * _PATCH) ** 2 and block.buffer.dtype.bits <= 32
+        ctx.count(block.buffer.shape) >= _BUSY_BLOCKS * (2 * _SIDE * _PATCH) ** 2 and block.buffer.dtype.bits <= 32
     )
-    patches = work.choices.pick(f"{name}.patches", 2 if is_large and min(row.size, column.size) > 64 else 1, [1, 2])
+    patches = ctx.choices.pick(f"{name}.patches", 2 if is_large and min(row.size, column.size) > 64 else 1, [1, 2])
     factors = [-1, patches, _SIDE, _PATCH]
     (block_i, patch_i, thread_i, i), (block_j, patch_j, thread_j, j) = (s.split(x.loop, factors) for x in (row, column))
-    depth = work.choices.pick(f"{name}.depth", _DEPTH, [4, 8, 16]) if len(reducing) == 1 else _DEPTH // 2
+    depth = ctx.choices.pick(f"{name}.depth", _DEPTH, [4, 8, 16]) if len(reducing) == 1 else _DEPTH // 2
     step, inner = s.split(reducing[0].loop, [-1, depth])
     outer = [*handles(each for each in loops if each not in (row, column, *reducing)), block_i, block_j]
     window = [inner, *handles(reducing[1:])]
@@ -48,30 +48,30 @@ def schedule(work: Work, group: Group, done: list[str]) -> None:
 
     finish = s.cache_write(name, "local").name if group.root == name else group.root
     s.reverse_compute_at(finish, thread)
-    _in_registers(work, finish, thread)
+    _in_registers(ctx, finish, thread)
     # cache_read redirects every read of a tensor, so the tile of one that is on both sides would span both.
     on_both_sides = {x.buffer for x in loads([contraction.left])} & {x.buffer for x in loads([contraction.right])}
     for operand, axis in ((contraction.left, row.axis), (contraction.right, column.axis)):
         for load in loads([operand])[-1:]:
             if load.buffer not in on_both_sides:
-                work.tried(_stage, work, name, load, axis.var, step, window[-1])
+                ctx.tried(_stage, ctx, name, load, axis.var, step, window[-1])
     done += [name, group.root]
 
 
-def _stage(work: Work, name: str, load: Load, along: Var, step: Loop, inner: Loop) -> None:
+def _stage(ctx: ScheduleContext, name: str, load: Load, along: Var, step: Loop, inner: Loop) -> None:
     """Brings an operand from global memory to a shared tile, and from there to each thread's registers."""
-    s = work.s
+    s = ctx.s
     tile = s.cache_read(name, load, "shared")
     fragment = s.cache_read(name, tile, "local")
     s.compute_at(fragment, inner)
     s.compute_at(tile, step)
-    own = work.loops(tile.name, len(work.tree.paths[step.var]))
-    whole = work.fused(own) if own else None
+    own = ctx.loops(tile.name, len(ctx.tree.paths[step.var]))
+    whole = ctx.fused(own) if own else None
     if whole is None or not whole.is_fixed or whole.size * load.dtype.itemsize > _LARGEST_TILE:
         raise Inapplicable("the operand's tile does not fit")
-    _in_registers(work, fragment.name, inner)
+    _in_registers(ctx, fragment.name, inner)
     lanes = min(VECTOR_BYTES // load.dtype.itemsize, _PATCH)
-    share_out(work, whole, _SIDE * _SIDE, lanes if own[-1].size % lanes == 0 else 1, vectorize=True)
+    share_out(ctx, whole, _SIDE * _SIDE, lanes if own[-1].size % lanes == 0 else 1, vectorize=True)
     dim = max(k for k, value in enumerate(load.indices) if along in value.free or k == 0)
     if dim < len(load.indices) - 1:
         # A thread's elements become neighbours, and the padding spreads the writes over the banks.
@@ -80,9 +80,9 @@ def _stage(work: Work, name: str, load: Load, along: Var, step: Loop, inner: Loo
     s.double_buffer(tile)
 
 
-def _in_registers(work: Work, name: str, under: Loop) -> None:
-    own = work.loops(name, len(work.tree.paths[under.var]))
+def _in_registers(ctx: ScheduleContext, name: str, under: Loop) -> None:
+    own = ctx.loops(name, len(ctx.tree.paths[under.var]))
     for each in own[:-1]:
-        work.s.unroll(each.loop)
+        ctx.s.unroll(each.loop)
     for each in own[-1:]:
-        work.s.vectorize(each.loop)
+        ctx.s.vectorize(each.loop)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from cinnpy.auto.structure import as_contraction
-from cinnpy.auto.work import Work
+from cinnpy.auto.work import ScheduleContext
 from cinnpy.ir import index
 from cinnpy.ir.block import Axis, Block
 from cinnpy.ir.expr import ONE, Expr, Load, Var
@@ -49,32 +49,34 @@ class Group:
         return self.members[0].name
 
 
-def group_of(work: Work, root: str, waiting: Collection[str], least_tiles: int, hold: bool = True) -> Group:
+def group_of(ctx: ScheduleContext, root: str, waiting: Collection[str], least_tiles: int, hold: bool = True) -> Group:
     """`root`, and those of the `waiting` blocks that can be computed with it in `least_tiles` tiles or more."""
     if hold:
-        group = _Collector(work, root, waiting, least_tiles, through_contractions=True).collect()
-        if len(group.held) > 0 and work.choices.pick(f"{root}.hold", True, [False]):
+        group = _Collector(ctx, root, waiting, least_tiles, through_contractions=True).collect()
+        if len(group.held) > 0 and ctx.choices.pick(f"{root}.hold", True, [False]):
             return group
-    return _Collector(work, root, waiting, least_tiles, through_contractions=False).collect()
+    return _Collector(ctx, root, waiting, least_tiles, through_contractions=False).collect()
 
 
 class _Collector:
-    def __init__(self, work: Work, root: str, waiting: Collection[str], least_tiles: int, through_contractions: bool):
-        self._work, self._waiting, self._least_tiles, self._through = work, waiting, least_tiles, through_contractions
-        block = work.block(root)
+    def __init__(
+        self, ctx: ScheduleContext, root: str, waiting: Collection[str], least_tiles: int, through_contractions: bool
+    ):
+        self._ctx, self._waiting, self._least_tiles, self._through = ctx, waiting, least_tiles, through_contractions
+        block = ctx.block(root)
         axes = block.stored_axes if not block.updates_in_place else []
         self._members = {
             root: Member(root, tuple(Follows(k) if x.kind == "spatial" else None for k, x in enumerate(axes)))
         }
         depth = next((k for k, axis in enumerate(axes) if axis.kind != "spatial"), len(axes))
-        self._group = Group(axes, [], depth, root if as_contraction(work, block) else None)
+        self._group = Group(axes, [], depth, root if as_contraction(ctx, block) else None)
         self._queue: list[tuple[int, str]] = []
         self._seen = {root}
 
     def collect(self) -> Group:
-        tree, group = self._work.tree, self._group
+        tree, group = self._ctx.tree, self._group
         (root,) = self._members
-        if _is_plain(self._work, tree.sites[root]):
+        if _is_plain(self._ctx, tree.sites[root]):
             self._look_past(tree.sites[root])
         while self._queue and len(self._members) < _MAX_MEMBERS:
             site = tree.sites[heapq.heappop(self._queue)[1]]
@@ -86,17 +88,17 @@ class _Collector:
         return group
 
     def _look_past(self, site: Site) -> None:
-        tree = self._work.tree
-        if as_contraction(self._work, site.block) and not self._through:
+        tree = self._ctx.tree
+        if as_contraction(self._ctx, site.block) and not self._through:
             return
         siblings = [x for buffer in site.block.reads for x in tree.readers(buffer)[-_MAX_MEMBERS:]]
         for other in tree.producers(site) + siblings:
-            if other.name in self._waiting and other.name not in self._seen and _is_plain(self._work, other):
+            if other.name in self._waiting and other.name not in self._seen and _is_plain(self._ctx, other):
                 self._seen.add(other.name)
                 heapq.heappush(self._queue, (-tree.nest_number(other), other.name))
 
     def _as_member(self, site: Site) -> Member | None:
-        readers = self._work.tree.consumers(site)
+        readers = self._ctx.tree.consumers(site)
         stored = site.block.stored_axes
         if not readers:
             root = next(iter(self._members.values()))
@@ -105,7 +107,7 @@ class _Collector:
         if not all(reader.name in self._members for reader in readers):
             self._seen.discard(site.name)  # it may come up again, once its other readers have joined
             return None
-        if not self._through and any(as_contraction(self._work, reader.block) for reader in readers):
+        if not self._through and any(as_contraction(self._ctx, reader.block) for reader in readers):
             return None
         uses = [
             (x, load) for x in readers for load in loads(x.block.formula.exprs) if load.buffer in site.block.buffers
@@ -114,7 +116,7 @@ class _Collector:
         return Member(site.name, dims)
 
     def _follows(self, dim: int, uses: list[tuple[Site, Load]]) -> Follows | None:
-        found = [_linear_use(self._work, x.block, self._members[x.name], load.indices[dim]) for x, load in uses]
+        found = [_linear_use(self._ctx, x.block, self._members[x.name], load.indices[dim]) for x, load in uses]
         known = [each for each in found if each is not None]
         if not known or len(known) < len(found) or len({(follows.axis, scale) for follows, scale, _ in known}) > 1:
             return None
@@ -124,17 +126,17 @@ class _Collector:
         return Follows(known[0][0].axis, halo) if len(spread) == len(offsets) and halo <= _MAX_HALO else None
 
     def _admit(self, site: Site, member: Member) -> bool:
-        work, group = self._work, self._group
+        ctx, group = self._ctx, self._group
         followed = {dim.axis for dim in member.dims if dim}
-        sizes = [work.size(axis.extent) for axis in group.axes]
+        sizes = [ctx.size(axis.extent) for axis in group.axes]
         depth = next((k for k in range(group.depth) if k not in followed and sizes[k] > 1), group.depth)
-        tiles = work.count(axis.extent for axis in group.axes[:depth])
+        tiles = ctx.count(axis.extent for axis in group.axes[:depth])
         if tiles < self._least_tiles or (
-            work.tree.is_output(site.block.buffer) and any(x and x.halo for x in member.dims)
+            ctx.tree.is_output(site.block.buffer) and any(x and x.halo for x in member.dims)
         ):
             return False
-        if as_contraction(work, site.block) is None:
-            if depth < group.depth and not _is_or_follows_reduction(work, site):
+        if as_contraction(ctx, site.block) is None:
+            if depth < group.depth and not _is_or_follows_reduction(ctx, site):
                 return False  # too small a table to shape the tiles for
             if group.contraction and not self._through and (depth < group.depth or not site.block.is_elementwise):
                 return False
@@ -144,19 +146,19 @@ class _Collector:
         return True
 
     def _admit_contraction(self, site: Site, member: Member, depth: int) -> bool:
-        work, group = self._work, self._group
-        is_alone = group.contraction is None and all(work.block(x).is_elementwise for x in self._members)
+        ctx, group = self._ctx, self._group
+        is_alone = group.contraction is None and all(ctx.block(x).is_elementwise for x in self._members)
         dims = {axis: dim for axis, dim in zip(site.block.axes, member.dims, strict=False) if axis.extent is not ONE}
         wanted = [Follows(k) for k, axis in enumerate(group.axes) if axis.extent is not ONE]
         is_aligned = group.depth == len(group.axes) and len(dims) == len(wanted) and set(dims.values()) == set(wanted)
         is_epilogue = is_alone and is_aligned
-        contraction = as_contraction(work, site.block)
+        contraction = as_contraction(ctx, site.block)
         sides = (contraction.rows, contraction.columns) if contraction else ()
         tiled = {axis for axis, dim in dims.items() if dim and dim.axis < depth}
         if not is_epilogue and not any(tiled.isdisjoint(side) for side in sides):
             return False  # narrow tiles of both its rows and its columns would leave nothing to reuse
-        operands = sum(work.count(buffer.shape) for buffer in site.block.reads)
-        is_large = work.count(site.block.buffer.shape) >= _WORTH_KEEPING_IN_CACHE * operands
+        operands = sum(ctx.count(buffer.shape) for buffer in site.block.reads)
+        is_large = ctx.count(site.block.buffer.shape) >= _WORTH_KEEPING_IN_CACHE * operands
         if self._through and is_large and not is_epilogue:
             group.held.append(site.name)
         elif is_epilogue or (self._through and group.contraction is None and not group.held):
@@ -166,19 +168,19 @@ class _Collector:
         return True
 
 
-def _is_or_follows_reduction(work: Work, site: Site, steps: int = 3) -> bool:
-    behind = work.tree.producers(site) if steps else []
-    return not site.block.is_elementwise or any(_is_or_follows_reduction(work, x, steps - 1) for x in behind)
+def _is_or_follows_reduction(ctx: ScheduleContext, site: Site, steps: int = 3) -> bool:
+    behind = ctx.tree.producers(site) if steps else []
+    return not site.block.is_elementwise or any(_is_or_follows_reduction(ctx, x, steps - 1) for x in behind)
 
 
-def _is_plain(work: Work, site: Site) -> bool:
-    return not site.block.is_call and len(work.tree.writers(site.block.buffer)) == 1
+def _is_plain(ctx: ScheduleContext, site: Site) -> bool:
+    return not site.block.is_call and len(ctx.tree.writers(site.block.buffer)) == 1
 
 
-def _linear_use(work: Work, reader: Block, member: Member, value: Expr) -> tuple[Follows, int, Expr] | None:
+def _linear_use(ctx: ScheduleContext, reader: Block, member: Member, value: Expr) -> tuple[Follows, int, Expr] | None:
     """How an index moves with the root, if it is one axis of the reader, scaled, plus an offset and a window."""
     dims = dict(zip([axis.var for axis in reader.stored_axes], member.dims, strict=True))
-    windows = {axis.var: work.size(axis.extent) for axis in reader.axes_of("reduce")}
+    windows = {axis.var: ctx.size(axis.extent) for axis in reader.axes_of("reduce")}
     coefficients, _ = index.terms(value)
     moving = {
         atom: x for atom, x in coefficients.items() if atom.has_load or not atom.free.isdisjoint([*dims, *windows])

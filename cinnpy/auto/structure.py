@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cinnpy.auto.work import IRREGULAR, Work
+from cinnpy.auto.work import IRREGULAR, ScheduleContext
 from cinnpy.ir.block import Axis, Block
 from cinnpy.ir.expr import Cast, Expr, Load, Op
 from cinnpy.ir.walk import loads, postorder
@@ -28,29 +28,29 @@ def widest_element(block: Block) -> int:
     return max(4 if dtype.is_half else dtype.itemsize for dtype in [held, *[node.dtype for node in nodes]])
 
 
-def heaviest_read(work: Work, block: Block) -> Load | None:
+def heaviest_read(ctx: ScheduleContext, block: Block) -> Load | None:
     """The load that touches the most elements."""
 
     def touched(load: Load) -> tuple[int, int]:
-        moving = work.count(axis.extent for axis in block.axes if axis.var in load.free)
-        return moving, work.count(load.buffer.shape)
+        moving = ctx.count(axis.extent for axis in block.axes if axis.var in load.free)
+        return moving, ctx.count(load.buffer.shape)
 
     return max(reads(block), key=touched, default=None)
 
 
-def contiguous_axis(work: Work, block: Block, load: Load | None) -> Axis | None:
+def contiguous_axis(ctx: ScheduleContext, block: Block, load: Load | None) -> Axis | None:
     """The axis along which a load moves through memory most slowly. Of several, the longest."""
-    moving = [axis for axis in block.axes if load and axis.var in load.free and work.size(axis.extent) > 1]
-    return min(moving, key=lambda axis: (load and work.stride(load, axis.var), -work.size(axis.extent)), default=None)
+    moving = [axis for axis in block.axes if load and axis.var in load.free and ctx.size(axis.extent) > 1]
+    return min(moving, key=lambda axis: (load and ctx.stride(load, axis.var), -ctx.size(axis.extent)), default=None)
 
 
-def transposed_axis(work: Work, block: Block) -> Axis | None:
+def transposed_axis(ctx: ScheduleContext, block: Block) -> Axis | None:
     """An axis other than the last, along which a read that strides over the last is contiguous."""
-    moving = [axis for axis in block.axes if work.size(axis.extent) > 1]
+    moving = [axis for axis in block.axes if ctx.size(axis.extent) > 1]
     for load in reads(block) if len(moving) > 1 else ():
-        if 4 < work.stride(load, moving[-1].var) < IRREGULAR:
-            along = contiguous_axis(work, block, load)
-            if along and work.stride(load, along.var) == 1 and work.size(along.extent) >= 4:
+        if 4 < ctx.stride(load, moving[-1].var) < IRREGULAR:
+            along = contiguous_axis(ctx, block, load)
+            if along and ctx.stride(load, along.var) == 1 and ctx.size(along.extent) >= 4:
                 return along
     return None
 
@@ -68,16 +68,16 @@ class Contraction:
         return Contraction(self.right, self.left, self.columns, self.rows)
 
 
-def as_contraction(work: Work, block: Block) -> Contraction | None:
+def as_contraction(ctx: ScheduleContext, block: Block) -> Contraction | None:
     if not block.is_reduction or block.reducer is None or not block.reducer.is_sum:
         return None
     match block.values:
         case (left, right) | (Op("multiply", (left, right)),) if left.has_load and right.has_load:
             if any(not axis.extent.free.isdisjoint(x.var for x in block.axes) for axis in block.axes):
                 return None
-            spatial = [axis for axis in block.axes_of("spatial") if work.size(axis.extent) > 1]
+            spatial = [axis for axis in block.axes_of("spatial") if ctx.size(axis.extent) > 1]
             rows = tuple(axis for axis in spatial if axis.var in left.free - right.free)
             columns = tuple(axis for axis in spatial if axis.var in right.free - left.free)
-            if min(work.count(axis.extent for axis in side) for side in (rows, columns)) >= _LEAST_REUSE:
+            if min(ctx.count(axis.extent for axis in side) for side in (rows, columns)) >= _LEAST_REUSE:
                 return Contraction(left, right, rows, columns)
     return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cinnpy.auto.work import AxisLoop, Work
+from cinnpy.auto.work import AxisLoop, ScheduleContext
 from cinnpy.schedule.handles import Loop
 
 THREADS = 256
@@ -10,9 +10,9 @@ VECTOR_BYTES = 16
 _MOST_UNROLLED = 32
 
 
-def share_out(work: Work, loop: AxisLoop, threads: int, lanes: int, vectorize: bool) -> Loop:
+def share_out(ctx: ScheduleContext, loop: AxisLoop, threads: int, lanes: int, vectorize: bool) -> Loop:
     """Neighbouring threads take neighbouring groups of `lanes`, turn after turn. Returns the loop over turns."""
-    s = work.s
+    s = ctx.s
     turn, thread, *lane = s.split(loop.loop, [-1, threads, lanes] if lanes > 1 else [-1, threads])
     s.reorder([thread, turn])
     s.bind(thread, "threadIdx.x")

@@ -35,7 +35,7 @@ class AxisLoop:
     is_fixed: bool
 
 
-class Work:
+class ScheduleContext:
     def __init__(self, schedule: Schedule, choices: Choices, sizes: Mapping[Var, int]) -> None:
         self.s, self.choices, self.hints = schedule, choices, sizes
         self._estimates = Estimates(dict.fromkeys(schedule.module.signature.sizes, TYPICAL_SIZE) | dict(sizes))

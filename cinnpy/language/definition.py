@@ -26,7 +26,7 @@ def accumulator_type(dtype: DType) -> DType:
     return FLOAT32 if dtype.is_half else dtype
 
 
-class Stage:
+class BlockBuilder:
     """The axes of one block as they are declared, and the checks on the expressions over them."""
 
     def __init__(self, tensor: Tensor, roots: Sequence[Expr], extents: Sequence[Expr] = ()) -> None:
@@ -91,7 +91,7 @@ class Lifter:
         if reduction is not None:
             self._extents.update(zip(reduction.axes, reduction.extents, strict=True))
         value, *extents = self.lift([body] if reduction is None else body.operands)
-        stage = Stage(tensor, [value, *extents])
+        stage = BlockBuilder(tensor, [value, *extents])
         for var, extent in zip(variables, tensor.buffer.shape, strict=True):
             stage.add_axis(Axis(var, extent))
         if reduction is None:
@@ -215,7 +215,7 @@ def _contributions(reducer: Reducer, value: Expr, axes: Sequence[Axis]) -> list[
     return [cast(value, reducer.dtype)]
 
 
-def _require_a_value(stage: Stage, kind: str) -> None:
+def _require_a_value(stage: BlockBuilder, kind: str) -> None:
     """Refuses an empty axis, as NumPy does. A ragged one may be empty in some rows, which get the identity."""
     for axis in stage.axes:
         if axis.kind == "reduce" and not axis.extent.has_load and axis.extent.free.isdisjoint(stage.point):

@@ -16,7 +16,7 @@ from cinnpy.ir.formula import Formula
 from cinnpy.ir.operators import cast
 from cinnpy.ir.reducers import Reducer
 from cinnpy.ir.stmt import Call, ExternFunction
-from cinnpy.language.definition import Lifter, Stage, accumulator_type
+from cinnpy.language.definition import BlockBuilder, Lifter, accumulator_type
 from cinnpy.language.reductions import total_type
 from cinnpy.language.tensor import Shape, Tensor, as_index, extents_of, name_or
 from cinnpy.language.value import Operand, Value, as_node, common_type, converted, python_number, scalar_vars, unwrap
@@ -98,7 +98,7 @@ def _scatter(base: Tensor, shape: Shape, fn: Callable[..., Any], name: str, adds
     lifter.check_variables(roots)
     roots = lifter.lift(roots)
 
-    stage = Stage(tensor, roots, extents)
+    stage = BlockBuilder(tensor, roots, extents)
     colliding: AxisKind = "reduce" if adds else "ordered"
     for axis in axes:
         stage.add_axis(Axis(axis.var, axis.extent, "spatial" if axis.var in roots[:-1] else colliding))

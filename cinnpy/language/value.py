@@ -380,17 +380,6 @@ def _power(base: Operand, exponent: Operand) -> Value:
     return call("power", base, exponent)
 
 
-_SMALL_POWERS: dict[float, Callable[[Value], Value]] = {
-    -1: lambda x: call("reciprocal", x),
-    -0.5: lambda x: where(x == -math.inf, 0.0, call("rsqrt", x + 0.0)),
-    0.5: lambda x: call("sqrt", x),
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    4: lambda x: call("square", x * x),
-}
-
-
 @elementwise
 def where(condition: Operand, a: Operand, b: Operand) -> Value:
     """`a` where `condition` holds, else `b`. Only the chosen side is read, so it can guard a load."""
@@ -413,3 +402,14 @@ def const(value: Operand, dtype: object) -> Value:
     if not wanted.is_float and not (wanted.limits[0] <= number <= wanted.limits[1] and number == int(number)):
         raise DefinitionError(f"{wanted} cannot hold {number}. Use cn.cast to wrap or saturate it.")
     return Value(converted(number, wanted))
+
+
+_SMALL_POWERS: dict[float, Callable[[Value], Value]] = {
+    -1: lambda x: call("reciprocal", x),
+    -0.5: lambda x: where(x == -math.inf, 0.0, call("rsqrt", x + 0.0)),
+    0.5: lambda x: call("sqrt", x),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: call("square", x * x),
+}

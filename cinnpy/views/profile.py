@@ -28,7 +28,7 @@ _LEAST_SAMPLES = 10  # for a stage's rates to mean anything
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageTiming:
     """`flops` is what the definition asks for, and `bytes` counts each element of a whole tensor once."""
 
     name: str
@@ -45,8 +45,8 @@ class Profile:
     long. Those are None where no sampling was needed.
     """
 
-    total: Stage
-    stages: list[Stage]
+    total: StageTiming
+    stages: list[StageTiming]
     peak_flops: float
     bandwidth: float
     samples: int | None
@@ -67,14 +67,14 @@ class Profile:
             lines.append(f"{stage.name}: {intensity:.3g} flops per byte, at {rate / roof:.0%} of the {bound} limit")
         return Picture(self._draw, "\n".join(lines + self._caveats()))
 
-    def _has_rates(self, stage: Stage) -> bool:
+    def _has_rates(self, stage: StageTiming) -> bool:
         is_sampled = self.samples is not None and stage is not self.total
         return stage.seconds > (self.seconds * _LEAST_SAMPLES / max(self.samples or 0, 1) if is_sampled else 0)
 
-    def _listed(self) -> list[Stage]:
+    def _listed(self) -> list[StageTiming]:
         return self.stages if len(self.stages) == 1 else [*self.stages, self.total]
 
-    def _plotted(self) -> list[Stage]:
+    def _plotted(self) -> list[StageTiming]:
         return [stage for stage in self._listed() if stage.flops and stage.bytes and self._has_rates(stage)]
 
     def _draw(self, figure: Any) -> None:
@@ -152,9 +152,9 @@ def profile_of(module: Module, timing: Timing) -> Profile:
     plan, estimates, on_gpu = StoragePlan(module), Estimates(timing.scalars), module.target.is_gpu
     sites = plan.tree.all_sites()
 
-    def stage(name: str, seconds: float, members: Sequence[Site]) -> Stage:
+    def stage(name: str, seconds: float, members: Sequence[Site]) -> StageTiming:
         flops = sum(flops_per_point(site.block) * estimates.points(site.block) for site in members)
-        return Stage(name, seconds, flops, _traffic(plan, estimates, members))
+        return StageTiming(name, seconds, flops, _traffic(plan, estimates, members))
 
     stages = [
         stage(" + ".join(map(identifier, names)), seconds, [plan.tree.sites[name] for name in names])

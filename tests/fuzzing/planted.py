@@ -32,7 +32,7 @@ FAULTS = {
         "conditions += [index.non_negative(binding), index.less(binding, extent)]",
         "conditions += [index.less(binding, extent)]",
     ),
-    "a padded loop has no guard": ("Joined(ZERO, loop.var, extent, loop.stop)", "loop.var"),
+    "a padded loop has no guard": ("SplitIndex(ZERO, loop.var, extent, loop.stop)", "loop.var"),
     "a reduction's result is stored with no guard": ("after = guarded(exists, result)", "after = result"),
     "rfactor forgets inner splits": ("& variables.keys() and x not in implied]", "& variables.keys() and False]"),
     # Passes
