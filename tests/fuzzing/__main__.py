@@ -1,6 +1,7 @@
 """The command line. Each failure is written out as a script, and makes the status 1."""
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def main():
     parser.add_argument("--exhaustive", type=int, metavar="STEPS", help="try every sequence on the tiny programs")
     parser.add_argument("--programs", nargs="+", choices=TINY, default=list(TINY), help="which tiny programs")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a run that is stopped still reports
 
     def save(failure):
         options.out.mkdir(parents=True, exist_ok=True)

@@ -203,6 +203,15 @@ class Scheduler:
             for move in self.random.choices([self.split, self.vectorize, self.unroll, self.fuse], k=2):
                 self.maybe(move)
 
+    def tempt(self):
+        """Tries to change the order of a loop that carries a dependence, which only a missing check would allow."""
+        site = self.site(lambda site: site.loops_feeding("reduce", "ordered"))
+        loop = self.pick(site.loops_feeding("reduce", "ordered"))
+        if self.chance(0.5):
+            self.do("reorder", self.parts(loop, [-1, self.random.choice([2, 3])])[::-1])
+        else:
+            self.do(*self.random.choice([("parallel", loop), ("vectorize", loop, 4)]))
+
     def crowd(self):
         """Brings several blocks to one loop, where each comes to follow the tiles and guards of another."""
         host = self.site(lambda site: site.loops)
@@ -285,7 +294,7 @@ class Scheduler:
         places = [self.compute_at] * 5 + [self.reverse_compute_at] * 3 + [self.simple_compute_at, self.crowd]
         merges = [self.compute_inline, self.reverse_compute_inline, self.cache_read, self.cache_write] * 2
         stores = [self.set_buffer, self.transform_layout, self.storage_align]
-        return loops + marks + places + merges + stores + [self.rfactor] * 2 + [self.share, self.hoist_reduction]
+        return loops + marks + places + merges + stores + [self.rfactor] * 2 + [self.share, self.hoist_reduction, self.tempt]
 
     def wander(self, count):
         goal = min(len(self.trial.steps) + count, MAX_STEPS)

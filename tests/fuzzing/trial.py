@@ -93,8 +93,8 @@ class Trial:
         for site in sites_in(module.body):
             known, count = dict(largest), 1
             for loop in site.loops:
-                count *= 8 if loop.stop.has_load else max(evaluate(plain(loop.stop), known), 1)
-                known[loop.var] = 0
+                extent = 8 if loop.stop.has_load else max(evaluate(plain(loop.stop), known), 1)
+                count, known[loop.var] = count * extent, extent // 2
             total += count
         return total
 
