@@ -68,7 +68,7 @@ fuzz-graphs: .venv/test
 
 # COUNT=5 draws that many cases of each kind for each operator, in place of them all.
 fuzz-opinfo: .venv/test
-	PYTHONPATH=tests $(BIN)/python -m pytorch_support --seed $(SEED) $(if $(COUNT),--count $(COUNT))
+	PYTHONPATH=tests $(BIN)/python -m support.pytorch --seed $(SEED) $(if $(COUNT),--count $(COUNT))
 
 # ONLY="matmul blur" picks sections.
 bench: .venv/bench

@@ -16,11 +16,12 @@ import numpy as np
 
 from cinnpy.backends import IMPORTED_AT
 from cinnpy.backends.files import write_files
-from cinnpy.ir import serialize, settings
-from cinnpy.ir.dump import is_dumping
+from cinnpy.ir import serialize
 from cinnpy.ir.errors import CinnError
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.module import Module
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.support import settings
+from cinnpy.ir.support.dump import is_dumping
+from cinnpy.ir.support.locks import critical_section
 
 FORMAT = 1
 SIZE_LIMIT = 256 << 20

@@ -13,13 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from cinnpy.backends.binding import Binding, Viewer, bind, check_disjoint, host_view, passed_params
+from cinnpy.backends.runtime.binding import Binding, Viewer, bind, check_disjoint, host_view, passed_params
 from cinnpy.ir.errors import ArgumentError, BackendError
 from cinnpy.ir.expr import Number, Var
-from cinnpy.ir.hooks import Hook
-from cinnpy.ir.module import Module
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.signature import Signature
 from cinnpy.ir.serialize import dumps, loads
-from cinnpy.ir.signature import Signature
+from cinnpy.ir.support.hooks import Hook
 
 build_kernel: Hook[..., Kernel] = Hook()  # defined above the back ends, where all of them are known
 profile_of: Hook[[Module, Timing], Any] = Hook()  # defined above the language, in which the limits are measured

@@ -15,7 +15,7 @@ import scipy.special
 import cinnpy as cn
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from elementwise_support import ulp_error
+from support.elementwise import ulp_error
 
 LIMIT = 4
 BATCH = 1 << 16

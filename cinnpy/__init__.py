@@ -2,13 +2,12 @@
 
 from cinnpy import ops, views  # noqa: F401 (views defines the hook behind Kernel.profile)
 from cinnpy.backends.kernel import Kernel
-from cinnpy.backends.threads import get_num_threads, set_num_threads
+from cinnpy.backends.runtime.thread_count import get_num_threads, set_num_threads
 from cinnpy.compiler import build, interpret
-from cinnpy.group import TensorGroup
-from cinnpy.ir import functions as _functions  # noqa: F401 (defines the hook behind Module.functions)
 from cinnpy.ir.errors import ArgumentError, BackendError, CinnError, DefinitionError, ScheduleError
-from cinnpy.ir.lowered import LoweredFunc
-from cinnpy.ir.module import Module
+from cinnpy.ir.nodes.lowered import LoweredFunc
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.printing import functions as _functions  # noqa: F401 (defines the hook behind Module.functions)
 from cinnpy.ir.target import Target
 from cinnpy.jit import jit
 from cinnpy.language.functions import (
@@ -73,6 +72,8 @@ from cinnpy.language.functions import (
     trunc,
     trunc_divide,
 )
+from cinnpy.language.group import TensorGroup
+from cinnpy.language.lowering import lower
 from cinnpy.language.numpy_functions import public_names as _public_names
 from cinnpy.language.random import rand, randn
 from cinnpy.language.reductions import (
@@ -89,7 +90,6 @@ from cinnpy.language.reductions import (
 from cinnpy.language.stages import compute, cumsum, extern, scatter, scatter_add
 from cinnpy.language.tensor import Tensor, placeholder
 from cinnpy.language.value import Var, cast, const, where
-from cinnpy.lowering import lower
 from cinnpy.schedule import Trace
 from cinnpy.scheduling import Schedule, auto_schedule
 from cinnpy.tuning import tune

@@ -15,9 +15,9 @@ from importlib import metadata
 from pathlib import Path
 
 from cinnpy.backends import cache
-from cinnpy.backends.threads import get_num_threads, usable_cpus
-from cinnpy.ir.dump import listening, write_dump
+from cinnpy.backends.runtime.thread_count import get_num_threads, usable_cpus
 from cinnpy.ir.errors import CinnError
+from cinnpy.ir.support.dump import listening, write_dump
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -80,7 +80,7 @@ def _info(options: argparse.Namespace) -> None:
 
 
 def _gpus() -> str:
-    from cinnpy.backends.cuda import driver
+    from cinnpy.backends.cuda.runtime import driver
 
     def described(ordinal: int) -> str:
         memory = driver.call("cuDeviceTotalMem", driver.call("cuDeviceGet", ordinal))

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from cinnpy.backends.kernel import Kernel, build_kernel
 from cinnpy.ir.errors import BackendError, DefinitionError
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.module import Module
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.support.locks import critical_section
 
 if TYPE_CHECKING:
     from cinnpy.backends.interpreter import Interpreter

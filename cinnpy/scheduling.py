@@ -9,12 +9,12 @@ from cinnpy import schedule
 from cinnpy.auto import Choices, apply_rules
 from cinnpy.ir import expr
 from cinnpy.ir.errors import ScheduleError
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.module import Module
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.support.locks import critical_section
 from cinnpy.language.value import Var
 
 if TYPE_CHECKING:
-    from cinnpy.ir.diagram import Diagram
+    from cinnpy.ir.printing.diagram import Diagram
     from cinnpy.views.explain import Findings
     from cinnpy.views.figures import Picture
     from cinnpy.views.history import History

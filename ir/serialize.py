@@ -19,8 +19,6 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from cinnpy.ir.block import Axis, Block
-from cinnpy.ir.dtypes import DType
 from cinnpy.ir.errors import ArgumentError, BackendError, DefinitionError, ScheduleError
 from cinnpy.ir.expr import (
     Buffer,
@@ -38,13 +36,15 @@ from cinnpy.ir.expr import (
     Sum,
     Var,
 )
-from cinnpy.ir.formula import Formula, Inlined
-from cinnpy.ir.module import Layout, Module, PrefetchHint, Storage
-from cinnpy.ir.order import canonical, stored_name
-from cinnpy.ir.program import Failure
-from cinnpy.ir.reducers import Reducer
-from cinnpy.ir.signature import Argument, Requirement, Signature, SizeRule
-from cinnpy.ir.stmt import Call, ExternFunction, For, walk
+from cinnpy.ir.expr.dtypes import DType
+from cinnpy.ir.expr.formula import Formula, Inlined
+from cinnpy.ir.expr.order import canonical, stored_name
+from cinnpy.ir.expr.reducers import Reducer
+from cinnpy.ir.nodes.block import Axis, Block
+from cinnpy.ir.nodes.module import Layout, Module, PrefetchHint, Storage
+from cinnpy.ir.nodes.program import Failure
+from cinnpy.ir.nodes.signature import Argument, Requirement, Signature, SizeRule
+from cinnpy.ir.nodes.stmt import Call, ExternFunction, For, walk
 from cinnpy.ir.target import Target
 
 VERSION = 1

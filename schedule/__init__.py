@@ -1,14 +1,14 @@
 """Schedules: checked rewrites of a lowered module."""
 
-from cinnpy.schedule.execution import ExecutionSteps
-from cinnpy.schedule.inlining import InliningSteps
-from cinnpy.schedule.loops import LoopSteps
-from cinnpy.schedule.memory import MemorySteps
-from cinnpy.schedule.placement import PlacementSteps
-from cinnpy.schedule.prefetching import PrefetchSteps
-from cinnpy.schedule.reductions import ReductionSteps
+from cinnpy.schedule.primitives.execution import ExecutionSteps
+from cinnpy.schedule.primitives.inlining import InliningSteps
+from cinnpy.schedule.primitives.loops import LoopSteps
+from cinnpy.schedule.primitives.memory import MemorySteps
+from cinnpy.schedule.primitives.placement import PlacementSteps
+from cinnpy.schedule.primitives.prefetching import PrefetchSteps
+from cinnpy.schedule.primitives.reductions import ReductionSteps
+from cinnpy.schedule.primitives.windows import WindowSteps
 from cinnpy.schedule.trace import Trace
-from cinnpy.schedule.windows import WindowSteps
 
 __all__ = ["Schedule", "Trace"]
 

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
-from cinnpy.ir.dump import dump, start_clock
+from cinnpy.ir.analysis.tree import Path, Site, Tree
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Var
-from cinnpy.ir.hints import UnmetHint
-from cinnpy.ir.module import Module
-from cinnpy.ir.stmt import Body
-from cinnpy.ir.tree import Path, Site, Tree
-from cinnpy.ir.verify import is_verifying, verify_module
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.stmt import Body
+from cinnpy.ir.planning.hints import UnmetHint
+from cinnpy.ir.support.dump import dump, start_clock
+from cinnpy.ir.verify.structure import is_verifying, verify_module
 from cinnpy.schedule import legality
 from cinnpy.schedule.deferred import DeferredGpuBindings
 from cinnpy.schedule.editing import in_dependency_order

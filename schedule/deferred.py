@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cinnpy.ir import gpu
+from cinnpy.ir.analysis.tree import Tree
 from cinnpy.ir.expr import Var
-from cinnpy.ir.stmt import THREAD_AXES
-from cinnpy.ir.tree import Tree
+from cinnpy.ir.nodes.stmt import THREAD_AXES
+from cinnpy.ir.planning import gpu
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from cinnpy.ir.block import Block
+from cinnpy.ir.analysis.tree import Site, Tree
 from cinnpy.ir.expr import ZERO, Buffer, Expr, SplitIndex, Var
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.module import Storage
-from cinnpy.ir.stmt import Body, For, Stmt, transform
-from cinnpy.ir.tree import Site, Tree
-from cinnpy.ir.walk import free_vars, substituter
+from cinnpy.ir.expr.walk import free_vars, substituter
+from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.nodes.module import Storage
+from cinnpy.ir.nodes.stmt import Body, For, Stmt, transform
+from cinnpy.ir.support.locks import critical_section
 from cinnpy.schedule.refusal import Refusal
 
 Edit = Callable[[Body], Body]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from cinnpy.ir.hints import UnmetHint
-from cinnpy.ir.prefetch import prefetches_of
-from cinnpy.ir.tree import Tree
-from cinnpy.ir.window import window_of
+from cinnpy.ir.analysis.tree import Tree
+from cinnpy.ir.planning.hints import UnmetHint
+from cinnpy.ir.planning.prefetch import prefetches_of
+from cinnpy.ir.planning.window import window_of
 from cinnpy.schedule.refusal import Refusal
 
 

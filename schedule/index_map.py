@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cinnpy.ir import index
 from cinnpy.ir.errors import CinnError
-from cinnpy.ir.expr import Expr, Var
-from cinnpy.ir.expr_printer import ExprPrinter
-from cinnpy.ir.walk import free_vars
+from cinnpy.ir.expr import Expr, Var, index
+from cinnpy.ir.expr.printer import ExprPrinter
+from cinnpy.ir.expr.walk import free_vars
 from cinnpy.schedule.refusal import Refusal
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {

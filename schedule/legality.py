@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from cinnpy.ir import coverage, index
-from cinnpy.ir.aliasing import spoiled_reader
-from cinnpy.ir.coverage import Gap
-from cinnpy.ir.expr import Buffer
-from cinnpy.ir.space import Space
-from cinnpy.ir.stmt import GPU_VARS, THREAD_AXES, For, Stmt
-from cinnpy.ir.tree import Site, Tree, common_depth, sites_in
+from cinnpy.ir.analysis import coverage
+from cinnpy.ir.analysis.aliasing import spoiled_reader
+from cinnpy.ir.analysis.coverage import Gap
+from cinnpy.ir.analysis.space import Space
+from cinnpy.ir.analysis.tree import Site, Tree, common_depth, sites_in
+from cinnpy.ir.expr import Buffer, index
+from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For, Stmt
 from cinnpy.schedule.refusal import Refusal
 
 MAX_LANES = 256

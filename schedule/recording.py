@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from cinnpy.ir.tree import Path
+from cinnpy.ir.analysis.tree import Path
 from cinnpy.schedule.handles import Loop
 from cinnpy.schedule.index_map import IndexMap
 from cinnpy.schedule.refusal import Refusal

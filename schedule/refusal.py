@@ -7,11 +7,11 @@ from difflib import get_close_matches
 
 import numpy as np
 
+from cinnpy.ir.analysis.tree import Tree
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Var
-from cinnpy.ir.printer import excerpt
-from cinnpy.ir.stmt import Stmt
-from cinnpy.ir.tree import Tree
+from cinnpy.ir.nodes.stmt import Stmt
+from cinnpy.ir.printing.statements import excerpt
 
 _MAX_LINES = 40
 

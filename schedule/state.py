@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from cinnpy.ir.analysis.tree import Site, Tree
 from cinnpy.ir.expr import Buffer
-from cinnpy.ir.tree import Site, Tree
 from cinnpy.schedule.handles import BlockHandle
 from cinnpy.schedule.refusal import Refusal, shown, suggestion
 

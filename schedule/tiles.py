@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from cinnpy.ir import index
-from cinnpy.ir.block import Axis, Block
-from cinnpy.ir.expr import ONE, ZERO, Const, Expr, FusedIndex, IndexOp, Load, SplitIndex, Var
-from cinnpy.ir.region import Span, span
-from cinnpy.ir.space import Space
-from cinnpy.ir.stmt import For, Stmt
-from cinnpy.ir.tree import Path, Site, Tree, common_depth
-from cinnpy.ir.walk import loads, plain, postorder, substitute, substituter
+from cinnpy.ir.analysis.region import Span, span
+from cinnpy.ir.analysis.space import Space
+from cinnpy.ir.analysis.tree import Path, Site, Tree, common_depth
+from cinnpy.ir.expr import ONE, ZERO, Const, Expr, FusedIndex, IndexOp, Load, SplitIndex, Var, index
+from cinnpy.ir.expr.walk import loads, plain, postorder, substitute, substituter
+from cinnpy.ir.nodes.block import Axis, Block
+from cinnpy.ir.nodes.stmt import For, Stmt
 from cinnpy.schedule.editing import branch, nested
 
 NewVar = Callable[[str], Var]

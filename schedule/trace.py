@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self
 
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Var
-from cinnpy.ir.expr_printer import Names
+from cinnpy.ir.expr.printer import Names
 from cinnpy.schedule.handles import Loop
 from cinnpy.schedule.index_map import IndexMap
 from cinnpy.schedule.refusal import Refusal, suggestion

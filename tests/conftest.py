@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 os.environ.setdefault("CINNPY_VERIFY", "1")
-pytest_plugins = ["gpu_run"]
+pytest_plugins = ["support.gpu_run"]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 import pytest
-from support import numbers
+from support.checks import numbers
 
 import cinnpy as cn
 

@@ -1,4 +1,4 @@
-"""Fits the polynomials of the vector maths routines, and rewrites ir/maths/coefficients.py.
+"""Fits the polynomials of the vector maths routines, and rewrites ir/expr/maths/coefficients.py.
 
     python tools/fit_polynomials.py
 
@@ -136,7 +136,7 @@ def main():
                 "    " + " ".join(f"{c!s}," for c in coefficients[k : k + 4]) for k in range(0, len(coefficients), 4)
             ]
             lines += [")"]
-    (Path(__file__).parents[1] / "ir/maths/coefficients.py").write_text("\n".join([*lines, "# fmt: on", ""]))
+    (Path(__file__).parents[1] / "ir/expr/maths/coefficients.py").write_text("\n".join([*lines, "# fmt: on", ""]))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 
 import cinnpy as cn
 from cinnpy import ops
-from cinnpy.ir.caching import cached_property
+from cinnpy.ir.support.caching import cached_property
 from cinnpy.jit import Jitted
 from cinnpy.schedule.trace import PRIMITIVES
 

@@ -7,14 +7,14 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from cinnpy.backends.cuda.codegen.plan import KernelPlan, Plan, Variant
+from cinnpy.backends.cuda.codegen.widths import INT_LIMIT
 from cinnpy.backends.cuda.launches import Planner
 from cinnpy.backends.cuda.nvrtc import compile_source
-from cinnpy.backends.cuda.plan import KernelPlan, Plan, Variant
-from cinnpy.backends.cuda.widths import INT_LIMIT
 from cinnpy.backends.exporting import export_stem, write_export
 from cinnpy.ir.expr import Buffer, Expr
-from cinnpy.ir.expr_printer import ExprPrinter
-from cinnpy.ir.signature import Signature
+from cinnpy.ir.expr.printer import ExprPrinter
+from cinnpy.ir.nodes.signature import Signature
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -9,22 +9,23 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cinnpy.backends.binding import Binding, Viewer, bind, host_view
-from cinnpy.backends.cuda import driver, limits
+from cinnpy.backends.cuda import limits
+from cinnpy.backends.cuda.codegen.plan import Variant
 from cinnpy.backends.cuda.emulator import EmulatedModule, EmulatedQueue, find_compiler
-from cinnpy.backends.cuda.gpu_queue import GpuQueue, queue_for
 from cinnpy.backends.cuda.launches import Launch, Planner, Problem, Run
 from cinnpy.backends.cuda.nvrtc import Binary, Resources, compile_source
-from cinnpy.backends.cuda.plan import Variant
-from cinnpy.backends.cuda.transfers import Transfers
+from cinnpy.backends.cuda.runtime import driver
+from cinnpy.backends.cuda.runtime.gpu_queue import GpuQueue, queue_for
+from cinnpy.backends.cuda.runtime.transfers import Transfers
 from cinnpy.backends.kernel import Kernel, Timing, bind_items
-from cinnpy.backends.staging import stage_all
-from cinnpy.ir import index
-from cinnpy.ir.caching import cached_property
-from cinnpy.ir.dump import dump
+from cinnpy.backends.runtime.binding import Binding, Viewer, bind, host_view
+from cinnpy.backends.runtime.staging import stage_all
 from cinnpy.ir.errors import BackendError
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.module import Module
+from cinnpy.ir.expr import index
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.support.caching import cached_property
+from cinnpy.ir.support.dump import dump
+from cinnpy.ir.support.locks import critical_section
 
 _ROUNDS = 7
 _ROUND_SECONDS = 0.01
@@ -101,7 +102,7 @@ class GpuKernel(CudaKernel):
 
     def _time_stages(self, args: Sequence[Any]) -> Timing:
         with critical_section():
-            from cinnpy.ir.stages import Origins
+            from cinnpy.ir.planning.origins import Origins
 
         origins, timings = Origins(self.module), []
 

@@ -9,22 +9,21 @@ from typing import Protocol
 
 import numpy as np
 
-from cinnpy.backends.arrays import Array
-from cinnpy.backends.binding import Binding
 from cinnpy.backends.cache import cached
 from cinnpy.backends.cuda import limits
-from cinnpy.backends.cuda.plan import AXES, KernelPlan, Plan, Sized, Variant
+from cinnpy.backends.cuda.codegen.plan import AXES, KernelPlan, Plan, Sized, Variant
 from cinnpy.backends.kernel import naming_item
-from cinnpy.ir import index
-from cinnpy.ir.caching import cached_property
-from cinnpy.ir.dtypes import INT64
-from cinnpy.ir.dump import dump
+from cinnpy.backends.runtime.arrays import Array
+from cinnpy.backends.runtime.binding import Binding
 from cinnpy.ir.errors import ScheduleError
-from cinnpy.ir.expr import Var
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.module import Module
-from cinnpy.ir.program import Program
-from cinnpy.ir.walk import free_vars
+from cinnpy.ir.expr import Var, index
+from cinnpy.ir.expr.dtypes import INT64
+from cinnpy.ir.expr.walk import free_vars
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.program import Program
+from cinnpy.ir.support.caching import cached_property
+from cinnpy.ir.support.dump import dump
+from cinnpy.ir.support.locks import critical_section
 
 _REMEMBERED_SIZES = 4096
 _WORKSPACE_ALIGNMENT = 256
@@ -100,7 +99,7 @@ class Planner:
     def plan(self, variant: Variant) -> Plan:
         def make() -> list[bytes]:
             with critical_section():
-                from cinnpy.backends.cuda.emitter import emit
+                from cinnpy.backends.cuda.codegen.emitter import emit
 
             plan = emit(self.program, variant)
             dump(self._module.name, "cuda", lambda: plan.source, "cu")

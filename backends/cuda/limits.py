@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from cinnpy.ir.stmt import THREAD_AXES
+from cinnpy.ir.nodes.stmt import THREAD_AXES
 
 DEFAULT_ARCH = "sm_90"
 WARP = 32

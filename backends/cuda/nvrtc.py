@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cinnpy.backends.cache import cached
 from cinnpy.ir.errors import BackendError
-from cinnpy.ir.locks import critical_section
+from cinnpy.ir.support.locks import critical_section
 
 NEEDS_LINUX = "That needs Linux. interpret() runs a CUDA schedule on any system."
 INSTALL_HINT = NEEDS_LINUX if sys.platform == "darwin" else 'In the checkout, run: pip install ".[cuda]".'

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cinnpy.backends.binding import bind
 from cinnpy.backends.interpreter.blocks import ModuleRun
 from cinnpy.backends.interpreter.expressions import Known, held
-from cinnpy.backends.interpreter.threads import ProgramRun
-from cinnpy.backends.staging import stage
+from cinnpy.backends.interpreter.programs import ProgramRun
+from cinnpy.backends.runtime.binding import bind
+from cinnpy.backends.runtime.staging import stage
+from cinnpy.ir.analysis.tree import sites_in
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Buffer, Expr
-from cinnpy.ir.gpu import bound_loops
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.module import Module
-from cinnpy.ir.program import Program
-from cinnpy.ir.tree import sites_in
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.program import Program
+from cinnpy.ir.planning.gpu import bound_loops
+from cinnpy.ir.support.locks import critical_section
 
 
 class Interpreter:

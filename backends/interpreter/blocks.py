@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from cinnpy.backends.interpreter.expressions import Element, Evaluator, Known, held
 from cinnpy.backends.interpreter.externs import call_extern
 from cinnpy.backends.interpreter.memory import UNFINISHED, Memory, Team, Violation, Who, rivalry
-from cinnpy.ir.block import Block
 from cinnpy.ir.errors import ArgumentError, CinnError
 from cinnpy.ir.expr import TRUE, Buffer, Expr, Fault, FusedIndex, Load, SplitIndex, Var
-from cinnpy.ir.module import Module
-from cinnpy.ir.stmt import THREAD_AXES, Body, For
-from cinnpy.ir.walk import free_vars, postorder
+from cinnpy.ir.expr.walk import free_vars, postorder
+from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.stmt import THREAD_AXES, Body, For
 
 Path = tuple[For, ...]
 

@@ -11,9 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from cinnpy.ir import operators, values
-from cinnpy.ir.dtypes import INT64, DType
-from cinnpy.ir.evaluate import index_value
 from cinnpy.ir.expr import (
     Buffer,
     Cast,
@@ -28,7 +25,11 @@ from cinnpy.ir.expr import (
     Select,
     SplitIndex,
     Sum,
+    operators,
+    values,
 )
+from cinnpy.ir.expr.dtypes import INT64, DType
+from cinnpy.ir.expr.evaluate import index_value
 
 Element = tuple[int, ...]
 Known = dict[Expr, Any]

@@ -10,8 +10,8 @@ import numpy as np
 
 from cinnpy.backends.interpreter.expressions import held
 from cinnpy.backends.interpreter.memory import Memory, Who
-from cinnpy.ir.dtypes import DType
-from cinnpy.ir.stmt import Call
+from cinnpy.ir.expr.dtypes import DType
+from cinnpy.ir.nodes.stmt import Call
 
 
 def call_extern(call: Call, inputs: Sequence[Any], output: Memory, who: Who) -> None:

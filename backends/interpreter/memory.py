@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cinnpy.backends.interpreter.expressions import Element, operation
-from cinnpy.ir.dtypes import INT64
 from cinnpy.ir.errors import CinnError
 from cinnpy.ir.expr import Buffer
+from cinnpy.ir.expr.dtypes import INT64
 
 
 @dataclass(eq=False)

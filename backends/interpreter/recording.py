@@ -13,9 +13,9 @@ from cinnpy.backends.interpreter.blocks import ModuleRun
 from cinnpy.backends.interpreter.expressions import Element, Known
 from cinnpy.backends.interpreter.memory import UNFINISHED, Memory, Who
 from cinnpy.ir.expr import Buffer
-from cinnpy.ir.module import Module
-from cinnpy.ir.stmt import GPU_VARS, THREAD_AXES, For
-from cinnpy.ir.storage import StoragePlan
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For
+from cinnpy.ir.planning.storage import StoragePlan
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,18 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from cinnpy.backends.cuda.names import Names, identifier
+from cinnpy.backends.cuda.codegen.names import Names, identifier
 from cinnpy.backends.exporting import export_stem, write_export
-from cinnpy.backends.llvm import pool
-from cinnpy.backends.llvm.codegen import MAIN_SYMBOL
+from cinnpy.backends.llvm.codegen.core import MAIN_SYMBOL
 from cinnpy.backends.llvm.machine import Machine
-from cinnpy.ir import expr_printer
-from cinnpy.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from cinnpy.backends.llvm.runtime import pool
 from cinnpy.ir.expr import Buffer, Var
-from cinnpy.ir.index import SIZE_LIMIT
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.program import Program
+from cinnpy.ir.expr.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from cinnpy.ir.expr.index import SIZE_LIMIT
+from cinnpy.ir.expr.printer import ExprPrinter
+from cinnpy.ir.expr.printer import Names as PrintedNames
+from cinnpy.ir.nodes.program import Program
+from cinnpy.ir.support.locks import critical_section
 
 VERSION = 1
 _OUT_OF_MEMORY, _BAD_SIZE = -1, -2
@@ -64,7 +65,7 @@ def _parameters(program: Program, names: Names) -> list[_Parameter]:
     signature = program.signature
     values = list(dict.fromkeys([*[param.value for param in signature.params], *signature.scalars]))
     called = {value: names.fresh(value.name) for value in values}
-    printer = expr_printer.ExprPrinter(_FixedNames(called))
+    printer = ExprPrinter(_FixedNames(called))
     meanings: dict[Var | Buffer, str] = dict.fromkeys(signature.sizes, "a size")
     for param in signature.params:
         if isinstance(buffer := param.value, Buffer):
@@ -89,7 +90,7 @@ def _parameters(program: Program, names: Names) -> list[_Parameter]:
     return parameters
 
 
-class _FixedNames(expr_printer.Names):
+class _FixedNames(PrintedNames):
     def __init__(self, called: dict[Var | Buffer, str]) -> None:
         super().__init__()
         self._called = called

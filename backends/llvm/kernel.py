@@ -9,20 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cinnpy.backends.binding import bind
 from cinnpy.backends.cache import cached
 from cinnpy.backends.kernel import Kernel, Timing
-from cinnpy.backends.llvm.entry import natively_callable
-from cinnpy.backends.llvm.entry_calls import Caller, Compiled
+from cinnpy.backends.llvm.entry.calls import Caller, Compiled
+from cinnpy.backends.llvm.entry.loading import natively_callable
 from cinnpy.backends.llvm.machine import Machine
-from cinnpy.backends.llvm.pool import GuestRuntime
+from cinnpy.backends.llvm.runtime.pool import GuestRuntime
+from cinnpy.backends.runtime.binding import bind
 from cinnpy.ir import serialize
-from cinnpy.ir.caching import cached_property
-from cinnpy.ir.dump import dump
 from cinnpy.ir.errors import BackendError
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.module import Module
-from cinnpy.ir.program import Program
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.program import Program
+from cinnpy.ir.support.caching import cached_property
+from cinnpy.ir.support.dump import dump
+from cinnpy.ir.support.locks import critical_section
 
 
 @natively_callable
@@ -51,7 +51,7 @@ class CpuKernel(Kernel):
     @cached_property
     def source(self) -> str:
         with critical_section():
-            from cinnpy.backends.llvm.codegen import emit_core
+            from cinnpy.backends.llvm.codegen.core import emit_core
 
         return str(emit_core(self._program, self._machine))
 

@@ -13,9 +13,9 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from cinnpy.backends.llvm.processors import OPTIONAL_FEATURES, PROCESSORS
-from cinnpy.ir.caching import cached_property
 from cinnpy.ir.errors import BackendError
-from cinnpy.ir.locks import critical_section, hold_across_fork
+from cinnpy.ir.support.caching import cached_property
+from cinnpy.ir.support.locks import critical_section, hold_across_fork
 from cinnpy.ir.target import Target
 
 # llvmlite holds this re-entrant lock during each call, also for other users such as Numba. Ours are all made in

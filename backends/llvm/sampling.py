@@ -19,14 +19,14 @@ from typing import Any
 import numpy as np
 
 from cinnpy.backends.kernel import Kernel, Timing
-from cinnpy.backends.llvm import jit
+from cinnpy.backends.llvm.codegen.statements import Mark
 from cinnpy.backends.llvm.machine import Machine
-from cinnpy.backends.llvm.statements import Mark
-from cinnpy.backends.threads import MAX_THREADS
+from cinnpy.backends.llvm.runtime import loader
+from cinnpy.backends.runtime.thread_count import MAX_THREADS
 from cinnpy.ir.expr import Number, Var
-from cinnpy.ir.program import Nest, Program
-from cinnpy.ir.stages import Blocks, Origins
-from cinnpy.ir.stmt import Body, For, Stmt, walk
+from cinnpy.ir.nodes.program import Nest, Program
+from cinnpy.ir.nodes.stmt import Body, For, Stmt, walk
+from cinnpy.ir.planning.origins import Blocks, Origins
 
 _SLOT_WORDS = 16  # so that no two threads write one cache line
 _LEAST_TICKS, _MOST_ROUNDS = 1000, 5
@@ -99,6 +99,6 @@ def _is_divisible(stmt: Stmt) -> bool:
 
 
 @functools.cache
-def _sampler() -> jit.Library:
+def _sampler() -> loader.Library:
     text = (resources.files(__package__) / "runtime" / "sampler.ll").read_text(encoding="utf-8")
-    return jit.load(Machine.host().object_code(Template(text).substitute(slot_bytes=8 * _SLOT_WORDS)))
+    return loader.load(Machine.host().object_code(Template(text).substitute(slot_bytes=8 * _SLOT_WORDS)))

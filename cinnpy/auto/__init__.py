@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import TypeVar, cast
 
 from cinnpy.auto.choices import Choices
-from cinnpy.auto.cpu import schedule_for_cpu
-from cinnpy.auto.gpu import schedule_for_gpu
-from cinnpy.auto.work import ScheduleContext
+from cinnpy.auto.context import ScheduleContext
+from cinnpy.auto.cpu.rules import schedule_for_cpu
+from cinnpy.auto.gpu.rules import schedule_for_gpu
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Var
 from cinnpy.schedule import Schedule

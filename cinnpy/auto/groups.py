@@ -6,13 +6,12 @@ import heapq
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.structure import as_contraction
-from cinnpy.auto.work import ScheduleContext
-from cinnpy.ir import index
-from cinnpy.ir.block import Axis, Block
-from cinnpy.ir.expr import ONE, Expr, Load, Var
-from cinnpy.ir.tree import Site
-from cinnpy.ir.walk import loads
+from cinnpy.ir.analysis.tree import Site
+from cinnpy.ir.expr import ONE, Expr, Load, Var, index
+from cinnpy.ir.expr.walk import loads
+from cinnpy.ir.nodes.block import Axis, Block
 
 _MAX_MEMBERS = 24
 _MAX_HALO = 16

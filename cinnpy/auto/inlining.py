@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.structure import as_contraction, reads
-from cinnpy.auto.work import ScheduleContext
 from cinnpy.cost.points import arithmetic_cost
-from cinnpy.ir.block import Block
 from cinnpy.ir.expr import Buffer, Load
-from cinnpy.ir.walk import loads, substituter
+from cinnpy.ir.expr.walk import loads, substituter
+from cinnpy.ir.nodes.block import Block
 
 _STORE_COST = 3  # instructions that storing an element and loading it again are worth
 _MAX_USES = 32

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cinnpy.auto.work import IRREGULAR, ScheduleContext
-from cinnpy.ir.block import Axis, Block
+from cinnpy.auto.context import IRREGULAR, ScheduleContext
 from cinnpy.ir.expr import Cast, Expr, Load, Op
-from cinnpy.ir.walk import loads, postorder
+from cinnpy.ir.expr.walk import loads, postorder
+from cinnpy.ir.nodes.block import Axis, Block
 
 _LEAST_REUSE = 2  # rows or columns, below which a contraction is bound by memory like any other reduction
 

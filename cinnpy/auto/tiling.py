@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.groups import Group
-from cinnpy.auto.work import ScheduleContext
 from cinnpy.schedule.handles import Loop
 
 

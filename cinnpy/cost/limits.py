@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from cinnpy.backends.threads import get_num_threads
+from cinnpy.backends.runtime.thread_count import get_num_threads
 from cinnpy.compiler import build
-from cinnpy.ir.locks import critical_section
+from cinnpy.ir.support.locks import critical_section
+from cinnpy.language.lowering import lower
 from cinnpy.language.reductions import reduce_axis, reduce_sum
 from cinnpy.language.stages import compute
 from cinnpy.language.tensor import placeholder
 from cinnpy.language.value import Var
-from cinnpy.lowering import lower
 from cinnpy.schedule import Schedule
 
 _SUMS = 10  # independent ones, enough to fill the pipelines

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from cinnpy.ir.block import Block
 from cinnpy.ir.expr import Cast, Expr, Load, Op, Select
-from cinnpy.ir.operators import OPERATORS
-from cinnpy.ir.walk import postorder
+from cinnpy.ir.expr.operators import OPERATORS
+from cinnpy.ir.expr.walk import postorder
+from cinnpy.ir.nodes.block import Block
 
 # In instructions.
 _FUNCTION_COST, _DIVISION_COST = 16, 4

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cinnpy.backends.threads import get_num_threads
-from cinnpy.ir.locks import critical_section
+from cinnpy.backends.runtime.thread_count import get_num_threads
+from cinnpy.ir.support.locks import critical_section
 from cinnpy.ir.target import Target
 
 # What a tile may count on keeping in each cache, in bytes: about half of what current processors have.

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from cinnpy.ir import accesses
-from cinnpy.ir.block import Block
-from cinnpy.ir.evaluate import evaluate
+from cinnpy.ir.analysis import accesses
 from cinnpy.ir.expr import Buffer, Expr, Var
-from cinnpy.ir.operators import constant
-from cinnpy.ir.stmt import For
-from cinnpy.ir.walk import load_rewriter, plain
+from cinnpy.ir.expr.evaluate import evaluate
+from cinnpy.ir.expr.operators import constant
+from cinnpy.ir.expr.walk import load_rewriter, plain
+from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.nodes.stmt import For
 
 TYPICAL_SIZE = 1024  # stands for a symbolic size whose value is not given
 _SAMPLES = 96

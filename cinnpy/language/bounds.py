@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from cinnpy.ir import index
-from cinnpy.ir.block import Axis
-from cinnpy.ir.dtypes import BOOL, UINT64
+from cinnpy.ir.arith.isl import Model
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.errors import DefinitionError
-from cinnpy.ir.expr import TRUE, ZERO, Buffer, Expr, Fault, Load, Var
-from cinnpy.ir.isl import Model
-from cinnpy.ir.operators import all_of, apply, cast, in_range, negate, select
-from cinnpy.ir.paths import ALWAYS, Reach, reach
-from cinnpy.ir.ranges import Ranges
-from cinnpy.ir.signature import Requirement
-from cinnpy.ir.simplify import simplify
-from cinnpy.ir.walk import postorder, rebuild
+from cinnpy.ir.expr import TRUE, ZERO, Buffer, Expr, Fault, Load, Var, index
+from cinnpy.ir.expr.dtypes import BOOL, UINT64
+from cinnpy.ir.expr.operators import all_of, apply, cast, in_range, negate, select
+from cinnpy.ir.expr.paths import ALWAYS, Reach, reach
+from cinnpy.ir.expr.walk import postorder, rebuild
+from cinnpy.ir.nodes.block import Axis
+from cinnpy.ir.nodes.signature import Requirement
 
 
 class BoundsChecker:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cinnpy.ir import index
-from cinnpy.ir.block import Axis, Block
-from cinnpy.ir.dtypes import FLOAT32, DType
+from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.errors import DefinitionError
-from cinnpy.ir.expr import TRUE, ZERO, Const, Expr, Load, Op, Reduce, Var
-from cinnpy.ir.formula import Formula
-from cinnpy.ir.operators import all_of, apply, cast, select
-from cinnpy.ir.paths import ALWAYS, reach
-from cinnpy.ir.ranges import Ranges
-from cinnpy.ir.reducers import Reducer
-from cinnpy.ir.signature import Requirement
-from cinnpy.ir.walk import Rewriter, free_vars, loads, ordered, postorder
+from cinnpy.ir.expr import TRUE, ZERO, Const, Expr, Load, Op, Reduce, Var, index
+from cinnpy.ir.expr.dtypes import FLOAT32, DType
+from cinnpy.ir.expr.formula import Formula
+from cinnpy.ir.expr.operators import all_of, apply, cast, select
+from cinnpy.ir.expr.paths import ALWAYS, reach
+from cinnpy.ir.expr.reducers import Reducer
+from cinnpy.ir.expr.walk import Rewriter, free_vars, loads, ordered, postorder
+from cinnpy.ir.nodes.block import Axis, Block
+from cinnpy.ir.nodes.signature import Requirement
 from cinnpy.language.bounds import BoundsChecker
 from cinnpy.language.indexing import Indexer
 from cinnpy.language.tensor import Tensor, sizes_in

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cinnpy.ir.dtypes import BOOL
+from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.language.value import (
     Operand,
     Value,

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from cinnpy.ir import index, operators
-from cinnpy.ir.dtypes import FLOAT64, INT64
-from cinnpy.ir.expr import ZERO, Cast, Const, Expr, IndexOp, Load, Op, Select, Sum, Var
-from cinnpy.ir.magnitudes import Magnitudes, Polynomial, whole_terms
-from cinnpy.ir.signature import Requirement, float_product
-from cinnpy.ir.walk import Rewriter, loads, ordered, postorder, rebuild
+from cinnpy.ir.arith.magnitudes import Magnitudes, Polynomial, whole_terms
+from cinnpy.ir.expr import ZERO, Cast, Const, Expr, IndexOp, Load, Op, Select, Sum, Var, index, operators
+from cinnpy.ir.expr.dtypes import FLOAT64, INT64
+from cinnpy.ir.expr.walk import Rewriter, loads, ordered, postorder, rebuild
+from cinnpy.ir.nodes.signature import Requirement, float_product
 
 _INDEX_LIMIT = 1 << 62
 _MAX_TERMS = 32

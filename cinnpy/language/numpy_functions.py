@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cinnpy.ir.errors import DefinitionError
-from cinnpy.ir.hooks import Hook
+from cinnpy.ir.support.hooks import Hook
 
 public_names: Hook[[], dict[str, str]] = Hook()  # for each function of ours, how users spell it
 

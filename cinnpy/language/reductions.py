@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cinnpy.ir import expr
-from cinnpy.ir.dtypes import BOOL, INT64, UINT64, DType, as_dtype
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import Reduce
-from cinnpy.ir.operators import cast
+from cinnpy.ir.expr.dtypes import BOOL, INT64, UINT64, DType, as_dtype
+from cinnpy.ir.expr.operators import cast
 from cinnpy.language.tensor import as_index, name_or
 from cinnpy.language.value import Operand, Value, as_node, checked_name
 

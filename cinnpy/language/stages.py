@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from operator import index as as_python_int
 from typing import Any
 
-from cinnpy.ir.block import Axis, AxisKind, Block
-from cinnpy.ir.dtypes import BOOL, FLOAT32, as_dtype
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import Buffer, Expr, Load, Var
-from cinnpy.ir.formula import Formula
-from cinnpy.ir.operators import cast
-from cinnpy.ir.reducers import Reducer
-from cinnpy.ir.stmt import Call, ExternFunction
+from cinnpy.ir.expr.dtypes import BOOL, FLOAT32, as_dtype
+from cinnpy.ir.expr.formula import Formula
+from cinnpy.ir.expr.operators import cast
+from cinnpy.ir.expr.reducers import Reducer
+from cinnpy.ir.nodes.block import Axis, AxisKind, Block
+from cinnpy.ir.nodes.stmt import Call, ExternFunction
 from cinnpy.language.definition import BlockBuilder, Lifter, accumulator_type
 from cinnpy.language.reductions import total_type
 from cinnpy.language.tensor import Shape, Tensor, as_index, extents_of, name_or

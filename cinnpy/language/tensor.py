@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from cinnpy.ir import expr, index, operators
-from cinnpy.ir.block import Block
-from cinnpy.ir.dtypes import INT64, UINT64, DType, as_dtype
+from cinnpy.ir import expr
 from cinnpy.ir.errors import DefinitionError
-from cinnpy.ir.expr import Buffer, Const, Expr, Load
-from cinnpy.ir.signature import Requirement
-from cinnpy.ir.walk import free_vars, ordered
+from cinnpy.ir.expr import Buffer, Const, Expr, Load, index, operators
+from cinnpy.ir.expr.dtypes import INT64, UINT64, DType, as_dtype
+from cinnpy.ir.expr.walk import free_vars, ordered
+from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.nodes.signature import Requirement
 from cinnpy.language.indexing import Indexer
 from cinnpy.language.numpy_functions import unsupported
 from cinnpy.language.traced_call import scalar_arguments, tracing

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from cinnpy.ir.evaluate import evaluate
 from cinnpy.ir.expr import Expr, Number, Var
+from cinnpy.ir.expr.evaluate import evaluate
 
 
 @dataclass

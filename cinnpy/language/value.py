@@ -11,12 +11,12 @@ from typing import Any, ParamSpec, Protocol, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 
-from cinnpy.ir import expr, operators
-from cinnpy.ir.caching import WeakSet
-from cinnpy.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, as_dtype, promote
+from cinnpy.ir import expr
 from cinnpy.ir.errors import DefinitionError
-from cinnpy.ir.expr import Const, Expr, Number
-from cinnpy.ir.hooks import Hook
+from cinnpy.ir.expr import Const, Expr, Number, operators
+from cinnpy.ir.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, as_dtype, promote
+from cinnpy.ir.support.caching import WeakSet
+from cinnpy.ir.support.hooks import Hook
 from cinnpy.language.numpy_functions import TAKE_TENSORS, unsupported
 from cinnpy.language.traced_call import scalar_arguments, specialise
 

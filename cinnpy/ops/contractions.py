@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
 
-from cinnpy.ir.dtypes import FLOAT32, DType
 from cinnpy.ir.expr import Expr
+from cinnpy.ir.expr.dtypes import FLOAT32, DType
 from cinnpy.language.reductions import reduce_axis, reduce_sum
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value, cast

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cinnpy.ir import index
-from cinnpy.ir.dtypes import BOOL, FLOAT64
-from cinnpy.ir.expr import ZERO
+from cinnpy.ir.expr import ZERO, index
+from cinnpy.ir.expr.dtypes import BOOL, FLOAT64
 from cinnpy.language.functions import exp, maximum, sqrt
 from cinnpy.language.reductions import reduce_axis, reduce_sum
 from cinnpy.language.tensor import Tensor

@@ -7,8 +7,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from cinnpy.ir.dtypes import FLOAT32, promote
 from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.expr.dtypes import FLOAT32, promote
 from cinnpy.language import functions
 from cinnpy.language.random import rand
 from cinnpy.language.tensor import Tensor

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cinnpy.ir import index
-from cinnpy.ir.expr import ONE, ZERO, Const, Expr
-from cinnpy.ir.operators import all_of, any_of, in_range
+from cinnpy.ir.expr import ONE, ZERO, Const, Expr, index
+from cinnpy.ir.expr.operators import all_of, any_of, in_range
 from cinnpy.language.stages import checked_axis
 from cinnpy.language.tensor import Shape, Tensor
 from cinnpy.language.value import Value, cast, python_number, where

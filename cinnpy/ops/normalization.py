@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cinnpy.ir.dtypes import DType
 from cinnpy.ir.expr import ZERO
+from cinnpy.ir.expr.dtypes import DType
 from cinnpy.language.functions import exp, log, rsqrt
 from cinnpy.language.reductions import reduce_sum
 from cinnpy.language.tensor import Shape, Tensor

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cinnpy.ir import index
-from cinnpy.ir.dtypes import FLOAT32, FLOAT64, DType, as_dtype, promote
-from cinnpy.ir.expr import ONE, ZERO
-from cinnpy.ir.operators import all_of
+from cinnpy.ir.expr import ONE, ZERO, index
+from cinnpy.ir.expr.dtypes import FLOAT32, FLOAT64, DType, as_dtype, promote
+from cinnpy.ir.expr.operators import all_of
 from cinnpy.language import functions, reductions
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Operand, Value, cast, where

@@ -8,12 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cinnpy.ir import index
-from cinnpy.ir.dtypes import FLOAT32, DType, promote
 from cinnpy.ir.errors import DefinitionError
-from cinnpy.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr
-from cinnpy.ir.operators import all_of
-from cinnpy.ir.signature import Requirement
+from cinnpy.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, index
+from cinnpy.ir.expr.dtypes import FLOAT32, DType, promote
+from cinnpy.ir.expr.operators import all_of
+from cinnpy.ir.nodes.signature import Requirement
 from cinnpy.language.indexing import Indexer
 from cinnpy.language.reductions import reduce_axis
 from cinnpy.language.stages import checked_axis, compute

@@ -6,11 +6,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from cinnpy.ir import index
-from cinnpy.ir.expr import ONE, ZERO, Expr
-from cinnpy.ir.operators import in_range, select
-from cinnpy.ir.ranges import Ranges
-from cinnpy.ir.simplify import simplify
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.arith.simplify import simplify
+from cinnpy.ir.expr import ONE, ZERO, Expr, index
+from cinnpy.ir.expr.operators import in_range, select
 from cinnpy.language.stages import checked_axis
 from cinnpy.language.tensor import Tensor, for_shape, sizes_in
 from cinnpy.language.value import Value

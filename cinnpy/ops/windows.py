@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from cinnpy.ir import index
-from cinnpy.ir.dtypes import FLOAT32
-from cinnpy.ir.expr import ZERO, Expr
+from cinnpy.ir.expr import ZERO, Expr, index
+from cinnpy.ir.expr.dtypes import FLOAT32
 from cinnpy.language.reductions import reduce_axis, reduce_max, reduce_sum
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value, cast

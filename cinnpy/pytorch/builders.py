@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 
-from cinnpy.ir.locks import PerProcessLock
+from cinnpy.ir.support.locks import PerProcessLock
 
 _THREADS = 3  # one in LLVM, one waiting for it, and one in Python
 _SWITCH_SECONDS = 2e-4  # LLVM is entered dozens of times for a kernel, and each return waits this long for the GIL

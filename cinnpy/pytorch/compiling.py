@@ -19,9 +19,9 @@ from cinnpy.pytorch.decompositions import decompositions
 from cinnpy.pytorch.freezing import freeze
 from cinnpy.pytorch.kernels import GroupKernel, Scheduler
 from cinnpy.pytorch.metadata import value_with
+from cinnpy.pytorch.openmp import following_thread_count
 from cinnpy.pytorch.partition import Partition, Stage
 from cinnpy.pytorch.report import Fallback, Report
-from cinnpy.pytorch.threads import following_thread_count
 from cinnpy.pytorch.translation import operator_name, value_of
 
 aten = torch.ops.aten

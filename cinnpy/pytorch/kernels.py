@@ -12,12 +12,12 @@ import torch
 from torch import fx
 
 import cinnpy as cn
-from cinnpy.ir.evaluate import evaluate
+from cinnpy.ir.expr.evaluate import evaluate
 from cinnpy.language.value import as_node
 from cinnpy.pytorch.metadata import value_with
+from cinnpy.pytorch.openmp import on_pytorchs_threads
 from cinnpy.pytorch.report import Group, Report
 from cinnpy.pytorch.table import INDEXED_BY_DATA
-from cinnpy.pytorch.threads import on_pytorchs_threads
 from cinnpy.pytorch.translation import Subgraph, Translation, is_number, operator_name, value_of
 
 Scheduler = Callable[[cn.Module], Any]

@@ -14,7 +14,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 import cinnpy as cn
-from cinnpy.ir.dtypes import DType
+from cinnpy.ir.expr.dtypes import DType
 
 _DTYPES = {getattr(torch, dtype.name): dtype.name for dtype in DType}
 _SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {

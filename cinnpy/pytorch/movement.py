@@ -9,7 +9,7 @@ from typing import Any
 
 import cinnpy as cn
 from cinnpy import ops
-from cinnpy.ir.operators import in_range
+from cinnpy.ir.expr.operators import in_range
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value
 from cinnpy.ops.shapes import Definition

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import cinnpy as cn
-from cinnpy.ir.dtypes import DType
+from cinnpy.ir.expr.dtypes import DType
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value
 from cinnpy.pytorch.metadata import Result, Unsupported, dtype_name

@@ -8,7 +8,7 @@ from typing import Any
 
 import cinnpy as cn
 from cinnpy import ops
-from cinnpy.ir.dtypes import DType
+from cinnpy.ir.expr.dtypes import DType
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value
 from cinnpy.pytorch.metadata import Result, Unsupported

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from cinnpy.backends.arrays import Array, allocate
-from cinnpy.backends.binding import bind
 from cinnpy.backends.kernel import Kernel
-from cinnpy.backends.threads import set_num_threads
+from cinnpy.backends.runtime.arrays import Array, allocate
+from cinnpy.backends.runtime.binding import bind
+from cinnpy.backends.runtime.thread_count import set_num_threads
 from cinnpy.compiler import build
 from cinnpy.ir import serialize
 from cinnpy.ir.expr import Var
-from cinnpy.ir.locks import critical_section
+from cinnpy.ir.support.locks import critical_section
 from cinnpy.schedule import Trace
 from cinnpy.scheduling import Schedule
 

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from cinnpy.backends import cache
-from cinnpy.ir import settings
 from cinnpy.ir.errors import ArgumentError, CinnError
+from cinnpy.ir.support import settings
 
 FORMAT, VERSION = "cinnpy.tuning", 1
 _VALUE_START = re.compile(r"[^\s\[\],]")  # skips the punctuation of a list, so one that is cut short can be read

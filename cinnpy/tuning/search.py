@@ -13,7 +13,7 @@ from typing import Any
 from cinnpy.auto import Choices
 from cinnpy.ir.errors import CinnError
 from cinnpy.ir.expr import Var
-from cinnpy.ir.module import Module
+from cinnpy.ir.nodes.module import Module
 from cinnpy.scheduling import schedule_with
 from cinnpy.tuning.records import Record, canonical
 

@@ -11,13 +11,13 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
-from cinnpy.backends.binding import Binding, bind, is_required
-from cinnpy.backends.threads import get_num_threads
+from cinnpy.backends.runtime.binding import Binding, bind, is_required
+from cinnpy.backends.runtime.thread_count import get_num_threads
 from cinnpy.ir import serialize
 from cinnpy.ir.errors import ArgumentError, DefinitionError, ScheduleError
 from cinnpy.ir.expr import Var
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.module import Module
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.support.locks import critical_section
 from cinnpy.language.value import python_number
 from cinnpy.schedule import Trace
 from cinnpy.scheduling import Schedule
@@ -129,7 +129,7 @@ def _check_options(module: object, seconds: Any, executor: object, jobs: Any, ti
 def _key(module: Module, binding: Binding) -> dict[str, Any]:
     if module.target.is_gpu:
         with critical_section():
-            from cinnpy.backends.cuda import driver
+            from cinnpy.backends.cuda.runtime import driver
 
         processor = module.target.arch or driver.arch_of(driver.current_ordinal())
     else:

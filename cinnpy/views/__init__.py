@@ -3,8 +3,8 @@
 from typing import Any
 
 from cinnpy.backends.kernel import Timing, profile_of
-from cinnpy.ir.locks import critical_section
-from cinnpy.ir.module import Module
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.support.locks import critical_section
 
 
 @profile_of.define

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from cinnpy.backends.threads import get_num_threads
-from cinnpy.ir.dump import listening
+from cinnpy.backends.runtime.thread_count import get_num_threads
+from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.expr import Expr, NonNegative, Var
-from cinnpy.ir.expr_printer import identifier
+from cinnpy.ir.expr.printer import identifier
+from cinnpy.ir.expr.walk import loads, postorder
+from cinnpy.ir.nodes.program import Nest
+from cinnpy.ir.nodes.stmt import Body, For, If, Store
 from cinnpy.ir.passes.pipeline import lower_to_program
-from cinnpy.ir.program import Nest
-from cinnpy.ir.stages import Origins
-from cinnpy.ir.stmt import Body, For, If, Store
-from cinnpy.ir.tree import Site
-from cinnpy.ir.walk import loads, postorder
+from cinnpy.ir.planning.origins import Origins
+from cinnpy.ir.support.dump import listening
 from cinnpy.views.survey import Access, Finding, Survey, finding, handle, quoted
 
 _LINE_BYTES = 64

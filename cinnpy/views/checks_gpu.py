@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from cinnpy.ir import gpu
+from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.expr import Var
-from cinnpy.ir.expr_printer import identifier
-from cinnpy.ir.stmt import BLOCK_AXES, GPU_VARS, THREAD_AXES, For
-from cinnpy.ir.tree import Site
+from cinnpy.ir.expr.printer import identifier
+from cinnpy.ir.nodes.stmt import BLOCK_AXES, GPU_VARS, THREAD_AXES, For
+from cinnpy.ir.planning import gpu
 from cinnpy.views.survey import Access, Finding, Survey, finding, handle, quoted
 
 _WARP, _BANKS, _WORD_BYTES, _SECTOR_BYTES, _VECTOR_BYTES = 32, 32, 4, 32, 16

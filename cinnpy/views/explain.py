@@ -6,8 +6,8 @@ import html
 from collections.abc import Mapping
 
 from cinnpy.cost.sizes import TYPICAL_SIZE, Estimates
-from cinnpy.ir.display import MUTED, badge, code_box, highlighted, span
-from cinnpy.ir.module import Module
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.support.display import MUTED, badge, code_box, highlighted, span
 from cinnpy.views import checks_cpu, checks_gpu
 from cinnpy.views.sizes import named_sizes
 from cinnpy.views.survey import Finding, Survey, recomputed, repeated_by_inlining

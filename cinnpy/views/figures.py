@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from cinnpy.ir.caching import cached_property
 from cinnpy.ir.errors import CinnError
-from cinnpy.ir.locks import critical_section
+from cinnpy.ir.support.caching import cached_property
+from cinnpy.ir.support.locks import critical_section
 
 INK = "#80878f"
 _STYLE: Any = {

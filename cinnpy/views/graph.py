@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from cinnpy.ir.diagram import Cluster, Diagram, Node
-from cinnpy.ir.module import Module
-from cinnpy.ir.storage import StoragePlan
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.planning.storage import StoragePlan
+from cinnpy.ir.printing.diagram import Cluster, Diagram, Node
 
 
 def graph_of(module: Module) -> Diagram:

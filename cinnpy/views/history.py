@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from cinnpy.ir.display import MUTED, code_box, highlighted, span
-from cinnpy.ir.dump import listening
-from cinnpy.ir.module import Module
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.support.display import MUTED, code_box, highlighted, span
+from cinnpy.ir.support.dump import listening
 from cinnpy.schedule.base import ScheduleBase
 
 _CONTEXT_LINES, _SHORT_DIFF = 3, 12

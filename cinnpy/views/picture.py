@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from cinnpy.backends.binding import bind, is_required
 from cinnpy.backends.interpreter.recording import Recorder, Write
+from cinnpy.backends.runtime.binding import bind, is_required
 from cinnpy.cost.sizes import Estimates
+from cinnpy.ir.analysis.tree import sites_in
 from cinnpy.ir.errors import ArgumentError
-from cinnpy.ir.evaluate import evaluate
 from cinnpy.ir.expr import Buffer, Var
-from cinnpy.ir.expr_printer import identifier
-from cinnpy.ir.module import Module
-from cinnpy.ir.stmt import BLOCK_AXES, THREAD_AXES
-from cinnpy.ir.tree import sites_in
+from cinnpy.ir.expr.evaluate import evaluate
+from cinnpy.ir.expr.printer import identifier
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.stmt import BLOCK_AXES, THREAD_AXES
 from cinnpy.views.figures import INK, Picture
 from cinnpy.views.sizes import named_sizes
 

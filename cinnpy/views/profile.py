@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from cinnpy.backends.kernel import Timing
-from cinnpy.backends.threads import get_num_threads
+from cinnpy.backends.runtime.thread_count import get_num_threads
 from cinnpy.cost import limits
 from cinnpy.cost.points import flops_per_point, is_function
 from cinnpy.cost.sizes import Estimates
-from cinnpy.ir.display import MUTED
-from cinnpy.ir.dtypes import FLOAT64
+from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.expr import Buffer, Op
-from cinnpy.ir.expr_printer import identifier
-from cinnpy.ir.module import Module
-from cinnpy.ir.storage import StoragePlan
-from cinnpy.ir.tree import Site
-from cinnpy.ir.walk import loads, postorder
+from cinnpy.ir.expr.dtypes import FLOAT64
+from cinnpy.ir.expr.printer import identifier
+from cinnpy.ir.expr.walk import loads, postorder
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.planning.storage import StoragePlan
+from cinnpy.ir.support.display import MUTED
 from cinnpy.views.figures import INK, Picture
 
 _HEADINGS = ("stage", "time", "share", "GFLOP/s", "of peak", "GB/s", "of limit")

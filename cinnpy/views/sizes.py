@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from cinnpy.ir.errors import ArgumentError
 from cinnpy.ir.expr import Var
-from cinnpy.ir.module import Module
+from cinnpy.ir.nodes.module import Module
 
 
 def named_sizes(module: Module, sizes: Mapping[str, object], caller: str) -> dict[Var, int]:

@@ -11,17 +11,17 @@ from typing import Any
 
 from cinnpy.cost.points import node_cost, point_cost
 from cinnpy.cost.sizes import Estimates
-from cinnpy.ir import gpu
-from cinnpy.ir.accesses import flat_position
+from cinnpy.ir.analysis.accesses import flat_position
+from cinnpy.ir.analysis.space import guards
+from cinnpy.ir.analysis.tree import Site, Tree
 from cinnpy.ir.expr import Buffer, Expr, Load, Var
-from cinnpy.ir.expr_printer import identifier
-from cinnpy.ir.module import Module
-from cinnpy.ir.operators import all_of
-from cinnpy.ir.space import guards
-from cinnpy.ir.stmt import GPU_VARS, THREAD_AXES, For
-from cinnpy.ir.storage import StoragePlan
-from cinnpy.ir.tree import Site, Tree
-from cinnpy.ir.walk import loads, postorder
+from cinnpy.ir.expr.operators import all_of
+from cinnpy.ir.expr.printer import identifier
+from cinnpy.ir.expr.walk import loads, postorder
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For
+from cinnpy.ir.planning import gpu
+from cinnpy.ir.planning.storage import StoragePlan
 
 # Work is counted in scalar operations. A block is worth a finding from this much, and from this share of the module's.
 _LEAST_WORK, _LEAST_SHARE = 1 << 16, 0.05

@@ -5,33 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from cinnpy.ir.dump import dump, start_clock
-from cinnpy.ir.module import Module
-from cinnpy.ir.passes.barriers import place_barriers
-from cinnpy.ir.passes.check_faults import check_faults
-from cinnpy.ir.passes.check_gpu import check_gpu
-from cinnpy.ir.passes.double_buffer import double_buffer
-from cinnpy.ir.passes.expand_blocks import expand_blocks
-from cinnpy.ir.passes.flatten_indices import flatten_indices
-from cinnpy.ir.passes.insert_prefetches import insert_prefetches
-from cinnpy.ir.passes.legalize import legalize
-from cinnpy.ir.passes.map_threads import map_threads
-from cinnpy.ir.passes.mask_loads import mask_loads
-from cinnpy.ir.passes.merge_guards import merge_guards
-from cinnpy.ir.passes.partition_loops import partition_loops
-from cinnpy.ir.passes.place_buffers import place_buffers
-from cinnpy.ir.passes.reuse_shared import reuse_shared
-from cinnpy.ir.passes.simplify_indices import choose_divisions, simplify_indices
-from cinnpy.ir.passes.slide_windows import slide_windows
-from cinnpy.ir.passes.split_on_where import split_on_where
-from cinnpy.ir.passes.tighten_loops import tighten_loops
-from cinnpy.ir.passes.unroll_loops import unroll_loops
-from cinnpy.ir.passes.widen_lanes import widen_lanes
-from cinnpy.ir.printer import program_text
-from cinnpy.ir.program import Program
-from cinnpy.ir.storage import StoragePlan
-from cinnpy.ir.verify import is_verifying, verify_module, verify_program
-from cinnpy.ir.verify_memory import verify_memory
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.program import Program
+from cinnpy.ir.passes.gpu.barriers import place_barriers
+from cinnpy.ir.passes.gpu.check_gpu import check_gpu
+from cinnpy.ir.passes.gpu.double_buffer import double_buffer
+from cinnpy.ir.passes.gpu.map_threads import map_threads
+from cinnpy.ir.passes.gpu.reuse_shared import reuse_shared
+from cinnpy.ir.passes.loops.merge_guards import merge_guards
+from cinnpy.ir.passes.loops.partition_loops import partition_loops
+from cinnpy.ir.passes.loops.simplify_indices import choose_divisions, simplify_indices
+from cinnpy.ir.passes.loops.split_on_where import split_on_where
+from cinnpy.ir.passes.loops.tighten_loops import tighten_loops
+from cinnpy.ir.passes.loops.unroll_loops import unroll_loops
+from cinnpy.ir.passes.lowering.check_faults import check_faults
+from cinnpy.ir.passes.lowering.expand_blocks import expand_blocks
+from cinnpy.ir.passes.lowering.flatten_indices import flatten_indices
+from cinnpy.ir.passes.lowering.insert_prefetches import insert_prefetches
+from cinnpy.ir.passes.lowering.legalize import legalize
+from cinnpy.ir.passes.lowering.mask_loads import mask_loads
+from cinnpy.ir.passes.lowering.place_buffers import place_buffers
+from cinnpy.ir.passes.lowering.slide_windows import slide_windows
+from cinnpy.ir.passes.lowering.widen_lanes import widen_lanes
+from cinnpy.ir.planning.storage import StoragePlan
+from cinnpy.ir.printing.statements import program_text
+from cinnpy.ir.support.dump import dump, start_clock
+from cinnpy.ir.verify.memory import verify_memory
+from cinnpy.ir.verify.structure import is_verifying, verify_module, verify_program
 
 CPU, GPU, BOTH = ("cpu",), ("cuda",), ("cpu", "cuda")
 

@@ -8,8 +8,8 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+from cinnpy.ir.analysis.tree import Tree
 from cinnpy.ir.serialize import fingerprint
-from cinnpy.ir.tree import Tree
 from fuzzing.campaign import Report
 from fuzzing.oracle import Oracle
 from fuzzing.programs import Program

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import cinnpy as cn
-from cinnpy.ir.caching import cached_property
-from cinnpy.ir.verify_memory import verify_memory_at
+from cinnpy.ir.support.caching import cached_property
+from cinnpy.ir.verify.memory import verify_memory_at
 from fuzzing import processors, reference
 from fuzzing.arrays import Mismatch, Placed
 

@@ -2,10 +2,10 @@
 
 import itertools
 
-from cinnpy.ir.index import as_int
-from cinnpy.ir.stmt import BLOCK_AXES, THREAD_AXES
-from cinnpy.ir.tree import Tree
-from cinnpy.ir.walk import loads
+from cinnpy.ir.analysis.tree import Tree
+from cinnpy.ir.expr.index import as_int
+from cinnpy.ir.expr.walk import loads
+from cinnpy.ir.nodes.stmt import BLOCK_AXES, THREAD_AXES
 
 MAX_STEPS = 20
 _FACTORS = [1, 2, 2, 3, 3, 4, 4, 4, 5, 8, 8, 16]
@@ -294,7 +294,15 @@ class Scheduler:
         places = [self.compute_at] * 5 + [self.reverse_compute_at] * 3 + [self.simple_compute_at, self.crowd]
         merges = [self.compute_inline, self.reverse_compute_inline, self.cache_read, self.cache_write] * 2
         stores = [self.set_buffer, self.transform_layout, self.storage_align]
-        return loops + marks + places + merges + stores + [self.rfactor] * 2 + [self.share, self.hoist_reduction, self.tempt]
+        return (
+            loops
+            + marks
+            + places
+            + merges
+            + stores
+            + [self.rfactor] * 2
+            + [self.share, self.hoist_reduction, self.tempt]
+        )
 
     def wander(self, count):
         goal = min(len(self.trial.steps) + count, MAX_STEPS)

@@ -10,12 +10,12 @@ import cinnpy as cn
 from cinnpy.auto import Choices
 from cinnpy.backends.interpreter import Interpreter
 from cinnpy.backends.llvm.kernel import CpuKernel
-from cinnpy.ir.evaluate import evaluate
+from cinnpy.ir.analysis.tree import sites_in
+from cinnpy.ir.expr.evaluate import evaluate
+from cinnpy.ir.expr.walk import plain
+from cinnpy.ir.nodes.stmt import walk
 from cinnpy.ir.passes.pipeline import lower_to_program
 from cinnpy.ir.serialize import fingerprint
-from cinnpy.ir.stmt import walk
-from cinnpy.ir.tree import sites_in
-from cinnpy.ir.walk import plain
 from cinnpy.scheduling import schedule_with
 from fuzzing.arrays import Mismatch
 from fuzzing.oracle import Oracle

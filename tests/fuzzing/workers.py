@@ -111,7 +111,7 @@ def described(error):
 
 def _serve(pipe, is_native):
     prepare_process()
-    from cinnpy.ir.verify_memory import reached
+    from cinnpy.ir.verify.memory import reached
     from fuzzing.trial import replay
 
     with contextlib.suppress(EOFError):

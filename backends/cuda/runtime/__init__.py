@@ -1,0 +1,1 @@
+"""Running kernels on a GPU: the driver, streams, device arrays and transfers."""

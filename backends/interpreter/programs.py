@@ -1,0 +1,197 @@
+"""Runs a program after the passes. Each GPU thread is a generator, which pauses at barriers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from cinnpy.backends.interpreter.expressions import Element, Evaluator, Known
+from cinnpy.backends.interpreter.externs import call_extern
+from cinnpy.backends.interpreter.memory import Memory, Team, Violation, Who
+from cinnpy.ir.errors import CinnError
+from cinnpy.ir.expr import Buffer, Expr, Fault
+from cinnpy.ir.nodes.program import Nest, Program
+from cinnpy.ir.nodes.stmt import (
+    BLOCK_AXES,
+    GPU_VARS,
+    THREAD_AXES,
+    Allocate,
+    Barrier,
+    Body,
+    Call,
+    Check,
+    For,
+    If,
+    IfDistinct,
+    Prefetch,
+    Stmt,
+    Store,
+    ThreadReduce,
+)
+
+
+@dataclass(eq=False)
+class _Thread:
+    position: Element
+    variables: Known
+    local: dict[Buffer, Memory] = field(default_factory=dict)
+
+
+class ProgramRun:
+    """One call of a program. `arrays` are dense, and an output among them is updated in place."""
+
+    def __init__(self, program: Program, scalars: Known, arrays: Mapping[Buffer, NDArray[Any]]) -> None:
+        self._program = program
+        self._scalars = scalars
+        self._evaluate = Evaluator(lambda buffer, element: self._memory(buffer).read(element, self._who), _no_faults)
+        self._thread = _Thread((), scalars)
+        self._who: Who = {}
+        self._failure = 0
+        self._shared: dict[Buffer, Memory] = {}
+        self._global = {
+            buffer: Memory(buffer, (array.size,), array.reshape(-1), buffer not in program.signature.outputs)
+            for buffer, array in arrays.items()
+        }
+        for buffer in itertools.chain(program.signature.outputs, *program.workspace):
+            if buffer not in self._global:
+                self._global[buffer] = self._allocate(buffer)
+
+    def run(self) -> dict[Buffer, NDArray[Any]]:
+        for nest in self._program.nests:
+            self._launch(nest)
+        if self._failure:
+            failure = self._program.failures[self._failure - 1]
+            raise failure.error(failure.message)
+        return {
+            buffer: self._global[buffer].result().reshape(self._values(*buffer.shape))
+            for buffer in self._program.signature.outputs
+        }
+
+    def _values(self, *roots: Expr) -> tuple[Any, ...]:
+        return self._evaluate(roots, dict(self._thread.variables))
+
+    def _allocate(self, buffer: Buffer) -> Memory:
+        return Memory(buffer, self._values(buffer.size))
+
+    def _memory(self, buffer: Buffer) -> Memory:
+        return self._thread.local.get(buffer) or self._shared.get(buffer) or self._global[buffer]
+
+    def _launch(self, nest: Nest) -> None:
+        extents = {axis: self._values(extent)[0] for axis, extent in nest.launch}
+        blocks, threads = (
+            list(itertools.product(*[range(extents.get(axis, 1)) for axis in axes]))
+            for axes in (BLOCK_AXES, THREAD_AXES)
+        )
+        grid = Team("the GPU blocks {} and {}")
+        for block in blocks if threads else ():
+            try:
+                self._run_block(nest, grid, block, threads)
+            except Violation as violation:
+                where = f"In kernel {nest.name}, thread {self._thread.position} of GPU block {block}"
+                where = where if self._program.target.is_gpu else f"After the passes, the nest {nest.name}"
+                raise CinnError(f"{where} {violation}.") from None
+
+    def _run_block(self, nest: Nest, grid: Team, block: Element, positions: list[Element]) -> None:
+        self._shared = {}
+        threads = [
+            _Thread(position, {**self._scalars, **dict(zip(GPU_VARS.values(), block + position, strict=True))})
+            for position in positions
+        ]
+        runs = [self._body(nest.body) for _ in threads]
+        team = Team(_BETWEEN_BARRIERS)
+        while True:
+            stops = []
+            for thread, run in zip(threads, runs, strict=True):
+                self._thread, self._who = thread, {grid: block, team: thread.position} if nest.launch else {}
+                stops.append(next(run, None))
+                if stops[-1] is not stops[0]:
+                    raise Violation(
+                        f"makes a barrier divergent: it {_describe(stops[-1])}, "
+                        f"while thread {positions[0]} {_describe(stops[0], stops[-1])}"
+                    )
+            if stops[0] is None:
+                return
+            if isinstance(stops[0], ThreadReduce):  # which may be done by shuffles, and so orders no memory
+                self._reduce(stops[0], threads)
+            else:
+                team = Team(_BETWEEN_BARRIERS)
+
+    def _reduce(self, stmt: ThreadReduce, threads: list[_Thread]) -> None:
+        self._who = {}
+        groups: dict[Element, list[_Thread]] = {}
+        for thread in threads:
+            others = tuple(at for axis, at in zip(THREAD_AXES, thread.position, strict=True) if axis not in stmt.axes)
+            groups.setdefault(others, []).append(thread)
+        for group in groups.values():
+            total: tuple[Any, ...] = ()
+            for self._thread in group:
+                cells = self._values(*stmt.cells)
+                operands: Known = dict(zip(stmt.ours + stmt.theirs, total + cells, strict=False))
+                total = self._evaluate(stmt.combined, {**self._thread.variables, **operands}) if total else cells
+            for self._thread in group:
+                for cell, value in zip(stmt.cells, total, strict=True):
+                    self._memory(cell.buffer).write(self._values(*cell.indices), value, self._who)
+
+    def _body(self, body: Body) -> Iterator[Stmt]:
+        """Runs the current thread, and yields each statement at which it has to wait for the others."""
+        for stmt in body:
+            match stmt:
+                case Store(place=place):
+                    if place.mask is None or self._values(place.mask)[0]:
+                        *element, value = self._values(*place.indices, stmt.value)
+                        memory = self._memory(place.buffer)
+                        (memory.add if stmt.atomic else memory.write)(tuple(element), value, self._who)
+                case If():
+                    yield from self._body(stmt.then if self._values(stmt.condition)[0] else stmt.otherwise)
+                case For():
+                    yield from self._loop(stmt)
+                case Allocate():
+                    self._enter(stmt)
+                    yield from self._body(stmt.body)
+                case IfDistinct():
+                    yield from self._body(stmt.body)
+                case Check():
+                    if self._values(stmt.failed)[0]:
+                        self._failure = self._failure or stmt.code
+                case Call():
+                    inputs = [self._memory(x) if isinstance(x, Buffer) else self._values(x)[0] for x in stmt.inputs]
+                    call_extern(stmt, inputs, self._memory(stmt.output), self._who)
+                case Barrier() | ThreadReduce():
+                    yield stmt
+                case _:
+                    assert isinstance(stmt, Prefetch), f"the passes leave no {type(stmt).__name__}"
+
+    def _loop(self, loop: For) -> Iterator[Stmt]:
+        outer, members = self._who, _CONCURRENT.get(loop.kind)
+        team = members and Team(members)
+        for iteration in range(*self._values(loop.start, loop.stop)):
+            self._thread.variables[loop.var] = iteration
+            if team:
+                self._who = {**outer, team: iteration}
+            yield from self._body(loop.body)
+        if team:
+            self._who = outer
+
+    def _enter(self, allocate: Allocate) -> None:
+        for buffer in allocate.buffers:
+            if buffer.memory != "shared" or not self._program.target.is_gpu:
+                self._thread.local[buffer] = self._allocate(buffer)
+            elif buffer not in self._shared:
+                # Entering again is no barrier: it is the same memory, and its races are still races.
+                self._shared[buffer] = self._allocate(buffer)
+
+
+_CONCURRENT = {"vectorize": "lanes {} and {} of a vector", "parallel": "iterations {} and {} of a parallel loop"}
+_BETWEEN_BARRIERS = "threads {} and {}, with no barrier between them"
+
+
+def _describe(stop: Stmt | None, rival: Stmt | None = None) -> str:
+    return "has finished" if stop is None else "waits at a barrier" if rival is None else "waits at another"
+
+
+def _no_faults(fault: Fault) -> None:
+    raise AssertionError("the passes turn every fault into a check")

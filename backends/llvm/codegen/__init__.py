@@ -1,0 +1,1 @@
+"""From a lowered program to LLVM IR."""

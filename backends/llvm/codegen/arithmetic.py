@@ -1,0 +1,167 @@
+"""The primitive rows of the operator table, and index arithmetic, on scalars and vectors alike.
+
+No instruction here can trap or give poison, whatever its operands: a `Select` computes both sides, and inactive lanes
+hold anything.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+from cinnpy.backends.llvm.codegen.builder import (
+    F32,
+    F64,
+    I1,
+    I32,
+    I64,
+    Builder,
+    Value,
+    constant,
+    element_of,
+    shaped,
+    width_of,
+)
+from cinnpy.ir.expr import Const, Expr, IndexOp, Op
+from cinnpy.ir.expr.dtypes import INT64, DType
+from cinnpy.ir.expr.operators import OPERATORS
+
+_FLOAT_INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv", "negative": "fneg"}
+_FLOAT_INTRINSICS = {"abs": "fabs", "round": "rint"} | {
+    name: name for name in ("sqrt", "floor", "ceil", "trunc", "copysign", "fma")
+}
+_INTEGER_INSTRUCTIONS = {
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "bitwise_and": "and_",
+    "bitwise_or": "or_",
+    "bitwise_xor": "xor",
+}
+
+
+def emit_op(b: Builder, node: Op, operands: Sequence[Value]) -> Value:
+    row, dtype = OPERATORS[node.name], node.operands[0].dtype
+    assert not dtype.is_half, f"{node.name} on {dtype} was not legalized"
+    if not row.is_test:
+        return _float_op(b, node, operands) if dtype.is_float else _integer_op(b, node, operands)
+    if dtype.is_float:
+        return (b.fcmp_unordered if node.name == "not_equal" else b.fcmp_ordered)(row.symbol, *operands)
+    return (b.icmp_signed if dtype.kind == "i" else b.icmp_unsigned)(row.symbol, *operands)
+
+
+def call_libm(b: Builder, node: Op, operands: Sequence[Value], mask: Value | None) -> Value:
+    """Calls the C library for each active lane."""
+    name = f"{OPERATORS[node.name].libm}{'f' if node.dtype.bits == 32 else ''}"
+    kind, width = operands[0].type, width_of(operands[0])
+    # As a builtin, LLVM would fold the call on a literal, to other bits than the library gives for data.
+    attributes = ["nobuiltin", "nounwind", "readnone"]
+    if width is None:
+        return b.external(name, kind, operands, attributes)
+    copies = [b.spill(operand, role) for role, operand in enumerate(operands)]
+    with b.each_lane(width, mask) as lane:
+        arguments = [b.read(kind.element, copy, lane) for copy in copies]
+        b.write(b.external(name, kind.element, arguments, attributes), copies[0], lane)
+    return b.read(kind, copies[0])
+
+
+def emit_index_op(b: Builder, node: IndexOp, operands: Sequence[Value]) -> Value:
+    if node.name == "mul":
+        return reduce(b.mul, operands)
+    if node.name in ("min", "max"):
+        return b.intrinsic(f"s{node.name}", *operands)
+    x, y = operands
+    divisor = node.operands[1].value if isinstance(node.operands[1], Const) else 0
+    wants_quotient = node.name in ("div", "floordiv")
+    if node.name in ("div", "rem"):
+        # What is known of the divisor may hold only under a condition, while this runs regardless.
+        y = y if divisor > 0 else b.intrinsic("umax", y, constant(y.type, 1))
+        return b.udiv(x, y) if wants_quotient else b.urem(x, y)
+    if divisor > 0 and divisor.bit_count() == 1:
+        shift, low_bits = constant(x.type, divisor.bit_length() - 1), constant(x.type, divisor - 1)
+        return b.ashr(x, shift) if wants_quotient else b.and_(x, low_bits)
+    if divisor > 0:
+        sign = b.ashr(x, constant(x.type, 63))
+        quotient = b.xor(b.udiv(b.xor(x, sign), y), sign)
+        return quotient if wants_quotient else b.sub(x, b.mul(quotient, y))
+    quotient, rest = _truncating_division(b, INT64, node.operands[1], x, y)
+    rounded_up = b.and_(b.compare("!=", rest, 0), b.compare("<", b.xor(rest, y), 0))
+    if wants_quotient:
+        return b.sub(quotient, b.zext(rounded_up, x.type))
+    return b.select(rounded_up, b.add(rest, y), rest)
+
+
+def _float_op(b: Builder, node: Op, operands: Sequence[Value]) -> Value:
+    if node.name in _FLOAT_INSTRUCTIONS:
+        return getattr(b, _FLOAT_INSTRUCTIONS[node.name])(*operands)
+    if node.name in ("minimum", "maximum"):
+        return _float_extreme(b, node, *operands)
+    if node.name != "multiply_add":
+        return b.intrinsic(_FLOAT_INTRINSICS[node.name], *operands)
+    # Not llvm.fmuladd, which on constants is folded as fused even for a processor that would round twice.
+    if b.machine.has("fma") or not b.machine.is_x86:
+        return b.intrinsic("fma", *operands)
+    return b.fadd(b.fmul(operands[0], operands[1]), operands[2])
+
+
+def _float_extreme(b: Builder, node: Op, x: Value, y: Value) -> Value:
+    """x86's own minimum and maximum give their second operand on a NaN or a tie, so the rule takes some work."""
+    if not b.machine.is_x86:
+        return b.intrinsic(node.name, x, y)
+    is_max = node.name == "maximum"
+    beats = ">" if is_max else "<"
+    for bound, limit, other in ((node.operands[1], y, x), (node.operands[0], x, y)):
+        if isinstance(bound, Const) and not math.isnan(bound.value):
+            wins_ties = bound.value == 0 and (math.copysign(1, bound.value) > 0) == is_max
+            return b.select(b.fcmp_ordered(beats + "=" * wins_ties, limit, other), limit, other)
+    if width_of(x) is None:
+        return b.intrinsic(node.name, x, y)
+    # The two orders differ only for a NaN or for zeros, and there the bits can be merged.
+    bits = shaped(I32 if node.dtype.bits == 32 else I64, x)
+    one, other = (b.bitcast(b.select(b.fcmp_ordered(beats, p, q), p, q), bits) for p, q in ((x, y), (y, x)))
+    merged = b.or_(b.and_(one, other), b.sext(b.fcmp_unordered("uno", x, y), bits)) if is_max else b.or_(one, other)
+    return b.bitcast(merged, x.type)
+
+
+def _integer_op(b: Builder, node: Op, operands: Sequence[Value]) -> Value:
+    if node.name in _INTEGER_INSTRUCTIONS:
+        return getattr(b, _INTEGER_INSTRUCTIONS[node.name])(*operands)
+    x, y, signed = operands[0], operands[-1], node.dtype.kind == "i"
+    match node.name:
+        case "negative":
+            return b.sub(constant(x.type, 0), x)
+        case "invert":
+            return b.not_(x)
+        case "abs":
+            return b.intrinsic("abs", x, I1(0)) if signed else x
+        case "minimum" | "maximum":
+            return b.intrinsic(("s" if signed else "u") + node.name[:3], x, y)
+        case "trunc_quotient" | "trunc_remainder":
+            return _truncating_division(b, node.dtype, node.operands[1], x, y)[node.name == "trunc_remainder"]
+        case "right_shift" if signed:
+            return b.ashr(x, b.intrinsic("umin", y, constant(y.type, node.dtype.bits - 1)))
+        case "left_shift" | "right_shift":
+            shifted = b.shl(x, y) if node.name == "left_shift" else b.lshr(x, y)
+            return b.select(b.compare("<", y, node.dtype.bits, signed=False), shifted, constant(x.type, 0))
+    raise AssertionError(f"{node.name} on {node.dtype} is not a primitive")
+
+
+def _truncating_division(b: Builder, dtype: DType, divisor: Expr, x: Value, y: Value) -> tuple[Value, Value]:
+    """The quotient and the remainder."""
+    signed, zero = dtype.kind == "i", constant(x.type, 0)
+    if isinstance(divisor, Const) and divisor.value not in (0, -1):
+        return (b.sdiv(x, y), b.srem(x, y)) if signed else (b.udiv(x, y), b.urem(x, y))
+    # Both divisors that can trap, 0 and -1, give the same quotient as a multiplication does, and no remainder.
+    special = b.compare("<", b.add(y, constant(y.type, int(signed))), 1 + signed, signed=False)
+    safe = b.select(special, constant(y.type, 1), y)
+    if width_of(x) is not None and dtype.bits <= 32:
+        # There is no vector division of integers, but a float twice as wide gets the whole part right.
+        real = shaped(F64 if dtype.bits == 32 else F32, x)
+        to_real = b.sitofp if signed else b.uitofp
+        to_whole = b.fptoui if dtype is DType.uint32 else b.fptosi
+        whole = to_whole(b.fdiv(to_real(x, real), to_real(safe, real)), shaped(I32, x))
+        quotient = b.resize(whole, element_of(x.type))
+    else:
+        quotient = b.sdiv(x, safe) if signed else b.udiv(x, safe)
+    return b.select(special, b.mul(x, y), quotient), b.select(special, zero, b.sub(x, b.mul(quotient, safe)))

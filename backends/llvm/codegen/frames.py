@@ -1,0 +1,125 @@
+"""What a function for a nest or a parallel loop is given by its caller, and the buffers that it owns."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from cinnpy.backends.llvm.codegen.builder import CACHE_LINE, I8, I64, PTR, VOID, Builder, Value
+from cinnpy.backends.llvm.codegen.lanes import Lanes
+from cinnpy.backends.llvm.codegen.memory import Storage
+from cinnpy.backends.llvm.codegen.values import Values
+from cinnpy.backends.llvm.runtime import pool
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.expr import Buffer, Const, Load, Var, index
+from cinnpy.ir.expr.walk import free_vars, ordered, postorder
+from cinnpy.ir.nodes.stmt import Allocate, Body, Call, ExternFunction, For, Stmt, all_exprs, buffers_used, walk
+
+OUT_OF_MEMORY = -1
+# For each function. A thread holds two at most, a nest's and a parallel loop's, which leaves half of a 256 KiB stack.
+_STACK_BUDGET = 64 << 10
+_TILE_BYTES = 2048  # the largest register file
+_MOST_UNROLLED_TRIPS, _MOST_UNROLLED_NODES = 32, 1000
+
+
+@dataclass(frozen=True)
+class Captures:
+    """What a body uses and does not define. The buffers of one group share memory, and so one parameter."""
+
+    scalars: list[Var]
+    groups: list[list[Buffer]]
+    externs: list[ExternFunction]
+
+    @staticmethod
+    def of(body: Body, slots: Mapping[Buffer, int]) -> Captures:
+        stmts = list(walk(body))
+        owned = {buffer for stmt in stmts if isinstance(stmt, Allocate) for buffer in stmt.buffers}
+        used = free_vars([*all_exprs(body), *[extent for buffer in owned for extent in buffer.shape]])
+        groups: dict[object, list[Buffer]] = {}
+        for buffer in buffers_used(body):
+            if buffer not in owned:
+                groups.setdefault(slots.get(buffer, buffer), []).append(buffer)
+        externs = dict.fromkeys(stmt.function for stmt in stmts if isinstance(stmt, Call))
+        scalars = ordered(used - {stmt.var for stmt in stmts if isinstance(stmt, For)})
+        return Captures(scalars, list(groups.values()), list(externs))
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The bytes of each buffer that goes on the stack, the other buffers, and the bytes of padding around each.
+
+    `tiles` are the stack buffers that could be held in registers. Each `Allocate` of one gets a slot of its own, so
+    that how an edge uses it has no bearing on the fast path.
+    """
+
+    stack: dict[Buffer, int]
+    tiles: frozenset[Buffer]
+    heap: list[Buffer]
+    padding: dict[Buffer, int]
+
+    @staticmethod
+    def of(body: Body, forks: bool) -> Frame:
+        """If the function `forks`, its parallel loops are other functions, with frames of their own."""
+        stmts = list(_own_statements(body, forks))
+        buffers = Counter(buffer for stmt in stmts if isinstance(stmt, Allocate) for buffer in stmt.buffers)
+        widest = max((Lanes.of(x).width for x in stmts if isinstance(x, For) and x.kind == "vectorize"), default=0)
+        padding = {buffer: -(-widest * buffer.dtype.itemsize // CACHE_LINE) * CACHE_LINE for buffer in buffers}
+        counts = {buffer: count for buffer in buffers if (count := index.as_int(buffer.size)) is not None}
+        sizes = {
+            buffer: max(count, 1) * buffer.dtype.itemsize + 2 * padding[buffer] for buffer, count in counts.items()
+        }
+        tiles = frozenset(buffer for buffer, count in counts.items() if count * buffer.dtype.itemsize <= _TILE_BYTES)
+        stack, left = {}, _STACK_BUDGET
+        for buffer in sorted(sizes, key=sizes.__getitem__):
+            left -= -(-sizes[buffer] // CACHE_LINE) * CACHE_LINE * (buffers[buffer] if buffer in tiles else 1)
+            if left >= 0:
+                stack[buffer] = sizes[buffer]
+        return Frame(stack, tiles.intersection(stack), [buffer for buffer in buffers if buffer not in stack], padding)
+
+    def storage(self, b: Builder, buffer: Buffer, block: Value) -> Storage:
+        return Storage(b.at(block, I8, self.padding[buffer]), padded=True, on_stack=buffer in self.stack)
+
+    def trips_to_unroll(self, loop: For) -> int | None:
+        """A bound on a short innermost loop over a tile, which stays in registers only if the loop is unrolled."""
+        inner = [stmt for stmt in walk(loop.body) if isinstance(stmt, For | Allocate)] if self.tiles else None
+        if inner is None or not all(isinstance(stmt, For) and stmt.kind == "vectorize" for stmt in inner):
+            return None
+        trips = Ranges().interval(loop.extent)[1]
+        if not isinstance(loop.start, Const) or trips > _MOST_UNROLLED_TRIPS:
+            return None
+        nodes = list(postorder(all_exprs(loop.body)))
+        moving = (x.buffer for x in nodes if isinstance(x, Load) and loop.var in x.indices[0].free)
+        return int(trips) if trips * len(nodes) <= _MOST_UNROLLED_NODES and not self.tiles.isdisjoint(moving) else None
+
+
+def is_shared_out(stmt: Stmt) -> bool:
+    return isinstance(stmt, For) and stmt.kind == "parallel" and index.as_int(stmt.extent) not in (0, 1)
+
+
+def _own_statements(body: Body, forks: bool) -> Iterator[Stmt]:
+    for stmt in body:
+        if not (forks and is_shared_out(stmt)):
+            yield stmt
+            for inner in stmt.bodies:
+                yield from _own_statements(inner, forks)
+
+
+def size_in_bytes(values: Values, buffer: Buffer) -> Value:
+    # An extent may be negative where the loops that would use the buffer are empty.
+    size = I64(buffer.dtype.itemsize)
+    for extent in buffer.shape:
+        size = values.b.mul(size, values.of(index.maximum(extent, 0)))
+    return size
+
+
+def call_runtime(b: Builder, runtime: Value, field: int, result: object, *operands: Value) -> Value:
+    return b.call_pointer(b.read(PTR, runtime, field), result, operands)
+
+
+def allocate(b: Builder, runtime: Value, size: Value) -> Value:
+    return call_runtime(b, runtime, pool.ALLOCATE, PTR, size)
+
+
+def release(b: Builder, runtime: Value, pointer: Value) -> None:
+    call_runtime(b, runtime, pool.RELEASE, VOID, pointer)

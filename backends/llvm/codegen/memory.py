@@ -1,0 +1,222 @@
+"""Loads and stores: for each shape of vector access, the cheapest instructions that touch no other memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from cinnpy.backends.llvm.codegen.builder import (
+    CACHE_LINE,
+    I16,
+    I32,
+    I64,
+    VOID,
+    Builder,
+    Type,
+    Value,
+    bytes_of,
+    constant,
+    constant_vector,
+    mangled,
+)
+from cinnpy.backends.llvm.codegen.conversions import convert
+from cinnpy.ir.expr.dtypes import BOOL, FLOAT32, DType
+
+# Lanes at fixed distances are picked out of whole vectors if they span at most this many.
+_MOST_VECTORS = 4
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where a buffer is. A `padded` one belongs to this thread, and has room for a whole vector on either side."""
+
+    pointer: Value
+    padded: bool = False
+    on_stack: bool = False
+
+
+@dataclass(frozen=True)
+class Access:
+    """Lane `k` is `offsets[k] + k * stride + rest[k]` elements past `origin`."""
+
+    storage: Storage
+    element: Type
+    origin: Value
+    offsets: tuple[int, ...]
+    stride: Value | None = None
+    rest: Value | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.offsets)
+
+    @property
+    def kind(self) -> Type:
+        return ir.VectorType(self.element, self.width)
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.stride is None and self.rest is None
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the lanes are neighbours, in increasing or decreasing order."""
+        run = tuple(range(min(self.offsets), min(self.offsets) + self.width))
+        return self.is_fixed and self.offsets in (run, run[::-1])
+
+
+def load(b: Builder, access: Access, mask: Value | None) -> Value:
+    """Inactive lanes get 0. From padded storage they may get anything, and some lane must be active."""
+    if mask is None:
+        return _load_all(b, access)
+    zeros = constant(access.kind, 0)
+    if access.is_contiguous and access.storage.padded:
+        # Stale floats on the heap may be subnormal, and slow to compute with.
+        whole = _load_all(b, access)
+        return whole if access.storage.on_stack else b.select(mask, whole, zeros)
+    if access.is_contiguous and _has_masked_moves(b, access):
+        operands = [_lowest(b, access), I32(1), _ordered(b, access, mask), zeros]
+        return _ordered(b, access, b.external(f"llvm.masked.load.{mangled(access.kind)}.p0", access.kind, operands))
+
+    def load_active() -> Value:
+        result = b.spill(zeros, 0)
+        with _each_address(b, access, mask) as (lane, address):
+            b.write(b.read(access.element, address), result, lane)
+        return b.read(access.kind, result)
+
+    return b.choose(b.all(mask), lambda: _load_all(b, access), load_active, likely=True)
+
+
+def store(b: Builder, access: Access, value: Value, mask: Value | None) -> None:
+    """Some lane is active."""
+    if mask is None:
+        _store_all(b, access, value)
+    elif access.is_contiguous and access.storage.padded:
+        _store_all(b, access, b.select(mask, value, b.freeze(_load_all(b, access))))
+    elif access.is_contiguous and b.machine.has("avx512bw"):
+        _store_active(b, access, value, mask)
+    else:
+        # AVX2's masked store is worth a test to avoid: it takes a dozen cycles on AMD.
+        b.choose(b.all(mask), lambda: _store_all(b, access, value), lambda: _store_active(b, access, value, mask))
+
+
+def add_atomically(b: Builder, address: Value, value: Value, dtype: DType) -> None:
+    if not dtype.is_half:
+        operation = "fadd" if dtype.is_float else "or" if dtype is BOOL else "add"
+        b.atomic_rmw(operation, address, value, "monotonic")
+        return
+    attempt, done = b.append_basic_block(), b.append_basic_block()
+    b.branch(attempt)
+    b.position_at_end(attempt)
+    old = b.load_atomic(address, "monotonic", 2, typ=I16)
+    total = b.fadd(convert(b, old, dtype, FLOAT32), convert(b, value, dtype, FLOAT32))
+    exchange = b.cmpxchg(address, old, convert(b, total, FLOAT32, dtype), "monotonic")
+    b.cbranch(b.extract_value(exchange, 1), done, attempt)
+    b.position_at_end(done)
+
+
+def add_lanes_atomically(b: Builder, access: Access, value: Value, mask: Value | None, dtype: DType) -> None:
+    copy = b.spill(value, 0)
+    with _each_address(b, access, mask) as (lane, address):
+        add_atomically(b, address, b.read(access.element, copy, lane), dtype)
+
+
+def prefetch(b: Builder, address: Value) -> None:
+    # For reading, into every level of the data cache.
+    b.external("llvm.prefetch.p0", VOID, [address, I32(0), I32(3), I32(1)])
+
+
+def prefetch_lanes(b: Builder, access: Access) -> None:
+    per_line = CACHE_LINE // bytes_of(access.element)
+    lines = {(offset - min(access.offsets)) // per_line: lane for lane, offset in [*enumerate(access.offsets)][::-1]}
+    for lane in sorted(lines.values()) if access.is_fixed else range(access.width):
+        prefetch(b, _address(b, access, lane))
+
+
+def _has_masked_moves(b: Builder, access: Access) -> bool:
+    return b.machine.has("avx" if bytes_of(access.element) >= 4 else "avx512bw")
+
+
+def _lowest(b: Builder, access: Access) -> Value:
+    return b.at(access.origin, access.element, min(access.offsets))
+
+
+def _ordered(b: Builder, access: Access, vector: Value) -> Value:
+    """From the order of a contiguous access's lanes to that of memory, or back."""
+    return vector if access.offsets[0] <= access.offsets[-1] else b.shuffle(vector, range(access.width)[::-1])
+
+
+def _address(b: Builder, access: Access, lane: int) -> Value:
+    address = access.origin
+    if access.stride is not None:
+        address = b.at(address, access.element, b.mul(access.stride, I64(lane)))
+    if access.rest is not None:
+        address = b.at(address, access.element, b.lane(access.rest, lane))
+    return b.at(address, access.element, access.offsets[lane])
+
+
+@contextmanager
+def _each_address(b: Builder, access: Access, mask: Value | None) -> Iterator[tuple[Value, Value]]:
+    """A loop over the active lanes, where LLVM's masked gathers and scatters would expand to a branch for each."""
+    first, step = access.offsets[0], access.offsets[1] - access.offsets[0]
+    stride, table = constant(I64, step), access.rest
+    if any(offset != first + step * lane for lane, offset in enumerate(access.offsets)):
+        offsets = constant_vector(I64, access.offsets)
+        first, stride, table = 0, I64(0), offsets if table is None else b.add(table, offsets)
+    stride = stride if access.stride is None else b.add(stride, access.stride)
+    copy = None if table is None else b.spill(table, 1)
+    with b.each_lane(access.width, mask) as lane:
+        position = b.add(b.mul(lane, stride), constant(I64, first))
+        position = position if copy is None else b.add(position, b.read(I64, copy, lane))
+        yield lane, b.at(access.origin, access.element, position)
+
+
+def _piece_size(access: Access) -> int:
+    """A stack buffer stays in registers only if its vectors' lengths are powers of two, so 24 goes as 3 times 8."""
+    power = access.width & -access.width
+    return power if access.storage.on_stack and power * bytes_of(access.element) >= 16 else access.width
+
+
+def _load_all(b: Builder, access: Access) -> Value:
+    if access.is_contiguous:
+        lowest, size = _lowest(b, access), _piece_size(access)
+        piece = ir.VectorType(access.element, size)
+        return _ordered(b, access, b.concatenate([b.read(piece, lowest, k) for k in range(0, access.width, size)]))
+    low = min(access.offsets)
+    span = max(access.offsets) - low + 1
+    if not access.is_fixed or span > _MOST_VECTORS * access.width:
+        # This beats the gather instructions on AMD, and on Intel since they were slowed for security.
+        return b.pack([b.read(access.element, _address(b, access, lane)) for lane in range(access.width)])
+    # All between the first lane and the last is in the buffer. So the last piece is moved back to end with them.
+    size = min(access.width, span)
+    starts = [min(start, span - size) for start in range(0, span, size)]
+    pieces = [b.read(ir.VectorType(access.element, size), access.origin, low + start) for start in starts]
+    picks = []
+    for offset in access.offsets:
+        piece = (offset - low) // size
+        picks.append(piece * size + offset - low - starts[piece])
+    return b.shuffle(b.concatenate(pieces), picks)
+
+
+def _store_all(b: Builder, access: Access, value: Value) -> None:
+    if access.is_contiguous:
+        lowest, size, ordered = _lowest(b, access), _piece_size(access), _ordered(b, access, value)
+        for k in range(0, access.width, size):
+            b.write(ordered if size == access.width else b.shuffle(ordered, range(k, k + size)), lowest, k)
+        return
+    for lane in range(access.width):
+        b.write(b.lane(value, lane), _address(b, access, lane))
+
+
+def _store_active(b: Builder, access: Access, value: Value, mask: Value) -> None:
+    if access.is_contiguous and _has_masked_moves(b, access):
+        alignment = I32(bytes_of(access.element))
+        operands = [_ordered(b, access, value), _lowest(b, access), alignment, _ordered(b, access, mask)]
+        b.external(f"llvm.masked.store.{mangled(access.kind)}.p0", VOID, operands)
+        return
+    copy = b.spill(value, 0)
+    with _each_address(b, access, mask) as (lane, address):
+        b.write(b.read(access.element, copy, lane), address)

@@ -1,0 +1,1 @@
+"""The native entry, which takes a Python call to compiled code without running Python."""

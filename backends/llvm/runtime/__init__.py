@@ -1,0 +1,1 @@
+"""Loading compiled code, and the thread pool and allocator that it calls."""

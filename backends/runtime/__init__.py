@@ -1,0 +1,1 @@
+"""What a call needs on any target: describing arrays, binding arguments, and staging copies."""

@@ -1,0 +1,96 @@
+"""Gives compiled code host arrays that it can use, copying only those that it cannot use as they are."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cinnpy.backends.runtime.arrays import Array, View, allocate, view_of
+from cinnpy.backends.runtime.binding import Binding
+from cinnpy.ir.expr import Buffer
+
+Aliases = Collection[tuple[Buffer, Buffer]]
+
+
+@dataclass(frozen=True, eq=False)
+class Staged:
+    """A call that is ready to run.
+
+    `arrays` has every buffer of the signature, in order: aligned to its element, in the machine's byte order, and
+    row-major unless the buffer has strides, which are then among `binding.scalars`. No output overlaps another array,
+    except one that it is allowed to coincide with.
+    """
+
+    binding: Binding
+    arrays: dict[Buffer, Array]
+    stand_ins: list[Buffer]  # the passed outputs whose arrays are temporary
+
+    def finish(self) -> Any:
+        """Copies results to where the user wanted them, and gives what the call returns."""
+        for buffer in self.stand_ins:
+            np.copyto(self.binding.views[buffer].as_numpy(buffer.dtype), self.arrays[buffer])
+        return self.binding.result(self.arrays)
+
+
+def stage(binding: Binding, may_alias: Aliases = ()) -> Staged:
+    return stage_all([binding], may_alias)[0]
+
+
+def stage_all(bindings: Sequence[Binding], may_alias: Aliases = ()) -> list[Staged]:
+    """Stages calls that will run at once, as if the inputs of all were read before any output was written."""
+    is_overwritten = overwritten_inputs(bindings, may_alias)
+    return [_stage(binding, is_overwritten) for binding in bindings]
+
+
+def overwritten_inputs(bindings: Sequence[Binding], may_alias: Aliases) -> Callable[[Binding, Buffer], bool]:
+    """A test of whether an input must be copied, because one of these calls writes an output in place over it."""
+    written = [
+        (view, binding, buffer)
+        for binding in bindings
+        for buffer, view in binding.views.items()
+        if buffer in binding.signature.outputs and is_usable(buffer, view)
+    ]
+    written.sort(key=lambda output: output[0].span)
+    starts = [view.span[0] for view, _, _ in written]
+    reaches = list(itertools.accumulate((view.span[1] for view, _, _ in written), max))
+
+    def is_overwritten(binding: Binding, buffer: Buffer) -> bool:
+        view = binding.views[buffer]
+        near = written[bisect.bisect_right(reaches, view.span[0]) : bisect.bisect_left(starts, view.span[1])]
+        return any(
+            view.may_overlap(other) and not (owner is binding and (buffer, out) in may_alias and view.coincides(other))
+            for other, owner, out in near
+        )
+
+    return is_overwritten
+
+
+def is_usable(buffer: Buffer, view: View) -> bool:
+    """Whether code compiled for `buffer` can work on `view` in place."""
+    return view.is_dense if buffer.strides is None else view.is_addressable
+
+
+def _stage(binding: Binding, is_overwritten: Callable[[Binding, Buffer], bool]) -> Staged:
+    staged = Staged(binding, {}, [])
+    for param in binding.signature.params:
+        buffer, is_input = param.value, param.io == "input"
+        if not isinstance(buffer, Buffer):
+            continue
+        view = binding.views.get(buffer)
+        if view is not None and is_usable(buffer, view) and not (is_input and is_overwritten(binding, buffer)):
+            array = view.as_numpy(buffer.dtype)
+        else:
+            array = allocate(binding.shapes[buffer], buffer.dtype)
+            if view is not None and (is_input or param.in_place):
+                np.copyto(array, view.as_numpy(buffer.dtype))
+            if view is not None and not is_input:
+                staged.stand_ins.append(buffer)
+        staged.arrays[buffer] = array
+        if buffer.strides:
+            binding.set_strides(buffer, view_of(buffer.name, array))
+    return staged

@@ -1,0 +1,138 @@
+"""A schedule in the making, and estimates of its sizes."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from cinnpy.auto.choices import Choices
+from cinnpy.cost.sizes import TYPICAL_SIZE, Estimates
+from cinnpy.ir.analysis.accesses import row_major
+from cinnpy.ir.analysis.tree import Tree
+from cinnpy.ir.errors import ScheduleError
+from cinnpy.ir.expr import Const, Expr, Load, Var
+from cinnpy.ir.nodes.block import Axis, Block
+from cinnpy.schedule import Schedule
+from cinnpy.schedule.handles import Loop
+
+IRREGULAR = 1 << 30  # the stride of an index that depends on data
+_log = logging.getLogger("cinnpy.auto")
+
+
+class Inapplicable(Exception):
+    """A rule is not meant for this block, as against a primitive refusing one of its steps."""
+
+
+@dataclass(frozen=True)
+class AxisLoop:
+    """A loop that runs over (part of) one axis of a block. `size` is its extent, or an estimate if not `is_fixed`."""
+
+    loop: Loop
+    axis: Axis
+    size: int
+    is_fixed: bool
+
+
+class ScheduleContext:
+    def __init__(self, schedule: Schedule, choices: Choices, sizes: Mapping[Var, int]) -> None:
+        self.s, self.choices, self.hints = schedule, choices, sizes
+        self._estimates = Estimates(dict.fromkeys(schedule.module.signature.sizes, TYPICAL_SIZE) | dict(sizes))
+
+    @property
+    def tree(self) -> Tree:
+        return self.s._tree
+
+    def block(self, name: str) -> Block:
+        return self.tree.sites[name].block
+
+    def tried(self, steps: Callable[..., object], *args: object) -> bool:
+        """Applies `steps(*args)`, all or nothing."""
+        before = self.s.copy()
+        try:
+            steps(*args)
+        except (Inapplicable, ScheduleError) as error:
+            if isinstance(error, ScheduleError):
+                _log.debug(
+                    "%s keeps a plainer schedule, as %s was refused: %s", before.module.name, steps.__name__, error
+                )
+            self.s = before
+            return False
+        return True
+
+    def size(self, extent: Expr) -> int:
+        return max(self._estimates.extent(extent), 1)
+
+    def count(self, extents: Iterable[Expr]) -> int:
+        return math.prod(map(self.size, extents))
+
+    def points(self, block: Block) -> int:
+        return self.count(axis.extent for axis in block.axes)
+
+    def is_unknown(self, extent: Expr) -> bool:
+        """Whether nothing says how large a symbolic extent will be."""
+        return not extent.free <= self.hints.keys()
+
+    def stride(self, load: Load, var: Var) -> int:
+        """About how many elements apart the loads of two neighbouring values of `var` are."""
+        if var not in load.free:
+            return 0
+        if any(value.has_load and var in value.free for value in load.indices):
+            return IRREGULAR
+        order: Sequence[int] = range(len(load.indices))
+        layout = self.s.module.storage_of(load.buffer).layout
+        if layout and set(layout.indices) == set(layout.axes):
+            order = [layout.axes.index(axis) for axis in layout.indices]
+        position = row_major([load.indices[k] for k in order], [load.buffer.shape[k] for k in order])
+        return self._estimates.stride(position, var) or 1
+
+    def loops(self, name: str, depth: int) -> list[AxisLoop]:
+        """A block's loops past the first `depth`, each with the last axis that it feeds."""
+        site = self.tree.sites[name]
+        found = []
+        for loop in site.loops[depth:]:
+            fed = [axis for axis, x in zip(site.block.axes, site.block.bindings, strict=True) if loop.var in x.free]
+            if fed:
+                found.append(AxisLoop(Loop(loop.var), fed[-1], self.size(loop.stop), isinstance(loop.stop, Const)))
+        return found
+
+    def spatial_loops(self, name: str, kinds: Sequence[str] = ("spatial",)) -> list[AxisLoop]:
+        """In the order of the block's axes, which after `rfactor` is not that of its loops."""
+        axes = self.block(name).axes
+        return sorted((x for x in self.loops(name, 0) if x.axis.kind in kinds), key=lambda x: axes.index(x.axis))
+
+    def fused(self, loops: Sequence[AxisLoop]) -> AxisLoop:
+        """The loops as one. They must lie directly inside each other."""
+        loop = self.s.fuse([each.loop for each in loops]) if len(loops) > 1 else loops[0].loop
+        return AxisLoop(loop, loops[-1].axis, math.prod(x.size for x in loops), all(x.is_fixed for x in loops))
+
+    def cut(self, loop: AxisLoop, size: int) -> tuple[list[Loop], Loop]:
+        """The outer loop, unless it would have just one iteration, and the inner loop of at most `size`."""
+        if loop.is_fixed and loop.size <= size:
+            return [], loop.loop
+        outer, inner = self.s.split(loop.loop, [-1, size])
+        return [outer], inner
+
+    def arrange(self, loops: Sequence[Loop]) -> None:
+        """Reorders, unless the loops are in that order already, which keeps the trace short."""
+        depths = [len(self.tree.paths[loop.var]) for loop in loops]
+        if depths != sorted(depths):
+            self.s.reorder(loops)
+
+
+def handles(loops: Iterable[AxisLoop]) -> list[Loop]:
+    return [each.loop for each in loops]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, unit: int) -> int:
+    return ceil_div(a, unit) * unit
+
+
+def even_part(total: int, most: int, unit: int = 1) -> int:
+    """The size, in whole units, that cuts `total` most evenly into parts of at most about `most`."""
+    return round_up(ceil_div(total, ceil_div(total, max(most, 1))), unit)

@@ -1,0 +1,1 @@
+"""The auto-scheduler's rules for the GPU."""

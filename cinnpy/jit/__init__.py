@@ -1,0 +1,209 @@
+"""`jit`: calls a function of tensors on arrays, through a kernel that is built on first use."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any, TypeVar
+
+from numpy import ndarray
+
+from cinnpy.backends.kernel import Kernel
+from cinnpy.compiler import build
+from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.support.locks import PerProcessLock
+from cinnpy.jit.arguments import FLOAT, PLAIN_TYPES, bits_of, children, key_of, leaves, mapped
+from cinnpy.jit.calls import Call, Place, Traced
+from cinnpy.jit.equivalence import bindings
+from cinnpy.language.value import Arithmetic, Var
+from cinnpy.scheduling import Schedule, auto_schedule
+
+Run = Callable[..., Any]  # takes the values of a call's arguments, those given by keyword last
+_Item = TypeVar("_Item")
+
+_MOST_CALLS, _MOST_FAMILIES, _MOST_KERNELS = 4096, 256, 32
+# A schedule that was made for small arrays has no threads and small tiles, so much larger ones get their own.
+_SMALL, _GROWTH = 1 << 10, 32
+
+
+@dataclass(frozen=True)
+class _Built:
+    traced: Traced
+    kernel: Kernel
+    largest: int  # the most elements that its schedule suits
+
+
+@dataclass
+class _Family:
+    """The kernels for calls that differ only in the extents of their arrays."""
+
+    first: Mapping[Place, int]
+    varying: set[Place] = field(default_factory=set)
+    built: list[_Built] = field(default_factory=list)
+
+
+class Jitted:
+    """A function made by `jit`."""
+
+    _is_jitted = True
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise DefinitionError(f"jit takes a function of tensors, not {type(function).__name__}.")
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._runs: dict[Hashable, Run] = {}
+        self._families: dict[Hashable, _Family] = {}
+        self._lock = PerProcessLock()
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        # Every warm call pays for these lines.
+        key: tuple[Any, ...] = ()
+        values = args
+        if keywords:
+            key, values = (*keywords,), (*args, *keywords.values())
+        for value in values:
+            kind = type(value)
+            if kind is ndarray:
+                key += (value.shape, value.dtype)
+            elif kind in PLAIN_TYPES:
+                key += (kind, value)
+            else:
+                key += (FLOAT if kind is float else key_of(value),)
+        run = self._runs.get(key)
+        if run is None:
+            if any(isinstance(leaf, Arithmetic) for leaf in leaves(values)):
+                return self._function(*args, **keywords)
+            run = self._remembered(self._runs, key, values, tuple(keywords), frozenset())
+        return run(*values)
+
+    def lower(self, /, *args: Any, **keywords: Any) -> Module:
+        """The module for these arguments, with constant sizes. It takes their arrays and scalar arguments, in order."""
+        call = Call(self._function, args, keywords)
+        return call.lower(_trace_floats(call, frozenset())[0])
+
+    def schedule(self, /, *args: Any, **keywords: Any) -> Schedule:
+        """The automatic schedule of `lower(*args)`, to print, edit or build."""
+        return auto_schedule(self.lower(*args, **keywords))
+
+    def __repr__(self) -> str:
+        return f"jit({self._function!r})"
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        is_global = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_global else (Jitted, (self._function,))
+
+    def _remembered(
+        self,
+        runs: dict[Hashable, Run],
+        key: Hashable,
+        values: tuple[Any, ...],
+        names: tuple[str, ...],
+        fixed: frozenset[int],
+    ) -> Run:
+        with self._lock():
+            return runs.get(key) or _stored(runs, key, self._prepare(values, names, fixed), _MOST_CALLS)
+
+    def _prepare(self, values: tuple[Any, ...], names: tuple[str, ...], known: frozenset[int]) -> Run:
+        """What runs calls like this one, where the scalars at `known` have these values."""
+        split = len(values) - len(names)
+        call = Call(self._function, values[:split], dict(zip(names, values[split:], strict=True)))
+        traced, fixed = _trace_floats(call, known)
+        fixed |= known | traced.specialised
+        is_flat = all(children(value) is None for value in values)
+        run = _adapted(self._kernel_for(call, traced, fixed), traced, len(values) if is_flat else None)
+        if fixed == known:
+            return run
+        positions = sorted(fixed - known)
+
+        def key_for(values: tuple[Any, ...]) -> Hashable:
+            flat = values if is_flat else leaves(values)
+            return tuple([bits_of(flat[position]) for position in positions])
+
+        runs = {key_for(values): run}
+
+        def by_value(*values: Any) -> Any:
+            key = key_for(values)
+            return (runs.get(key) or self._remembered(runs, key, values, names, fixed))(*values)
+
+        return by_value
+
+    def _kernel_for(self, call: Call, exact: Traced, fixed: frozenset[int]) -> Kernel:
+        key = call.family(fixed)
+        family = self._families.get(key) or _stored(self._families, key, _Family(call.extents), _MOST_FAMILIES)
+        for built in reversed(family.built):
+            if call.elements <= built.largest and bindings(built.traced, exact, call.leaves) is not None:
+                return built.kernel
+        family.varying.update(place for place, size in call.extents.items() if size != family.first[place])
+        # An extent of 1 broadcasts, which a symbol does not. Equal extents share a symbol.
+        sizes = {place: size for place, size in call.extents.items() if place in family.varying and size > 1}
+        symbols = {size: Var(f"n{number}") for number, size in enumerate(dict.fromkeys(sizes.values()))}
+        general = sizes and _general(call, exact, fixed, {place: symbols[size] for place, size in sizes.items()})
+        hints = {var: size for size, var in symbols.items()} if general else {}
+        kernel = build(auto_schedule(call.lower(general or exact), hints))
+        family.built.append(_Built(general or exact, kernel, max(call.elements, _SMALL) * _GROWTH))
+        del family.built[:-_MOST_KERNELS]
+        return kernel
+
+
+def jit(function: Callable[..., Any]) -> Jitted:
+    """Makes a function of tensors callable on arrays. It is traced, scheduled, built, and cached by type and shape.
+
+    Floats and NumPy scalars are arguments of the kernel. Each value of an int, bool, string or None gets a kernel of
+    its own, as does that of a scalar that Python has to know. From the second shape on, sizes that vary are symbolic.
+    The function must depend on its arguments alone: whatever else it reads is fixed when it is traced.
+    """
+    return Jitted(function)
+
+
+def _stored(table: dict[Hashable, _Item], key: Hashable, item: _Item, limit: int) -> _Item:
+    if len(table) >= limit:
+        del table[next(iter(table))]
+    table[key] = item
+    return item
+
+
+def _general(call: Call, exact: Traced, fixed: Iterable[int], symbols: Mapping[Place, Var]) -> Traced | None:
+    """The trace with more left open than in `exact`, if the function takes that and it is the same program."""
+    try:
+        traced = call.trace(frozenset(fixed), symbols)
+    except Exception:  # it needs a number, and may say so in any way
+        return None
+    is_same = traced.specialised == exact.specialised and bindings(traced, exact, call.leaves) is not None
+    return traced if is_same else None
+
+
+def _trace_floats(call: Call, known: frozenset[int]) -> tuple[Traced, frozenset[int]]:
+    """The trace with constant sizes and as many floats as possible left open, and the positions of the others."""
+    traced = exact = call.trace(call.floats, {})
+    fixed, optional = call.floats, sorted(call.floats - known)
+    if optional and (general := _general(call, exact, known, {})):
+        return general, known
+    for position in optional if len(optional) > 1 else ():
+        if general := _general(call, exact, fixed - {position}, {}):
+            traced, fixed = general, fixed - {position}
+    return traced, fixed
+
+
+def _adapted(kernel: Kernel, traced: Traced, count: int | None) -> Run:
+    """The kernel, called and returning as the function does. `count` is of the arguments, unless one is a container."""
+    positions, form, outputs = list(traced.params), traced.form, len(traced.outputs)
+    run: Run = kernel
+    if len(positions) != count:
+        pick = itemgetter(*positions) if len(positions) > 1 else lambda values: [values[k] for k in positions]
+        run = (
+            (lambda *values: kernel(*pick(leaves(values)))) if count is None else lambda *values: kernel(*pick(values))
+        )
+    if form == 0 or (outputs > 1 and type(form) is tuple and form == tuple(range(outputs))):
+        return run
+
+    def arranged(*values: Any) -> Any:
+        result = run(*values)
+        return mapped(lambda _, position: result[position] if outputs > 1 else result, form)
+
+    return arranged

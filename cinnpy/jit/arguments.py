@@ -1,0 +1,129 @@
+"""What a traced function may be given, and what of each argument its kernel depends on."""
+
+from __future__ import annotations
+
+import enum
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from cinnpy.backends.runtime.arrays import view_of
+from cinnpy.ir.errors import ArgumentError
+from cinnpy.ir.expr.dtypes import DType
+from cinnpy.ir.expr.index import SIZE_LIMIT
+from cinnpy.ir.support.locks import critical_section
+from cinnpy.language.value import Arithmetic
+
+FLOAT = object()  # the key of any Python float
+PLAIN_TYPES: frozenset[type] = frozenset([int, bool, str, types.NoneType])
+_UNCHANGING = (int, str, bytes, enum.Enum, np.dtype, type, types.NoneType, types.EllipsisType, types.FunctionType)
+_KEYS: dict[type, Callable[[Any], Any]] = {
+    np.ndarray: attrgetter("dtype", "shape"),
+    float: lambda value: FLOAT,
+    **dict.fromkeys(PLAIN_TYPES, lambda value: (type(value), value)),
+}
+
+
+@dataclass(frozen=True)
+class Array:
+    dtype: DType
+    shape: tuple[int, ...]
+    on_gpu: bool
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A NumPy scalar or, with no type, a Python float."""
+
+    dtype: DType | None
+    may_be_size: bool = False
+
+
+def children(value: Any) -> Iterator[tuple[Any, Any]] | None:
+    """The (key, item) pairs of a tuple, list or dict."""
+    if isinstance(value, dict):
+        return iter(value.items())
+    return enumerate(value) if isinstance(value, tuple | list) else None
+
+
+def mapped(fn: Callable[[str, Any], Any], value: Any, name: str = "") -> Any:
+    """`value` with `fn(name, leaf)` in place of everything inside its tuples, lists and dicts."""
+    if (pairs := children(value)) is None:
+        return fn(name, value)
+    items = {key: mapped(fn, item, f"{name}_{key}") for key, item in pairs}
+    if isinstance(value, dict):
+        return items
+    return type(value)(*items.values()) if hasattr(value, "_fields") else type(value)(items.values())
+
+
+def leaves(value: Any) -> list[Any]:
+    pairs = children(value)
+    return [value] if pairs is None else [leaf for _, item in pairs for leaf in leaves(item)]
+
+
+def structure(value: Any, key_of_leaf: Callable[[Any], Hashable]) -> Hashable:
+    if (pairs := children(value)) is None:
+        return key_of_leaf(value)
+    return type(value), *[(type(key), key, structure(item, key_of_leaf)) for key, item in pairs]
+
+
+def key_of(value: Any) -> Any:
+    """Something cheap that is equal for two arguments only if `describe` says the same of them."""
+    return (_KEYS.get(type(value)) or _learn(value))(value)
+
+
+def _learn(value: Any) -> Callable[[Any], Any]:
+    key: Callable[[Any], Any] = partial(describe, "An argument")
+    if children(value) is not None:
+        key = partial(structure, key_of_leaf=key_of)
+    elif isinstance(value, np.integer) and value.dtype.kind in "iu":
+        key = lambda each: (type(each), 0 <= int(each) < SIZE_LIMIT)  # noqa: E731
+    elif isinstance(value, np.generic | Arithmetic) and not isinstance(value, str):
+        key = type
+    elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        key = attrgetter("dtype", "shape", "is_cuda")
+    elif all(hasattr(type(value), name) for name in ("dtype", "__dlpack_device__")) and hasattr(value, "shape"):
+        key = lambda each: (type(each), each.dtype, tuple(each.shape), each.__dlpack_device__())  # noqa: E731
+    _KEYS[type(value)] = key
+    return key
+
+
+def describe(name: str, value: Any) -> Any:
+    """An `Array`, a `Scalar`, or the type and value of something static."""
+    if isinstance(value, np.generic) and not isinstance(value, str):
+        dtype = _element_type(name, value.dtype.name)
+        return Scalar(dtype, dtype.is_integer and 0 <= value.item() < SIZE_LIMIT)
+    if isinstance(value, float):
+        return Scalar(None)
+    if isinstance(value, _UNCHANGING) or hasattr(type(value), "_is_jitted"):
+        return type(value), value
+    if isinstance(value, np.ndarray):
+        view = view_of(name, value)
+    elif hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+        with critical_section():
+            from cinnpy.backends.cuda.runtime.gpu_queue import view_anywhere
+
+        view = view_anywhere(name, value)
+    else:
+        raise ArgumentError(
+            f"{name} is a {type(value).__name__}, which could change without its kernel being rebuilt. A jit function "
+            "takes arrays, numbers, strings, None, types, enums and functions, and tuples, lists and dicts of them."
+        )
+    return Array(_element_type(name, view.type_name), view.shape, not view.on_host)
+
+
+def bits_of(scalar: float | np.generic) -> Hashable:
+    """A key for its value, which tells 0.0 from -0.0 and finds a NaN again."""
+    return scalar.hex() if isinstance(scalar, float) else scalar.tobytes()
+
+
+def _element_type(name: str, type_name: str) -> DType:
+    if type_name not in DType.__members__:
+        raise ArgumentError(f"{name} has elements of type {type_name}. Use one of: {', '.join(DType.__members__)}.")
+    return DType[type_name]

@@ -1,0 +1,115 @@
+"""Runs a function on placeholders in place of its arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.nodes.module import Module
+from cinnpy.jit.arguments import Array, Scalar, bits_of, describe, leaves, mapped, structure
+from cinnpy.language.lowering import lower
+from cinnpy.language.stages import compute
+from cinnpy.language.tensor import Tensor, placeholder
+from cinnpy.language.traced_call import TracedCall, tracing
+from cinnpy.language.value import PythonFloat, Value, Var
+
+Place = tuple[int, int]  # (leaf, axis)
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    params: dict[int, Tensor | Var]  # what stands for each leaf that the kernel is given, by its position
+    outputs: list[Tensor]
+    form: Any  # what the function returned, with each output's position in its place
+    specialised: frozenset[int]  # the positions of the NumPy scalars whose values Python asked for
+
+
+class Call:
+    """A function and the arguments of one call. A leaf is an argument, or an item inside one that is a container."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self._function, self._args, self._keywords = function, args, keywords
+        self.name = getattr(function, "__name__", "").strip("<>") or "function"
+        self.leaves = leaves((args, keywords))
+        self.kinds: list[Hashable] = []
+        self._mapped(lambda name, leaf: self.kinds.append(describe(name, leaf)))
+        self.arrays = {k: kind for k, kind in enumerate(self.kinds) if isinstance(kind, Array)}
+        self.floats = frozenset(k for k, kind in enumerate(self.kinds) if kind == Scalar(None))
+        self.extents = {(k, axis): size for k, array in self.arrays.items() for axis, size in enumerate(array.shape)}
+        self.elements = sum(math.prod(array.shape) for array in self.arrays.values())
+
+    def _mapped(self, fn: Callable[[str, Any], Any]) -> tuple[list[Any], dict[str, Any]]:
+        names = [f"arg{position}" for position in range(len(self._args))]
+        with contextlib.suppress(ValueError):  # a built-in that does not say
+            parameters = inspect.signature(self._function).parameters.values()
+            known = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+            names[: len(known)] = known
+        args = [mapped(fn, arg, name) for arg, name in zip(self._args, names, strict=False)]
+        return args, {name: mapped(fn, arg, name) for name, arg in self._keywords.items()}
+
+    def family(self, fixed: Collection[int]) -> Hashable:
+        """All that the kernel depends on, but for the extents of arrays."""
+        kinds = [(x.dtype, len(x.shape), x.on_gpu) if isinstance(x, Array) else x for x in self.kinds]
+        values = [(k, bits_of(self.leaves[k])) for k in sorted(fixed)]
+        return structure((self._args, self._keywords), lambda leaf: None), tuple(kinds), tuple(values)
+
+    def trace(self, fixed: Collection[int], symbols: Mapping[Place, Var]) -> Traced:
+        """The floats at `fixed` are passed as they are, and the extents at `symbols` are symbolic."""
+        params: dict[int, Tensor | Var] = {}
+        kinds, call = enumerate(self.kinds), TracedCall()
+
+        def stand_in(name: str, leaf: Any) -> Any:
+            k, kind = next(kinds)
+            if isinstance(kind, Array):
+                shape = [symbols.get((k, axis), size) for axis, size in enumerate(kind.shape)]
+                params[k] = leaf = placeholder(shape, kind.dtype, name)
+            elif isinstance(kind, Scalar) and kind.dtype:
+                params[k] = var = Var(name, kind.dtype)
+                call.scalars[var.node] = leaf.item()
+                return var
+            elif isinstance(kind, Scalar) and k not in fixed:
+                params[k] = var = Var(name, "float64")
+                return PythonFloat(var.node)
+            return leaf
+
+        args, keywords = self._mapped(stand_in)
+        returned = _context(call).run(self._function, *args, **keywords)
+        outputs: list[Tensor] = []
+
+        def record(_: str, value: object) -> int:
+            outputs.append(self._output(value, outputs))
+            return len(outputs) - 1
+
+        form = mapped(record, returned)
+        specialised = [k for k, param in params.items() if isinstance(param, Var) and param.node in call.specialised]
+        return Traced(params, outputs, form, frozenset(specialised))
+
+    def _output(self, value: object, earlier: list[Tensor]) -> Tensor:
+        if isinstance(value, Value | int | float | np.generic):
+            return compute((), lambda: value, "result")
+        if not isinstance(value, Tensor):
+            raise DefinitionError(
+                f"{self.name} must return tensors, alone or in tuples, lists and dicts, not {type(value).__name__}."
+            )
+        is_new = value.blocks and not any(value is each for each in earlier)
+        return value if is_new else compute(value.shape, lambda *point: value[point], f"{value.name}_copy")
+
+    def lower(self, traced: Traced) -> Module:
+        target = "cuda" if any(array.on_gpu for array in self.arrays.values()) else "cpu"
+        # This may be a call on arrays from inside another traced function.
+        return _context(None).run(lower, self.name, [*traced.params.values(), *traced.outputs], target)
+
+
+def _context(call: TracedCall | None) -> contextvars.Context:
+    """A copy of the current context, so that nothing has to be reset after an interrupt."""
+    context = contextvars.copy_context()
+    context.run(tracing.set, call)
+    return context

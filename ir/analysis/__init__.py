@@ -1,0 +1,1 @@
+"""Facts about a module: its loop tree, iteration spaces, regions, coverage and accesses."""

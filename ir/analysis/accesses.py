@@ -1,0 +1,39 @@
+"""Where an access lies in its buffer, and how far it moves from one value of a variable to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cinnpy.ir.expr import ZERO, Expr, Load, Var, index
+
+
+def row_major(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    position: Expr = ZERO
+    for value, extent in zip(indices, shape, strict=True):
+        position = position * extent + value
+    return position
+
+
+def flat_position(load: Load) -> Expr:
+    """The offset of the element from the start of its buffer, in elements."""
+    strides = load.buffer.strides
+    if strides:
+        return sum((value * stride for value, stride in zip(load.indices, strides, strict=True)), ZERO)
+    return row_major(load.indices, load.buffer.shape)
+
+
+def stride(value: Expr, var: Var) -> Expr | None:
+    """The coefficient of `var`, if `value` is linear in it. It may depend on other variables."""
+    parts = []
+    for atom, weight in index.terms(value)[0].items():
+        if var in atom.free:
+            factors = index.factors(atom)
+            if [factor for factor in factors if var in factor.free] != [var]:
+                return None
+            parts.append((index.product(factor for factor in factors if factor is not var), weight))
+    return index.combine(parts)
+
+
+def constant_stride(value: Expr, var: Var) -> int | None:
+    step = stride(value, var)
+    return None if step is None else index.as_int(step)

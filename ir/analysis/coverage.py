@@ -1,0 +1,217 @@
+"""The three facts on which a loop tree's correctness rests, each answered with a counterexample.
+
+In each life of its buffer, a block runs each of its points, and starts each reduction, at most once. It runs all of
+them if the buffer leaves the kernel, as an output or for a C function. And what a block reads has been finished in the
+same iteration of the loops that it shares with the writer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cinnpy.ir.analysis.space import Space, guards
+from cinnpy.ir.arith.isl import Example, Model, Points
+from cinnpy.ir.arith.simplify import simplify
+from cinnpy.ir.expr import ONE, TRUE, Expr, FusedIndex, SplitIndex, Var, index
+from cinnpy.ir.expr.operators import in_range
+from cinnpy.ir.expr.walk import free_vars, postorder, stepping_vars, substituter
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A fact that was not proved. There is no `example` where the arithmetic is beyond analysis."""
+
+    example: Example | None = None
+    unfinished: bool = False  # the element is there, but not all of its reduction
+
+
+def repeated(space: Space) -> Gap | None:
+    """A point that the block runs twice."""
+    return _collision(space, space.block.bindings, space.guards)
+
+
+def restarted(space: Space) -> Gap | None:
+    """An element whose reduction the block starts twice. That loses the first result, even if no point follows."""
+    if not space.block.is_reduction:
+        return None
+    starts = _starts(space)
+    return Gap() if starts is None else _collision(starts, _stored(space), starts.conditions)
+
+
+def _starts(space: Space) -> Space | None:
+    """The iterations that set an element of a reduction to its initial value: those that meet `conditions`."""
+    reducing = stepping_vars(space.block.bindings_of("reduce")).intersection(space.free)
+    loops = {var: extent for var, extent in space.free.items() if var not in reducing}
+    exists = (*guards(space.block, element_only=True), *space.conditions)
+    if not free_vars([*loops.values(), *_stored(space), *exists]).isdisjoint(reducing):
+        return None
+    return Space(space.block, loops, space.outer, exists)
+
+
+def _collision(space: Space, coordinates: Sequence[Expr], conditions: Sequence[Expr]) -> Gap | None:
+    moving = {var for var, extent in space.free.items() if extent is not ONE}
+    if moving <= _determined(space, coordinates):
+        return None
+    model = Model(space.outer)
+    points = model.points(space.ranges, space.free, [*space.free, *coordinates], conditions)
+    example = model.collision(points, len(space.free))
+    return None if example is None else Gap(example if points.exact else None)
+
+
+def _determined(space: Space, coordinates: Sequence[Expr]) -> set[Var]:
+    """The free variables whose values follow from those of `coordinates`."""
+    known, unknown = set(coordinates), set(space.free)
+    progress = None
+    while progress != (progress := (len(known), len(unknown))):
+        for value in list(known):
+            match [atom for atom in index.terms(value)[0] if not atom.free.isdisjoint(unknown)]:
+                case [Var() as var]:
+                    unknown.remove(var)
+                case [SplitIndex() as split] if split.stride.free.isdisjoint(unknown):
+                    known |= {split.high, split.low}
+                case [FusedIndex() as digit] if digit.stride.free.isdisjoint(unknown):
+                    known.add(digit)
+                    pair = [x for x in known if isinstance(x, FusedIndex) and x.operands[:2] == digit.operands[:2]]
+                    if len({x.is_high for x in pair}) == 2:
+                        known.add(digit.whole)
+    return set(space.free) - unknown
+
+
+def incomplete(space: Space) -> Gap | None:
+    """An element of the block's buffer, or a point of a scatter, that it does not finish."""
+    if _runs_everything(space):
+        return None
+    axes = space.block.stored_axes
+    loops = {Var(axis.var.name): axis.extent for axis in axes}
+    return _missing(space, Space(space.block, loops, space.outer), tuple(loops), [])
+
+
+def abandoned(space: Space) -> Gap | None:
+    """An element whose reduction the block starts, and does not finish."""
+    if all(space.spans_whole(k) for k, axis in enumerate(space.block.axes) if axis.kind == "reduce"):
+        return None
+    return _missing(space, space, _stored(space), [*guards(space.block, element_only=True), *space.conditions])
+
+
+def unwritten(writer: Space, reader: Space) -> Gap | None:
+    """An element that `reader` reads, and `writer` does not finish, while their fixed loops stand still."""
+    if _runs_everything(writer):
+        return None
+    for indices, condition in reader.reads(writer.block.buffers):
+        if not _mirrors(writer, reader, indices) and (
+            gap := _missing(writer, reader, indices, [*reader.guards, condition])
+        ):
+            return gap
+    return None
+
+
+def _runs_everything(space: Space) -> bool:
+    block = space.block
+    others = [extent for var, extent in space.free.items() if var not in block.bindings]
+    return (
+        all(space.spans_whole(position) for position in range(len(block.axes)))
+        and all(extent is ONE for extent in others)
+        and not block.splits
+        and not space.conditions
+    )
+
+
+def _stored(space: Space) -> list[Expr]:
+    """The bindings of the axes that tell the block's elements apart."""
+    return space.block.bindings_of("spatial", "ordered")
+
+
+def _mirrors(writer: Space, reader: Space, indices: Sequence[Expr]) -> bool:
+    """Whether the reader's indices are the writer's own, but for the names of the free variables."""
+    block = writer.block
+    if not all(writer.spans_whole(k) for k, axis in enumerate(block.axes) if axis.kind != "spatial"):
+        return False
+    pairs: dict[Var, Expr] = {}
+    for written, read in zip(_stored(writer), indices, strict=True):
+        ours, theirs = _free_in_order(written, writer), _free_in_order(read, reader)
+        if len(ours) != len(theirs):
+            return False
+        pairs.update(zip(ours, theirs, strict=True))
+    reducing = set(block.bindings_of("reduce"))
+    if any(var not in pairs and var not in reducing and extent is not ONE for var, extent in writer.free.items()):
+        return False
+    renamed = writer.renamed(pairs)
+    return (
+        tuple(_stored(renamed)) == tuple(indices)
+        and all(reader.free[theirs] is renamed.free[ours] for ours, theirs in pairs.items() if isinstance(theirs, Var))
+        and set(renamed.block.splits) <= set(reader.block.splits)
+        and set(renamed.conditions) <= set(reader.conditions)
+    )
+
+
+def _free_in_order(value: Expr, space: Space) -> list[Var]:
+    return [node for node in postorder([value]) if isinstance(node, Var) and node in space.free]
+
+
+def _missing(writer: Space, reader: Space, indices: Sequence[Expr], conditions: Sequence[Expr]) -> Gap | None:
+    block = writer.block
+    stored = block.stored_axes
+    inside = [in_range(value, axis.extent) for value, axis in zip(indices, stored, strict=True)]
+    # A reduce axis that is one whole loop needs no proof, which is as well, since a ragged one could not have any.
+    whole = {k for k, axis in enumerate(block.axes) if axis.kind == "reduce" and writer.spans_whole(k)}
+    if any(axis.kind == "reduce" and k not in whole for k, axis in enumerate(block.axes)):
+        whole = set()
+    dropped = {block.bindings[k] for k in whole}
+    loops = {var: extent for var, extent in writer.free.items() if var not in dropped}
+    written = Space(block, loops, writer.outer)
+    limits = [guard for guard in writer.guards if dropped.isdisjoint(guard.free)]
+    partial = [k for k, axis in enumerate(block.axes) if axis.kind != "spatial" and k not in whole]
+
+    point: dict[Var, Expr] = {axis.var: value for axis, value in zip(stored, indices, strict=True)}
+    wanted_loops = dict(reader.free)
+    extra: list[Var] = []
+    for k in partial:
+        axis, var = block.axes[k], Var(block.axes[k].var.name)
+        wanted_loops[var] = substituter(point)(axis.extent)
+        extra.append(var)
+        point.setdefault(axis.var, var)
+    needed = [*conditions, *inside, TRUE if whole else substituter(point)(block.where)]
+    wanted = Space(block, wanted_loops, reader.outer)
+
+    model = Model(writer.outer)
+    # A scan's element needs its whole axis, which the second use of that axis as a coordinate asks for.
+    earlier = {axis.var: var for axis, var in zip([block.axes[k] for k in partial], extra, strict=True)}
+    coordinates = [earlier.get(axis.var, point.get(axis.var)) for k, axis in enumerate(block.axes) if k not in whole]
+    have = _points(model, written, [binding for k, binding in enumerate(block.bindings) if k not in whole], limits)
+    want = _points(model, wanted, [value for value in coordinates if value is not None], needed)
+    if not have.exact:
+        return Gap()
+    example = model.outside(want, have)
+    if example is None:
+        is_never_empty = block.where is TRUE and all(reader.ranges.proves(wanted_loops[var] - 1) for var in extra)
+        if not block.is_reduction or whole or is_never_empty:
+            return None
+    read = _points(model, reader, indices, [*conditions, *inside])
+    if example is None:
+        return _uninitialised(model, writer, read)
+    absent = model.outside(read, _points(model, written, _stored(writer), limits))
+    return Gap(absent or example if want.exact else None, unfinished=absent is None)
+
+
+def _uninitialised(model: Model, writer: Space, read: Points) -> Gap | None:
+    """An element with no points is covered by none, and still needs its initial value."""
+    if (starts := _starts(writer)) is None:
+        return Gap()
+    started = _points(model, starts, _stored(writer), starts.conditions)
+    if not started.exact:
+        return Gap()
+    absent = model.outside(read, started)
+    return None if absent is None else Gap(absent if read.exact else None)
+
+
+def _points(model: Model, space: Space, coordinates: Sequence[Expr], conditions: Sequence[Expr]) -> Points:
+    def tidy(value: Expr) -> Expr:
+        # Both sides must spell a term that isl cannot take in the same way.
+        return simplify(value, space.outer) if _is_hard(value) else value
+
+    return model.points(space.ranges, space.free, [*map(tidy, coordinates)], [*map(tidy, conditions)])
+
+
+def _is_hard(value: Expr) -> bool:
+    return any(isinstance(node, SplitIndex | FusedIndex) for node in postorder([value]))

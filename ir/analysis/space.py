@@ -1,0 +1,140 @@
+"""The iterations of one block while some of its loops stand still."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from cinnpy.ir.analysis.tree import Site
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.expr import ZERO, Buffer, Expr, FusedIndex, Load, SplitIndex, Var, index
+from cinnpy.ir.expr.paths import ALWAYS, Reach, reach
+from cinnpy.ir.expr.walk import Rewriter, free_vars, postorder, stepping_vars, substituter
+from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.nodes.stmt import For
+from cinnpy.ir.support.caching import cached_property
+
+
+def guards(block: Block, element_only: bool = False) -> list[Expr]:
+    """When an iteration runs, in terms of the loops. This is the only source of guards.
+
+    With `element_only`, when the element exists that a reduction works on, whatever the point of the other axes.
+    """
+    ignored = stepping_vars(block.bindings_of("reduce", "ordered")) if element_only else frozenset()
+    splits = [split for split in block.splits if ignored.isdisjoint(stepping_vars([split]))]
+    conditions = [index.less(split.high * split.stride + split.low, split.extent) for split in splits]
+    for axis, binding in zip(block.axes, block.bindings, strict=True):
+        extent = block.bind(axis.extent)
+        is_implied = isinstance(binding, SplitIndex | FusedIndex) and binding.extent is extent
+        if not is_implied and (axis.kind == "spatial" or not element_only):
+            conditions += [index.non_negative(binding), index.less(binding, extent)]
+    return conditions if element_only else [*conditions, block.bind(block.where)]
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """`block` as `free` run through their extents, with the variables that `outer` bounds held fixed.
+
+    Splits and fuses that lie wholly among the free loops are undone. That changes the order of the iterations, not the
+    set of them, and leaves arithmetic that isl can take.
+    """
+
+    block: Block
+    free: Mapping[Var, Expr]
+    outer: Ranges
+    conditions: tuple[Expr, ...] = ()  # beyond the block's own guards
+
+    @staticmethod
+    def of(block: Block, loops: Sequence[For], outer: Ranges, conditions: Sequence[Expr] = ()) -> Space:
+        raw = Space(block, {loop.var: loop.stop for loop in loops}, outer, tuple(conditions))
+        return raw._undone() or raw
+
+    @staticmethod
+    def below(site: Site, depth: int, outer: Ranges) -> Space:
+        return Space.of(site.block, site.loops[depth:], outer)
+
+    def _undone(self) -> Space | None:
+        structured = [node for node in postorder(self.block.exprs) if isinstance(node, SplitIndex | FusedIndex)]
+        if not structured:
+            return self
+        free = list(self.free.items())
+        undone: dict[Expr, Expr] = {}
+        consumed: set[Var] = set()
+
+        def exchange(old: Sequence[Expr], new: list[tuple[Var, Expr]]) -> None:
+            positions = [position for position, (var, _) in enumerate(free) if var in old]
+            consumed.update(free[position][0] for position in positions)
+            free[positions[0] : positions[0] + 1] = new
+            free[:] = [entry for entry in free if entry[0] not in old]
+
+        for node in structured:
+            live = dict(free)
+            if isinstance(node, SplitIndex):
+                parts = [undone.get(part, part) for part in (node.high, node.low) if part is not ZERO]
+                if parts and all(part in live for part in parts):
+                    undone[node] = var = Var("ax")
+                    exchange(parts, [(var, node.extent)])
+            elif (whole := undone.get(node.whole, node.whole)) in live:
+                pair = [x for x in structured if isinstance(x, FusedIndex) and x.operands[:2] == node.operands[:2]]
+                extents = {True: live[whole] // node.stride, False: node.stride} | {x.is_high: x.extent for x in pair}
+                digits = {is_high: Var("ax") for is_high in extents}
+                undone.update({x: digits[x.is_high] for x in pair})
+                exchange([whole], [(digits[is_high], extent) for is_high, extent in extents.items()])
+        rewrite = Rewriter(given=undone)
+        extents_now = {var: rewrite(extent) for var, extent in free}
+        space = Space(self.block.with_exprs(rewrite), extents_now, self.outer, tuple(map(rewrite, self.conditions)))
+        left = free_vars([*space.block.exprs, *extents_now.values(), *space.conditions])
+        return space if consumed.isdisjoint(left) and space._is_well_ordered() else None
+
+    def _is_well_ordered(self) -> bool:
+        later = set(self.free)
+        for var, extent in self.free.items():
+            if not later.isdisjoint(extent.free):
+                return False
+            later.remove(var)
+        return True
+
+    def about(self, value: Expr) -> Space:
+        """Without the free loops that `value` does not depend on, so that nothing is inferred from their running."""
+        needed = self.ranges.about(value).bounds
+        return replace(self, free={var: extent for var, extent in self.free.items() if var in needed})
+
+    def renamed(self, mapping: Mapping[Var, Expr]) -> Space:
+        rename = substituter(mapping)
+        free = {var: rename(extent) for var, extent in self.free.items()}
+        conditions = tuple(map(rename, self.conditions))
+        return replace(self, block=self.block.with_exprs(rename), free=free, conditions=conditions)
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        ranges = self.outer
+        for var, extent in self.free.items():
+            ranges = ranges.within(var, extent)
+        return ranges
+
+    @cached_property
+    def guards(self) -> list[Expr]:
+        return [*guards(self.block), *self.conditions]
+
+    def reads(self, buffers: Collection[Buffer]) -> list[tuple[tuple[Expr, ...], Expr]]:
+        """The indices at which the block reads any of `buffers`, each with the condition under which it does."""
+        block = self.block
+        found: dict[Load, Reach] = {
+            node: when for node, when in reach(block.formula.exprs).items() if isinstance(node, Load)
+        }
+        found |= dict.fromkeys(block.extent_reads, ALWAYS)
+        return [
+            (tuple(map(block.bind, load.indices)), block.bind(when.condition))
+            for load, when in found.items()
+            if load.buffer in buffers
+        ]
+
+    def spans_whole(self, position: int) -> bool:
+        """Whether an axis is simply a free variable of the same extent."""
+        axis, binding = self.block.axes[position], self.block.bindings[position]
+        others = self.block.bindings[:position] + self.block.bindings[position + 1 :]
+        return (
+            isinstance(binding, Var)
+            and self.free.get(binding) is self.block.bind(axis.extent)
+            and binding not in free_vars(others)
+        )

@@ -1,0 +1,156 @@
+"""An index of a module's loop tree: where each block and loop is, and who writes and reads each buffer."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.expr import Buffer, Var
+from cinnpy.ir.expr.walk import stepping_vars
+from cinnpy.ir.nodes.block import AxisKind, Block
+from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.stmt import Body, For, Stmt
+
+Path = tuple[For, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A block and the loops around it, outermost first. `rank` orders the blocks of one nest."""
+
+    block: Block
+    loops: Path
+    rank: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.block.name
+
+    @property
+    def nest(self) -> Stmt:
+        return self.loops[0] if self.loops else self.block
+
+    def is_under(self, var: Var) -> bool:
+        return any(loop.var is var for loop in self.loops)
+
+    def loops_feeding(self, *kinds: AxisKind) -> list[For]:
+        used = stepping_vars(self.block.bindings_of(*kinds))
+        return [loop for loop in self.loops if loop.var in used]
+
+
+def sites_in(body: Body, around: Path = ()) -> Iterator[Site]:
+    stack = [(stmt, around) for stmt in reversed(body)]
+    rank = 0
+    while stack:
+        stmt, path = stack.pop()
+        if isinstance(stmt, For):
+            stack += [(inner, (*path, stmt)) for inner in reversed(stmt.body)]
+        elif isinstance(stmt, Block):
+            yield Site(stmt, path, rank)
+            rank += 1
+
+
+def common_depth(sites: Iterable[Site]) -> int:
+    """How many loops are around all of `sites`."""
+    depth = 0
+    for loops in zip(*[site.loops for site in sites], strict=False):
+        if any(loop.var is not loops[0].var for loop in loops):
+            break
+        depth += 1
+    return depth
+
+
+class Tree:
+    """Immutable. `updated` looks only at the nests that changed, so a step's cost does not grow with the module."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.sites: dict[str, Site] = {}
+        self.paths: dict[Var, Path] = {}  # for each loop, those around it and then itself
+        self._writers: dict[Buffer, tuple[str, ...]] = {}
+        self._readers: dict[Buffer, tuple[str, ...]] = {}
+        self._add(module.body)
+
+    def updated(self, module: Module) -> Tree:
+        tree = copy.copy(self)
+        tree.module = module
+        if module.body is not self.module.body:
+            tree.sites, tree.paths = self.sites.copy(), self.paths.copy()
+            tree._writers, tree._readers = self._writers.copy(), self._readers.copy()
+            old, new = set(self.module.body), set(module.body)
+            tree._remove(tuple(old - new))
+            tree._add(tuple(sorted(new - old, key=module.body.index)))
+        return tree
+
+    def _add(self, nests: Body) -> None:
+        for site in sites_in(nests):
+            self.sites[site.name] = site
+            for depth, loop in enumerate(site.loops, 1):
+                self.paths[loop.var] = site.loops[:depth]
+            for table, buffers in ((self._writers, site.block.buffers), (self._readers, site.block.reads)):
+                for buffer in buffers:
+                    table[buffer] = (*table.get(buffer, ()), site.name)
+
+    def _remove(self, nests: Body) -> None:
+        for site in sites_in(nests):
+            del self.sites[site.name]
+            for loop in site.loops:
+                self.paths.pop(loop.var, None)
+            for table, buffers in ((self._writers, site.block.buffers), (self._readers, site.block.reads)):
+                for buffer in buffers:
+                    table[buffer] = tuple(name for name in table[buffer] if name != site.name)
+
+    def in_order(self, sites: Iterable[Site]) -> list[Site]:
+        found = list(dict.fromkeys(sites))
+        return sorted(found, key=self.position) if len(found) > 1 else found
+
+    def nest_number(self, site: Site) -> int:
+        return self.module.body.index(site.nest)
+
+    def position(self, site: Site) -> tuple[int, int]:
+        return self.nest_number(site), site.rank
+
+    def all_sites(self) -> list[Site]:
+        return [self.sites[site.name] for site in sites_in(self.module.body)]
+
+    def sites_under(self, path: Path) -> list[Site]:
+        return [self.sites[site.name] for site in sites_in(path[-1:])]
+
+    def writers(self, buffer: Buffer) -> list[Site]:
+        """One block, or for a scatter the one that fills the buffer and then the one that updates it."""
+        return self.in_order(self.sites[name] for name in self._writers.get(buffer, ()))
+
+    def readers(self, buffer: Buffer) -> list[Site]:
+        return self.in_order(self.sites[name] for name in self._readers.get(buffer, ()))
+
+    def producers(self, site: Site) -> list[Site]:
+        return self.in_order(writer for buffer in site.block.reads for writer in self.writers(buffer))
+
+    def consumers(self, site: Site) -> list[Site]:
+        return self.in_order(reader for buffer in site.block.buffers for reader in self.readers(buffer))
+
+    def is_output(self, buffer: Buffer) -> bool:
+        return buffer in self.module.signature.outputs
+
+    def is_shared_storage(self, buffer: Buffer) -> bool:
+        return any(buffer in pair for pair in self.module.shares)
+
+    def scope(self, buffer: Buffer) -> Path:
+        """The loops to whose iterations the buffer is private."""
+        writers = self.writers(buffer)
+        readers = self.consumers(writers[0]) if writers else []
+        if not readers or self.is_output(buffer) or self.is_shared_storage(buffer):
+            return ()
+        return writers[0].loops[: common_depth([*writers, *readers])]
+
+    def own_depth(self, site: Site) -> int:
+        """How many of the block's loops hold other blocks too."""
+        return max((depth for depth, loop in enumerate(site.loops, 1) if len(loop.body) > 1), default=0)
+
+    def ranges(self, loops: Sequence[For] = ()) -> Ranges:
+        ranges = self.module.signature.entry_ranges()
+        for loop in loops:
+            ranges = ranges.within(loop.var, loop.stop)
+        return ranges

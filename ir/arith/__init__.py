@@ -1,0 +1,1 @@
+"""Reasoning about index arithmetic: ranges, simplification, overflow bounds and isl."""

@@ -1,0 +1,123 @@
+"""The rules of index arithmetic that depend on the variables' ranges. The user's own arithmetic is left alone."""
+
+from __future__ import annotations
+
+import math
+
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.expr import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Const,
+    Expr,
+    FusedIndex,
+    IndexOp,
+    Load,
+    NonNegative,
+    SplitIndex,
+    Sum,
+    Var,
+    index,
+)
+from cinnpy.ir.expr.dtypes import BOOL
+from cinnpy.ir.expr.walk import Rewriter, plain_rule
+
+
+def simplifier(ranges: Ranges) -> Rewriter:
+    return Rewriter(lambda node: _simplify_node(node, ranges), memory=ranges.simplified)
+
+
+def simplify(value: Expr, ranges: Ranges) -> Expr:
+    return simplifier(ranges)(value)
+
+
+def _simplify_node(node: Expr, ranges: Ranges) -> Expr:
+    match node:
+        case Var() if node in ranges.bounds:
+            first, last = ranges.bounds[node]
+            return first if first is last else node
+        case SplitIndex() | FusedIndex():
+            return _simplify_node(plain_rule(node), ranges)
+        case Sum():
+            # Rebuilding a division pulls whole terms out of it, and leaves a new division among the atoms.
+            parts = [_simplify_node(x, ranges) if isinstance(x, IndexOp) else x for x in node.operands]
+            return recombined(index.combine(zip(parts, node.coefficients, strict=True), node.offset), ranges)
+        case IndexOp("floordiv" | "mod" as name, (dividend, divisor)):
+            return _divide(dividend, divisor, ranges)[name == "mod"]
+        case IndexOp("min" | "max" as name, (a, b)):
+            if ranges.proves(b - a):
+                return a if name == "min" else b
+            if ranges.proves(a - b):
+                return b if name == "min" else a
+        case NonNegative():
+            decided = ranges.decide(node)
+            return node if decided is None else Const(decided, BOOL)
+        case Load(buffer, indices) if node.mask is TRUE:
+            return Load(buffer, indices)
+        case Load() if node.mask is FALSE:
+            return Const(0, node.dtype)
+    return node
+
+
+def _divide(dividend: Expr, divisor: Expr, ranges: Ranges) -> tuple[Expr, Expr]:
+    """The quotient and the remainder."""
+    if isinstance(divisor, Const):
+        return _divide_by_constant(dividend, divisor.value, ranges)
+    if not ranges.proves(divisor - 1):
+        return dividend // divisor, dividend % divisor
+    whole = _multiples(dividend, divisor)
+    rest = dividend - whole * divisor
+    for shift in (0, -1):
+        shifted = rest - divisor * shift
+        if ranges.proves(shifted) and ranges.proves(divisor - 1 - shifted):
+            return whole + shift, shifted
+    return whole + rest // divisor, rest % divisor
+
+
+def _multiples(dividend: Expr, divisor: Expr) -> Expr:
+    """What the terms of `dividend` that are multiples of the divisor's leading term contribute to the quotient."""
+    leading, scale = max(index.terms(divisor)[0].items(), key=lambda term: len(index.factors(term[0])))
+    whole: Expr = ZERO
+    for atom, weight in index.terms(dividend)[0].items():
+        others = list(index.factors(atom))
+        for factor in index.factors(leading):
+            if factor not in others:
+                break
+            others.remove(factor)
+        else:
+            if weight % scale == 0:
+                whole += index.product(others) * (weight // scale)
+    return whole
+
+
+def _divide_by_constant(dividend: Expr, divisor: int, ranges: Ranges) -> tuple[Expr, Expr]:
+    low, high = ranges.interval(dividend)
+    if math.isfinite(low) and math.isfinite(high) and low // divisor == high // divisor:
+        quotient = int(low // divisor)
+        return Const(quotient), dividend - quotient * divisor
+    # With dividend = coarse * step + fine, where step divides the divisor and 0 <= fine < step, only coarse matters.
+    steps = {math.gcd(weight, divisor) for weight in index.terms(dividend)[0].values()}
+    for step in sorted(steps - {1}, reverse=True):
+        coarse, fine = index.divide_terms(dividend, step)
+        low, high = ranges.interval(fine)
+        if math.isfinite(low) and math.isfinite(high) and low // step == high // step:
+            carry = int(low // step)
+            quotient_of, rest = _divide_by_constant(coarse + carry, divisor // step, ranges)
+            return quotient_of, rest * step + fine - carry * step
+    return dividend // divisor, dividend % divisor
+
+
+def recombined(value: Expr, ranges: Ranges) -> Expr:
+    """Turns `x // d * d + x % d` back into `x`, as a fused loop over a dense buffer gives."""
+    coefficients, _ = index.terms(value)
+    for atom, weight in coefficients.items():
+        factors = index.factors(atom)
+        for position, factor in enumerate(factors):
+            match factor:
+                case IndexOp("mod", (dividend, divisor)) if ranges.proves(divisor - 1):
+                    scale = index.product(factors[:position] + factors[position + 1 :]) * weight
+                    partner = dividend // divisor * divisor * scale
+                    if all(coefficients.get(x) == share for x, share in index.terms(partner)[0].items()):
+                        return recombined(value - atom * weight - partner + dividend * scale, ranges)
+    return value

@@ -1,0 +1,103 @@
+"""The exponentials, and the functions that level off like them.
+
+Each takes a whole n out of its argument, so that a polynomial covers the rest, and builds `2 ** n` from bits.
+"""
+
+from __future__ import annotations
+
+from cinnpy.ir.expr.maths import coefficients
+from cinnpy.ir.expr.maths.floats import (
+    LN2,
+    LOG2_E,
+    bias,
+    clamped,
+    fraction_bits,
+    is_single,
+    rounder,
+    two_to_the,
+    unsigned_bits,
+    with_sign_of,
+)
+from cinnpy.ir.expr.maths.term import Term
+
+# log(2) in two parts. The first is short, so that its product with n is exact, and rounded down, which keeps a -0.
+_LN2_32 = (0.693145751953125, 1.4286068203094173e-06)
+_LN2_64 = (0.6931471805598903, 5.497923018708371e-14)
+
+
+def _reduce(x: Term, offset: int, sign: int = 1) -> tuple[Term, Term, Term]:
+    """`x` as `sign * n * log(2) + r`: a float with `n + offset` in its low bits, n, and r."""
+    rounded = x.times_plus(sign * LOG2_E, rounder(x, offset))
+    whole = rounded - rounder(x, offset)
+    high, low = _LN2_32 if is_single(x) else _LN2_64
+    return rounded, whole, whole.times_plus(-sign * low, whole.times_plus(-sign * high, x))
+
+
+def _scale(value: Term, rounded: Term) -> Term:
+    """`value * 2 ** n` in two halves, which reach subnormals and infinity. `rounded` holds n plus twice the bias."""
+    bits, shift = unsigned_bits(rounded), fraction_bits(value)
+    first = bits >> 1 << shift
+    return value * first.bitcast(value.dtype) * ((bits << shift) - first).bitcast(value.dtype)
+
+
+def _exp_series(x: Term) -> tuple[float, ...]:
+    return coefficients.EXP_32 if is_single(x) else coefficients.EXP_64
+
+
+def _expm1_series(x: Term) -> tuple[float, ...]:
+    return coefficients.EXPM1_32 if is_single(x) else coefficients.EXPM1_64
+
+
+def exp(x: Term) -> Term:
+    limit = 120 if is_single(x) else 800
+    rounded, _, rest = _reduce(clamped(x, -limit, limit), 2 * bias(x))
+    return _scale(rest.polynomial(_exp_series(x)), rounded)
+
+
+def exp2(x: Term) -> Term:
+    limit, shift = bias(x) + 70, rounder(x, 2 * bias(x))
+    x = clamped(x, -limit, limit)
+    rounded = x + shift
+    rest = x - (rounded - shift)
+    return _scale(rest.polynomial(coefficients.EXP2_32 if is_single(x) else coefficients.EXP2_64), rounded)
+
+
+def expm1(x: Term) -> Term:
+    rounded, whole, rest = _reduce(clamped(x, -40, 89 if is_single(x) else 710), bias(x) - 1)
+    # The largest 2 ** n is not a float, but its half is.
+    small, half = rest * rest.polynomial(_expm1_series(x)), two_to_the(rounded)
+    halved = small.times_plus(half, half - 0.5)
+    return whole.equals(0).select(small, halved + halved)
+
+
+def sigmoid(x: Term) -> Term:
+    """`1 / (1 + exp(-x))`, with both sides of the fraction scaled down so that subnormal results are in reach."""
+    shift, low, high = (48, -120, 20) if is_single(x) else (100, -775, 40)
+    rounded, _, rest = _reduce(clamped(x, low, high), bias(x) - shift, sign=-1)
+    falling = rest.polynomial([c * (-1) ** k for k, c in enumerate(_exp_series(x))])
+    return 2.0**-shift / falling.times_plus(two_to_the(rounded), 2.0**-shift)
+
+
+def tanh(x: Term) -> Term:
+    """`e / (e + 1)`, where e is `expm1(2 * |x|) / 2`."""
+    size, shift = abs(x).apply("clamp_max", 10 if is_single(x) else 20), rounder(x, bias(x))
+    rounded = size.times_plus(2 * LOG2_E, shift)
+    # One part of log(2) is enough: tanh levels off faster than the error grows.
+    rest, scale = (rounded - shift).times_plus(-LN2 / 2, size), two_to_the(rounded)
+    series = rest.polynomial([c * 2**k for k, c in enumerate(_expm1_series(x))])
+    grown = series.times_plus(rest * scale, scale.times_plus(0.5, -0.5))
+    return with_sign_of(x, grown / (grown + 1))
+
+
+def erf(x: Term) -> Term | None:
+    """`1 - (1 - v / 8) ** 8`, where v is a polynomial: one formula for the whole range, with no exponential.
+
+    The squarings are done on v itself, which keeps its relative accuracy near 0 and damps its error near 1.
+    """
+    if not is_single(x):
+        return None
+    size = abs(x).apply("clamp_max", 4)
+    v = size.polynomial(coefficients.ERF_32).times_plus(size, size)
+    for power in (8, 4, 2):
+        v = (v * (-0.5 / power)).times_plus(v, v)
+    return with_sign_of(x, v)

@@ -1,0 +1,127 @@
+"""The operator table: what each operator accepts and means. Everything that evaluates or emits one follows it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cinnpy.ir.expr import values
+from cinnpy.ir.expr.maths import arithmetic, exponential, logarithm, trigonometric
+from cinnpy.ir.expr.maths.term import Term
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One row.
+
+    An operator with neither `expand` nor `libm` is a primitive, which each back end emits itself.
+    """
+
+    name: str
+    arity: int
+    kinds: str  # the kinds of operand type; if only "f", integers are converted to float32 first
+    reference: Callable[..., Any]  # on NumPy arrays or scalars of one type, never a half type
+    symbol: str | None = None  # how it is printed, if not as a call
+    is_test: bool = False  # the result is a bool
+    exact: bool = True  # `reference` gives the very bits that the back ends do, so constants may be folded
+    expand: Callable[..., Term | None] | None = None  # in terms of other operators; None for a type left to `libm`
+    libm: str | None = None  # the C function for float64; float32 appends "f"
+
+
+def _formula(name: str, arity: int, kinds: str, formula: Callable[..., Any]) -> Operator:
+    """An operator that reads the same on NumPy's values and on terms."""
+    return Operator(name, arity, kinds, formula, expand=formula)
+
+
+def _rounded(
+    name: str,
+    libm: str | None,
+    reference: Callable[..., Any],
+    expand: Callable[..., Term | None] | None = None,
+    arity: int = 1,
+) -> Operator:
+    """A function whose last bits differ between targets. The reference computes it in float64."""
+    return Operator(name, arity, "f", values.through_float64(reference), exact=False, expand=expand, libm=libm)
+
+
+_ROWS = [
+    Operator("add", 2, "iuf", np.add, "+"),
+    Operator("subtract", 2, "iuf", np.subtract, "-"),
+    Operator("multiply", 2, "iuf", np.multiply, "*"),
+    Operator("divide", 2, "f", np.divide, "/"),
+    Operator("negative", 1, "iuf", np.negative, "-"),
+    Operator("abs", 1, "iuf", np.abs),
+    Operator("minimum", 2, "biuf", values.minimum),
+    Operator("maximum", 2, "biuf", values.maximum),
+    Operator("trunc_quotient", 2, "iu", values.trunc_quotient),
+    Operator("trunc_remainder", 2, "iu", values.trunc_remainder),
+    Operator("sqrt", 1, "f", np.sqrt),
+    Operator("floor", 1, "f", np.floor),
+    Operator("ceil", 1, "f", np.ceil),
+    Operator("trunc", 1, "f", np.trunc),
+    Operator("round", 1, "f", np.rint),
+    Operator("copysign", 2, "f", np.copysign),
+    Operator("fma", 3, "f", values.fma),
+    # a * b + c, rounded once or twice as suits the target: the step of a sum of products.
+    Operator("multiply_add", 3, "f", lambda a, b, c: a * b + c, exact=False),
+    Operator("equal", 2, "biuf", np.equal, "==", is_test=True),
+    Operator("not_equal", 2, "biuf", np.not_equal, "!=", is_test=True),
+    Operator("less", 2, "biuf", np.less, "<", is_test=True),
+    Operator("less_equal", 2, "biuf", np.less_equal, "<=", is_test=True),
+    Operator("bitwise_and", 2, "biu", np.bitwise_and, "&"),
+    Operator("bitwise_or", 2, "biu", np.bitwise_or, "|"),
+    Operator("bitwise_xor", 2, "biu", np.bitwise_xor, "^"),
+    Operator("invert", 1, "biu", np.invert, "~"),
+    # A count that is negative, or the width or more, gives 0 or the sign.
+    Operator("left_shift", 2, "iu", np.left_shift, "<<"),
+    Operator("right_shift", 2, "iu", np.right_shift, ">>"),
+    # The rest are not primitives.
+    Operator("floor_divide", 2, "iuf", np.floor_divide, "//", expand=arithmetic.floor_divide),
+    Operator("remainder", 2, "iuf", np.remainder, "%", expand=arithmetic.remainder),
+    Operator("trunc_divide", 2, "iuf", values.trunc_divide, expand=arithmetic.trunc_divide),
+    Operator("fmod", 2, "iuf", np.fmod, expand=arithmetic.fmod, libm="fmod"),
+    Operator("power", 2, "iuf", values.power, exact=False, expand=logarithm.power, libm="pow"),
+    Operator("sign", 1, "iuf", np.sign, expand=arithmetic.sign),
+    Operator("signbit", 1, "biuf", lambda x: np.signbit(x) & (x == x), is_test=True, expand=arithmetic.signbit),
+    Operator("isnan", 1, "f", np.isnan, is_test=True, expand=lambda x: x.differs(x)),
+    Operator("isinf", 1, "f", np.isinf, is_test=True, expand=lambda x: abs(x).equals(math.inf)),
+    Operator("isfinite", 1, "f", np.isfinite, is_test=True, expand=lambda x: abs(x) < math.inf),
+    Operator("relu", 1, "iuf", lambda x: values.where(x <= 0, 0, x), expand=lambda x: (x <= 0).select(0, x)),
+    Operator(
+        "threshold", 3, "iuf", lambda x, t, v: values.where(x <= t, v, x), expand=lambda x, t, v: (x <= t).select(v, x)
+    ),
+    Operator("clamp_min", 2, "biuf", lambda x, b: values.where(x < b, b, x), expand=lambda x, b: (x < b).select(b, x)),
+    Operator("clamp_max", 2, "biuf", lambda x, b: values.where(b < x, b, x), expand=lambda x, b: (b < x).select(b, x)),
+    _formula("square", 1, "iuf", lambda x: x * x),
+    _formula("reciprocal", 1, "f", lambda x: 1 / x),
+    _formula("sigmoid_backward", 2, "f", lambda gradient, y: gradient * (1 - y) * y),
+    _formula("tanh_backward", 2, "f", lambda gradient, y: gradient * (1 - y * y)),
+    Operator("rsqrt", 1, "f", lambda x: 1 / np.sqrt(x), expand=lambda x: 1 / x.apply("sqrt")),
+    Operator("frac", 1, "f", lambda x: x - np.trunc(x), expand=lambda x: x - x.apply("trunc")),
+    _rounded("exp", "exp", np.exp, exponential.exp),
+    _rounded("exp2", "exp2", np.exp2, exponential.exp2),
+    _rounded("expm1", "expm1", np.expm1, exponential.expm1),
+    _rounded("sigmoid", None, values.sigmoid, exponential.sigmoid),
+    _rounded("sinh", "sinh", np.sinh),
+    _rounded("cosh", "cosh", np.cosh),
+    _rounded("tanh", "tanh", np.tanh, exponential.tanh),
+    _rounded("log", "log", np.log, logarithm.log),
+    _rounded("log2", "log2", np.log2, logarithm.log2),
+    _rounded("log10", "log10", np.log10),
+    _rounded("log1p", "log1p", np.log1p, logarithm.log1p),
+    _rounded("sin", "sin", np.sin, trigonometric.sin),
+    _rounded("cos", "cos", np.cos, trigonometric.cos),
+    _rounded("tan", "tan", np.tan),
+    _rounded("arcsin", "asin", np.arcsin),
+    _rounded("arccos", "acos", np.arccos),
+    _rounded("arctan", "atan", np.arctan),
+    _rounded("arctan2", "atan2", np.arctan2, arity=2),
+    _rounded("erf", "erf", values.each(math.erf), exponential.erf),
+    _rounded("erfc", "erfc", values.each(math.erfc)),
+    _rounded("lgamma", "lgamma", values.each(values.lgamma)),
+]
+OPERATORS = {row.name: row for row in _ROWS}

@@ -1,0 +1,101 @@
+"""Reductions: a tuple of typed accumulators with an identity, a combiner and a final step."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from cinnpy.ir.expr.dtypes import INT64, UINT64, DType
+from cinnpy.ir.expr.nodes import Const, Expr
+from cinnpy.ir.expr.operators import all_of, any_of, apply, cast, negate, select
+
+
+@dataclass(frozen=True)
+class _Row:
+    combiner: str  # a row of the operator table
+    identity: float  # infinite for the type's limit on that side
+    update: str | None = None  # how it is printed, if as an augmented assignment
+    is_arg: bool = False
+
+
+_ROWS = {
+    "sum": _Row("add", 0, "+="),
+    "prod": _Row("multiply", 1, "*="),
+    "any": _Row("bitwise_or", 0, "|="),
+    "all": _Row("bitwise_and", 1, "&="),
+    "max": _Row("maximum", -math.inf),
+    "min": _Row("minimum", math.inf),
+    "argmax": _Row("maximum", -math.inf, is_arg=True),
+    "argmin": _Row("minimum", math.inf, is_arg=True),
+}
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """`kind` names a row of the table above, and `dtype` is the type that values are combined in.
+
+    Every combiner is commutative. Other code asks for the properties below, and does not test `kind`.
+    """
+
+    kind: str
+    dtype: DType
+
+    @property
+    def is_arg(self) -> bool:
+        """Whether the result is the position of the best value. It then accumulates (index, value)."""
+        return _ROWS[self.kind].is_arg
+
+    @property
+    def is_sum(self) -> bool:
+        return _ROWS[self.kind].combiner == "add"
+
+    @property
+    def needs_a_value(self) -> bool:
+        """Whether an empty reduction has no meaningful result."""
+        return math.isinf(_ROWS[self.kind].identity)
+
+    @property
+    def update_symbol(self) -> str | None:
+        return _ROWS[self.kind].update
+
+    @property
+    def accumulator_types(self) -> tuple[DType, ...]:
+        return (INT64, self.dtype) if self.is_arg else (self.dtype,)
+
+    @property
+    def identity(self) -> tuple[Const, ...]:
+        start = _ROWS[self.kind].identity
+        if math.isinf(start) and not self.dtype.is_float:
+            start = self.dtype.limits[start > 0]
+        # Indices are compared unsigned, so -1 loses every tie.
+        return (Const(-1), Const(start, self.dtype)) if self.is_arg else (Const(start, self.dtype),)
+
+    def combine(self, held: tuple[Expr, ...], new: tuple[Expr, ...], is_later: bool = False) -> tuple[Expr, ...]:
+        """The accumulators after taking in `new`.
+
+        None depends on an earlier one, so they can be stored one after the other. A sum of products gives the two
+        factors as `new`. With `is_later`, an index is held and the new one is no less, so it loses a tie.
+        """
+        if self.is_arg:
+            return self._combine_arg(held, new, is_later)
+        if len(new) == 2:
+            return (apply("multiply_add", *new, held[0]),)
+        return (apply(_ROWS[self.kind].combiner, held[0], new[0]),)
+
+    def _combine_arg(self, held: tuple[Expr, ...], new: tuple[Expr, ...], is_later: bool) -> tuple[Expr, ...]:
+        (held_index, held_value), (new_index, new_value) = held, new
+
+        def beats(a: Expr, b: Expr) -> Expr:
+            no_better = apply("less_equal", *((a, b) if _ROWS[self.kind].combiner == "maximum" else (b, a)))
+            return all_of([negate(no_better), apply("equal", b, b)]) if self.dtype.is_float else negate(no_better)
+
+        wins = beats(new_value, held_value)
+        if is_later:
+            return select(wins, new_index, held_index), select(wins, new_value, held_value)
+        earlier = apply("less", cast(new_index, UINT64), cast(held_index, UINT64))
+        takes_index = any_of([wins, all_of([earlier, negate(beats(held_value, new_value))])])
+        return select(takes_index, new_index, held_index), select(wins, new_value, held_value)
+
+    def final(self, held: tuple[Expr, ...], dtypes: tuple[DType, ...]) -> tuple[Expr, ...]:
+        """What is stored in buffers of `dtypes`: the result, or every accumulator of a partial reduction."""
+        return tuple(cast(value, dtype) for value, dtype in zip(held, dtypes, strict=False))

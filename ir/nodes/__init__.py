@@ -1,0 +1,1 @@
+"""Statements, blocks, modules and programs."""

@@ -1,0 +1,174 @@
+"""Blocks: the unit that a schedule moves, and the only statement inside the loops of a scheduled module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from cinnpy.ir.expr import TRUE, Buffer, Expr, Load, SplitIndex, Var
+from cinnpy.ir.expr.formula import Formula
+from cinnpy.ir.expr.reducers import Reducer
+from cinnpy.ir.expr.walk import Rule, loads, postorder, substituter
+from cinnpy.ir.nodes.stmt import Call, Stmt
+from cinnpy.ir.support.caching import cached_property
+
+AxisKind = Literal["spatial", "reduce", "ordered"]
+BlockKind = Literal["assign", "reduce", "scan", "scatter", "extern"]
+
+
+@dataclass(frozen=True)
+class _Traits:
+    """What code may ask about a kind of block. `Block` documents each."""
+
+    description: str
+    is_elementwise: bool = False
+    has_accumulator: bool = False
+    stores_each_step: bool = False
+    updates_in_place: bool = False
+    has_known_writes: bool = True
+
+
+_TRAITS: dict[BlockKind, _Traits] = {
+    "assign": _Traits("elementwise", is_elementwise=True),
+    "reduce": _Traits("a reduction", has_accumulator=True),
+    "scan": _Traits("a scan", has_accumulator=True, stores_each_step=True),
+    "scatter": _Traits("a scatter", updates_in_place=True, has_known_writes=False),
+    "extern": _Traits("a call of a C function", has_known_writes=False),
+}
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One of a block's own iteration variables, over `0 <= var < extent`.
+
+    Different points of a spatial axis write different elements. Those of a reduce axis update the same elements in any
+    order, and those of an ordered axis in increasing order. Only the extent of a reduce axis may depend on earlier axes
+    or on loaded values, or be negative.
+    """
+
+    var: Var
+    extent: Expr
+    kind: AxisKind = "spatial"
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Stmt):
+    """One stage of the program, at one point of its axes.
+
+    The point is `bindings`, in terms of the loops around the block. The iteration is skipped if one of `splits`
+    reaches its extent, or if the point is outside the axes' extents or `where`. What it does depends on `kind`:
+
+    - assign: `buffers[0][indices] = values[0]`.
+    - reduce: `values` are combined by `reducer` over the reduce axes, and `reducer.final` goes to `buffers[indices]`.
+      With no point to combine, that is the identity's.
+    - scan: the same over its ordered axis, but the running result is stored at every point.
+    - scatter: where `condition` holds, `buffers[0][indices]` is set to `values[0]`, or with a `reducer` increased by
+      it. An earlier block has filled the buffer.
+    - extern: `call` is made. The block has no axes.
+
+    Other code asks for the properties below, and does not test `kind`.
+    """
+
+    name: str
+    kind: BlockKind
+    axes: tuple[Axis, ...]
+    bindings: tuple[Expr, ...]
+    buffers: tuple[Buffer, ...]
+    formula: Formula  # the indices, then the values, then a scatter's condition, in terms of the axes
+    reducer: Reducer | None = None
+    call: Call | None = None
+    where: Expr = TRUE  # on the axes: narrows the reduce axes of a factored reduction to the points that it had
+    idle: tuple[Expr, ...] = ()  # splits of loops around the block that its bindings do not use
+
+    @property
+    def description(self) -> str:
+        """The kind, to follow "is" in a message."""
+        return _TRAITS[self.kind].description
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each point computes one element, from nothing that another point has computed."""
+        return _TRAITS[self.kind].is_elementwise
+
+    @property
+    def has_accumulator(self) -> bool:
+        """Whether a value is carried from point to point, and so needs initialising."""
+        return _TRAITS[self.kind].has_accumulator
+
+    @property
+    def stores_each_step(self) -> bool:
+        """Whether the accumulator is stored at every point, and not only at the end."""
+        return _TRAITS[self.kind].stores_each_step
+
+    @property
+    def is_reduction(self) -> bool:
+        """Whether an element is finished only after all the points of its reduce axes."""
+        return self.has_accumulator and not self.stores_each_step
+
+    @property
+    def updates_in_place(self) -> bool:
+        """Whether it changes, at computed indices and under a `condition`, a buffer that another block has filled."""
+        return _TRAITS[self.kind].updates_in_place
+
+    @property
+    def has_known_writes(self) -> bool:
+        """Whether its axes tell which element each point writes."""
+        return _TRAITS[self.kind].has_known_writes
+
+    @property
+    def is_call(self) -> bool:
+        return self.call is not None
+
+    def axes_of(self, *kinds: AxisKind) -> list[Axis]:
+        return [axis for axis in self.axes if axis.kind in kinds]
+
+    @property
+    def stored_axes(self) -> list[Axis]:
+        """The axes that tell the block's elements apart."""
+        return self.axes_of("spatial", "ordered")
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.buffers[0]
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        exprs = self.formula.exprs if self.updates_in_place else self.formula.written
+        return exprs[: len(self.buffer.shape)]
+
+    @property
+    def values(self) -> tuple[Expr, ...]:
+        return self.formula.exprs[len(self.buffer.shape) : -1 if self.updates_in_place else None]
+
+    @property
+    def condition(self) -> Expr | None:
+        return self.formula.exprs[-1] if self.updates_in_place else None
+
+    @cached_property
+    def extent_reads(self) -> tuple[Load, ...]:
+        """What the extents of ragged axes load."""
+        return tuple(loads([*[axis.extent for axis in self.axes], self.where]))
+
+    @cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        passed = [x for x in self.call.inputs if isinstance(x, Buffer)] if self.call else []
+        return tuple(dict.fromkeys([*self.formula.reads, *[load.buffer for load in self.extent_reads], *passed]))
+
+    @cached_property
+    def bind(self) -> Rule:
+        """Restates an expression of the axes in terms of the loops."""
+        return substituter({axis.var: binding for axis, binding in zip(self.axes, self.bindings, strict=True)})
+
+    @cached_property
+    def splits(self) -> tuple[SplitIndex, ...]:
+        return tuple(node for node in postorder(self.exprs) if isinstance(node, SplitIndex))
+
+    def bindings_of(self, *kinds: AxisKind) -> list[Expr]:
+        return [binding for axis, binding in zip(self.axes, self.bindings, strict=True) if axis.kind in kinds]
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.bindings + self.idle
+
+    def with_exprs(self, rule: Rule) -> Self:
+        return replace(self, bindings=tuple(map(rule, self.bindings)), idle=tuple(map(rule, self.idle)))

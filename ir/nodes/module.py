@@ -1,0 +1,92 @@
+"""A lowered module: loop nests around blocks, and how their buffers are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from cinnpy.ir.expr import Buffer, Expr, Memory, Var
+from cinnpy.ir.nodes.lowered import LoweredFunc
+from cinnpy.ir.nodes.signature import Signature
+from cinnpy.ir.nodes.stmt import Body
+from cinnpy.ir.support.caching import cached_property
+from cinnpy.ir.support.display import code_html
+from cinnpy.ir.support.hooks import Hook
+from cinnpy.ir.target import Target
+
+functions_of: Hook[[Module], list[LoweredFunc]] = Hook()  # defined where storage has been planned
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The element at `axes` is stored at `indices`."""
+
+    axes: tuple[Var, ...]
+    indices: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """What a schedule has said about a temporary. None of it changes a value."""
+
+    memory: Memory | None = None  # None leaves it to the compiler
+    layout: Layout | None = None
+    alignments: tuple[tuple[int, int, int], ...] = ()  # (axis, factor, offset): that axis's stride % factor == offset
+    double: bool = False
+    window: Var | None = None  # the loop that holds the storage of a sliding window
+
+
+@dataclass(frozen=True)
+class PrefetchHint:
+    """At the top of `loop`, fetch what the block named `block` reads of `buffer` `distance` iterations later."""
+
+    block: str
+    buffer: Buffer
+    loop: Var
+    distance: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Module:
+    """The lowered form of a tensor group. `functions` lists its kernels, and printing it shows their IR.
+
+    Run one iteration after another, whatever their kind, its loops compute the program. A temporary is private to one
+    iteration of the innermost loop that is around all the blocks that use it.
+    """
+
+    signature: Signature
+    target: Target
+    body: Body
+    storage: Mapping[Buffer, Storage] = field(default_factory=dict)
+    # (first, second): the second buffer is not written until the first is finished.
+    orderings: tuple[tuple[Buffer, Buffer], ...] = ()
+    # (old, new): the two are separate tensors here, and the last pass stores the new one over the old one. Where the
+    # old one is a placeholder, the array passed for the in-place output holds its values.
+    shares: tuple[tuple[Buffer, Buffer], ...] = ()
+    prefetches: tuple[PrefetchHint, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.signature.name
+
+    @cached_property
+    def functions(self) -> list[LoweredFunc]:
+        return functions_of(self)
+
+    def storage_of(self, buffer: Buffer) -> Storage:
+        return self.storage.get(buffer, _UNSPECIFIED)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self.functions))
+
+    def __copy__(self) -> Module:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Module:
+        return self
+
+    def _repr_html_(self) -> str:
+        return code_html(self)
+
+
+_UNSPECIFIED = Storage()

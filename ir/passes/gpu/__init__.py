@@ -1,0 +1,1 @@
+"""Passes for the GPU: threads, shared memory and barriers."""

@@ -1,0 +1,94 @@
+"""Refuses a GPU schedule that is unfinished: what no single step could be blamed for."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from cinnpy.ir.analysis.aliasing import spoiled_reader
+from cinnpy.ir.analysis.region import invariant_bound
+from cinnpy.ir.analysis.tree import Site
+from cinnpy.ir.errors import ScheduleError
+from cinnpy.ir.expr import Buffer, Var
+from cinnpy.ir.nodes.stmt import THREAD_AXES
+from cinnpy.ir.planning import gpu
+from cinnpy.ir.planning.gpu import KernelPlan
+from cinnpy.ir.planning.storage import StoragePlan
+from cinnpy.ir.printing.statements import excerpt
+
+
+def check_gpu(plan: StoragePlan) -> None:
+    for kernel in plan.kernels:
+        _check_bound(plan, kernel)
+        for site in kernel.sites:
+            _check_loops(plan, site)
+            for buffer in site.block.buffers:
+                _check_visible(plan, site, buffer)
+    for old, new in plan.module.shares:
+        if reader := spoiled_reader(plan.tree, old, new, plan.step):
+            problem = f"{reader.name} reads {old.name} in the kernel that stores {new.name} over it"
+            _refuse(plan, reader, reader.name, problem, f'Keep {reader.name} in "global" memory.')
+
+
+def _refuse(plan: StoragePlan, site: Site, culprit: Var | str, problem: str, advice: str) -> NoReturn:
+    shown = excerpt(plan.kernel_of[site.name].body, plan.tree.ranges(), culprit)
+    raise ScheduleError(f"build: {problem}.\n\n{shown}\n\n{advice}")
+
+
+def _check_bound(plan: StoragePlan, kernel: KernelPlan) -> None:
+    site = kernel.final_sites[-1] if kernel.final_sites else kernel.sites[-1]
+    nest = [each for each in kernel.sites if each.nest is site.nest]
+    if not kernel.launch and site.loops and any(each.loops_feeding("spatial", "reduce") for each in nest):
+        loop = site.loops[0].var
+        _refuse(
+            plan,
+            site,
+            loop,
+            f"no loop of {site.name} is bound to the GPU, so one thread would run all of it",
+            f'Bind its loops, as in `outer, inner = s.split({loop.name}, [-1, 256])`, `s.bind(outer, "blockIdx.x")` '
+            'and `s.bind(inner, "threadIdx.x")`, or move the block into another nest with compute_at or '
+            "compute_inline.",
+        )
+
+
+def _check_loops(plan: StoragePlan, site: Site) -> None:
+    driving, used = gpu.driving_loops(site), gpu.loops_used(site)
+    for depth, loop in enumerate(site.loops):
+        if loop.kind in driving:
+            if invariant_bound(loop.stop, plan.tree.ranges(site.loops[:depth])) is None:
+                problem = f"the extent of {loop.var.name} depends on data, so no launch can be sized for it"
+                _refuse(plan, site, loop.var, problem, "Split it by a constant, and bind the inner part.")
+            if loop is not driving[loop.kind] and loop.var in used:
+                _refuse(
+                    plan,
+                    site,
+                    driving[loop.kind].var,
+                    f"{site.name} depends on two loops that are bound to {loop.kind}",
+                    'Only a "shared" tile, which all threads have in common, can be shared out among them again.',
+                )
+    scope = plan.tree.scope(site.block.buffer)
+    if plan.placements.get(site.block.buffer) and plan.placements[site.block.buffer].buffer.memory != "local":
+        for loop in scope:
+            if loop.kind == "vectorize":
+                problem = f"{site.name} is computed for each lane of {loop.var.name}, but is not in registers"
+                _refuse(plan, site, loop.var, problem, "Compute it at a loop further out.")
+
+
+def _check_visible(plan: StoragePlan, site: Site, buffer: Buffer) -> None:
+    found = plan.foreign_read(buffer)
+    if found is None:
+        return
+    reader, gap = found
+    memory = plan.memory(buffer)
+    what = f"{buffer.name}{list(gap.example.point)}{gap.example.setting}" if gap.example else buffer.name
+    if plan.kernel_of[reader.name] is not plan.kernel_of[site.name]:
+        problem = f'{buffer.name} is in "{memory}" memory, but {reader.name} reads it in another kernel'
+        advice = f'Use compute_at to bring them into one kernel, or set_buffer("{site.name}", "global").'
+    elif any(axis in THREAD_AXES for axis in plan.owners(buffer)):
+        problem = f"{reader.name} may read {what}, which another thread computes and keeps to itself"
+        advice = f'Use set_buffer("{site.name}", "shared"), or bind the loops of both blocks in the same way.'
+    else:
+        problem = (
+            f"{reader.name} may read {what}, which another GPU block computes, and blocks cannot wait for each other"
+        )
+        advice = f"Leave {site.name} in a kernel of its own, or compute it at a loop inside those bound to blockIdx."
+    _refuse(plan, reader, reader.name, problem, advice)

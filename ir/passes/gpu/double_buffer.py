@@ -1,0 +1,151 @@
+"""Fetches the next iteration's shared tiles while this iteration's are in use.
+
+    for k in range(n):              tile[0] = fetch(0)
+      tile = fetch(k)               for k in range(n):
+      use(tile)             ->        if k + 1 < n: registers = fetch(k + 1)
+                                      use(tile[k % 2])
+                                      if k + 1 < n: tile[1 - k % 2] = registers
+
+Nothing waits for the loads until `use` is done, and one barrier in each iteration is enough.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from cinnpy.ir.errors import ScheduleError
+from cinnpy.ir.expr import Buffer, Const, Expr, Load, index
+from cinnpy.ir.expr.operators import all_of
+from cinnpy.ir.expr.walk import load_rewriter, loads, substituter
+from cinnpy.ir.nodes.program import Program
+from cinnpy.ir.nodes.stmt import (
+    Allocate,
+    Body,
+    For,
+    If,
+    Stmt,
+    Store,
+    buffers_written,
+    guarded,
+    map_exprs,
+    transform,
+    walk,
+)
+
+# A thread's share of a tile is staged in registers up to this many elements, and beyond it copied directly.
+_MOST_STAGED = 64
+
+
+def double_buffer(program: Program) -> Program:
+    nests = tuple(replace(nest, body=transform(nest.body, _pipeline)) for nest in program.nests)
+    return replace(program, nests=nests)
+
+
+def _pipeline(loop: Stmt) -> Body:
+    if not isinstance(loop, For) or not (tiles := list(_double_tiles(loop.body))):
+        return (loop,)
+    halves = {tile: replace(tile, shape=(Const(2), *tile.shape), double=False) for tile in tiles}
+
+    def fills(stmt: Stmt) -> bool:
+        return isinstance(stmt, Store) and stmt.place.buffer in halves
+
+    fill = _only(loop.body, fills, lambda buffer: False)
+    use = _only(loop.body, lambda stmt: not fills(stmt), lambda buffer: buffer not in halves)
+    _check_independent(fill, loop)
+
+    half = loop.var % 2
+    first = map_exprs(_in_half(fill, halves, half), substituter({loop.var: loop.start}))
+    following = _in_half(map_exprs(fill, substituter({loop.var: loop.var + 1})), halves, 1 - half)
+    use = _in_half(use, halves, half)
+    has_next = index.less(loop.var + 1, loop.stop)
+    if _fits_registers(following):
+        registers: list[Buffer] = []
+        fetch, commit = _stage(following, (), has_next, registers)
+        body: Body = (Allocate(tuple(registers), (*fetch, *use, *commit)),)
+    else:
+        body = (*guarded(has_next, following), *use)
+    pipelined = (*guarded(index.less(loop.start, loop.stop), first), replace(loop, body=body))
+    return (Allocate(tuple(halves.values()), pipelined),)
+
+
+def _double_tiles(body: Body) -> Iterator[Buffer]:
+    for stmt in body:
+        if isinstance(stmt, Allocate):
+            yield from (buffer for buffer in stmt.buffers if buffer.double)
+            yield from _double_tiles(stmt.body)
+
+
+def _only(body: Body, keeps: Callable[[Stmt], bool], allocates: Callable[[Buffer], bool]) -> Body:
+    """`body` with only some of its simple statements and buffers, and without the structure that this empties."""
+
+    def rule(stmt: Stmt) -> Body:
+        if isinstance(stmt, Allocate):
+            buffers = tuple(filter(allocates, stmt.buffers))
+            return (Allocate(buffers, stmt.body),) if buffers and stmt.body else stmt.body
+        return (stmt,) if (any(stmt.bodies) if stmt.bodies else keeps(stmt)) else ()
+
+    return transform(body, rule)
+
+
+def _check_independent(fill: Body, loop: For) -> None:
+    read: list[Expr] = []
+    for stmt in walk(fill):
+        read += (*stmt.place.operands, stmt.value) if isinstance(stmt, Store) else stmt.exprs
+    written = buffers_written(loop.body)
+    for load in loads(read):
+        if load.buffer in written:
+            tile = buffers_written(fill)[0].name
+            raise ScheduleError(
+                f"double_buffer({tile}): filling {tile} reads {load.buffer.name}, which the loop {loop.var.name} "
+                f"writes, so it cannot be done an iteration early. Fill {tile} straight from memory that the loop only "
+                "reads, or leave out double_buffer."
+            )
+
+
+def _in_half(body: Body, halves: Mapping[Buffer, Buffer], half: Expr) -> Body:
+    def rule(load: Load) -> Expr:
+        return Load(halves[load.buffer], (half, *load.indices), load.mask) if load.buffer in halves else load
+
+    return map_exprs(body, load_rewriter(rule))
+
+
+def _fits_registers(fill: Body) -> bool:
+    def count(body: Body) -> float:
+        total = 0.0
+        for stmt in body:
+            trips = index.as_int(stmt.extent) if isinstance(stmt, For) else 1
+            inside = sum(map(count, stmt.bodies)) if stmt.bodies else 1
+            total += math.inf if trips is None else trips * inside
+        return total
+
+    return count(fill) <= _MOST_STAGED
+
+
+def _stage(fill: Body, loops: tuple[For, ...], has_next: Expr, registers: list[Buffer]) -> tuple[Body, Body]:
+    """`fill` as a part that loads into new `registers`, and a part that stores them."""
+    fetch: Body = ()
+    commit: Body = ()
+    for stmt in fill:
+        match stmt:
+            case Store(place, value):
+                shape = tuple(loop.extent for loop in loops)
+                registers.append(Buffer(f"{place.buffer.name}_next", shape, place.dtype, memory="local"))
+                cell = Load(registers[-1], tuple(loop.var - loop.start for loop in loops))
+                fetch += guarded(has_next, (Store(cell, value),))
+                commit += guarded(has_next, (replace(stmt, value=cell),))
+            case For():
+                # Registers can only be indexed by constants.
+                kind = "vectorize" if stmt.kind == "vectorize" else "unroll"
+                early, late = _stage(stmt.body, (*loops, stmt), has_next, registers)
+                fetch += (replace(stmt, body=early, kind=kind),)
+                commit += (replace(stmt, body=late, kind=kind),)
+            case If(condition, then, otherwise):
+                assert not otherwise, "guards have no other side before loops are partitioned"
+                early, late = _stage(then, loops, all_of([has_next, condition]), registers)
+                if condition.has_load:  # it may only be evaluated for an iteration that exists
+                    early, late = (guarded(has_next, part) for part in (early, late))
+                fetch += early
+                commit += late
+    return fetch, commit

@@ -1,0 +1,1 @@
+"""Passes that simplify, cut and unroll loops."""

@@ -1,0 +1,147 @@
+"""Splits loops into a fast path, free of tail guards, padding tests and clamps, and an edge that keeps them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from cinnpy.ir.analysis.accesses import constant_stride
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.arith.simplify import simplify
+from cinnpy.ir.expr import FALSE, TRUE, Expr, IndexOp, Load, NonNegative, Select, Var, index
+from cinnpy.ir.expr.operators import all_of, negate, select
+from cinnpy.ir.expr.walk import Rewriter, postorder
+from cinnpy.ir.nodes.program import Program
+from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Body, For, If, Stmt, descend, guarded, walk
+from cinnpy.ir.passes.loops.loop_ranges import clamped, comparisons, narrowed
+
+# An innermost serial loop up to this long is treated as part of a tile: the compiler downstream will unroll it.
+_SHORT_LOOP = {"cpu": 8, "cuda": 64}
+_MAX_ASSUMPTIONS = 64
+
+Loops = tuple[For, ...]  # outermost first
+
+
+@dataclass
+class _FastPath:
+    """Where each of `values` is at least 0, some statements may take `shortcuts`.
+
+    Each holds only inside the loops that it was found in: the pieces of a loop that was cut share their variable, and
+    so their nodes, but not their range.
+    """
+
+    shortcuts: dict[Loops, dict[Expr, Expr]] = field(default_factory=dict)
+    values: dict[Expr, None] = field(default_factory=dict)
+    is_deeper: bool = False  # some condition can be settled only inside a loop of those statements
+
+    def of(self, body: Body, loops: Loops = ()) -> Body:
+        around = [self.shortcuts.get(loops[:depth], {}) for depth in range(len(loops) + 1)]
+        rewrite = Rewriter(given={node: shortcut for each in around for node, shortcut in each.items()})
+
+        def inside(stmt: Stmt) -> Stmt:
+            return stmt.with_bodies(lambda nested: self.of(nested, (*loops, stmt) if isinstance(stmt, For) else loops))
+
+        return tuple(inside(stmt).with_exprs(rewrite) for stmt in body)
+
+
+def partition_loops(program: Program) -> Program:
+    return program.with_bodies(_Partitioner(_SHORT_LOOP[program.target.kind]).body)
+
+
+class _Partitioner:
+    def __init__(self, short_loop: int) -> None:
+        self._short_loop = short_loop
+
+    def body(self, body: Body, ranges: Ranges) -> Body:
+        fast = self._fast_path(body, ranges)
+        if not fast.is_deeper and not any(map(self._is_rolled, body)):
+            return _versioned(body, fast)
+        return tuple(new for stmt in body for new in self._stmt(stmt, ranges))
+
+    def _stmt(self, stmt: Stmt, ranges: Ranges) -> Body:
+        if isinstance(stmt, For) and stmt.kind == "vectorize":
+            return _versioned((stmt,), self._fast_path((stmt,), ranges))
+        whole = self._fast_path((stmt,), ranges)
+        if not whole.is_deeper:
+            return _versioned((stmt,), whole)
+        if isinstance(stmt, For):
+            fast = self._fast_path(stmt.body, ranges.within(stmt.var, stmt.stop, stmt.start))
+            if not fast.is_deeper:
+                return _cut(stmt, fast)
+        return (descend(stmt, ranges, self.body),)
+
+    def _is_rolled(self, stmt: Stmt) -> bool:
+        if not isinstance(stmt, For) or stmt.kind in ("vectorize", "unroll"):
+            return False
+        extent = index.as_int(stmt.extent)
+        is_short = stmt.kind == "serial" and extent is not None and extent <= self._short_loop
+        return not is_short or any(map(self._is_rolled, walk(stmt.body)))
+
+    def _fast_path(self, body: Body, ranges: Ranges) -> _FastPath:
+        fast = _FastPath()
+        self._survey(body, ranges, ranges, (), {}, fast)
+        return fast
+
+    def _survey(
+        self, body: Body, outer: Ranges, ranges: Ranges, loops: Loops, serial: dict[Var, bool], fast: _FastPath
+    ) -> None:
+        """`loops` are those inside `outer`, and `serial` says of the ones not unrolled whether they are long."""
+        tile = [GPU_VARS[axis] for axis in THREAD_AXES if GPU_VARS[axis] in outer.bounds] + [x.var for x in loops]
+        for stmt in body:
+            for node, shortcut, value in _likely(stmt, ranges):
+                lengths = [is_long for var, is_long in serial.items() if var in value.free]
+                least = None if any(lengths) else ranges.extreme(value, tile, upper=False)
+                holds = FALSE if least is None else simplify(index.non_negative(least), outer)
+                if holds is FALSE:
+                    fast.is_deeper |= bool(lengths)
+                elif len(fast.values) < _MAX_ASSUMPTIONS:
+                    fast.shortcuts.setdefault(loops, {})[node] = shortcut
+                    fast.values |= dict.fromkeys(part.value for part in comparisons(holds))
+            if isinstance(stmt, For):
+                inner = ranges.within(stmt.var, stmt.stop, stmt.start)
+                own = {} if stmt.kind in ("vectorize", "unroll") else {stmt.var: self._is_rolled(stmt)}
+                self._survey(stmt.body, outer, inner, (*loops, stmt), serial | own, fast)
+            else:
+                for nested in stmt.bodies:
+                    self._survey(nested, outer, ranges, loops, serial, fast)
+
+
+def _likely(stmt: Stmt, ranges: Ranges) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Nodes that most iterations can replace, with the replacement and the value that is then at least 0."""
+    tests: list[NonNegative] = []
+    if isinstance(stmt, If) and not stmt.otherwise:
+        tests += comparisons(stmt.condition)
+    nodes = [] if stmt.bodies else list(postorder(stmt.exprs))
+    for node in nodes:
+        if isinstance(node, Select):
+            # Several comparisons that must all hold describe the inside of a padded region.
+            sides = [comparisons(side) for side in (node.condition, negate(node.condition))]
+            tests += [test for side in sides if len(side) > 1 for test in side]
+    for test in tests:
+        if not test.has_load:
+            yield test, TRUE, test.value
+            yield negate(test), FALSE, test.value
+    for node in postorder(value for load in nodes if isinstance(load, Load) for value in load.indices):
+        if isinstance(node, IndexOp) and node.name in ("min", "max") and not node.has_load:
+            moving = [side for side in node.operands if not side.free.isdisjoint(ranges.bounds)]
+            if len(moving) == 1:
+                (limit,) = (side for side in node.operands if side is not moving[0])
+                yield node, moving[0], limit - moving[0] if node.name == "min" else moving[0] - limit
+
+
+def _versioned(body: Body, fast: _FastPath) -> Body:
+    if not fast.shortcuts or not any(isinstance(stmt, For) for stmt in walk(body)):
+        return body
+    return guarded(all_of(map(index.non_negative, fast.values)), fast.of(body), body)
+
+
+def _cut(loop: For, fast: _FastPath) -> Body:
+    slopes = {value: constant_stride(value, loop.var) for value in fast.values}
+    if loop.kind != "serial" or None in slopes.values():
+        return (replace(loop, body=_versioned(loop.body, fast)),)
+    steady = narrowed(loop, fast.values)
+    start = clamped(steady.start, loop.start, loop.stop)
+    always = all_of(index.non_negative(value) for value, weight in slopes.items() if weight == 0)
+    stop = select(always, index.maximum(steady.stop, start), start)
+    parts = replace(loop, stop=start), replace(loop, start=start, stop=stop, body=fast.of(loop.body))
+    return (*parts[start is loop.start :], replace(loop, start=stop))

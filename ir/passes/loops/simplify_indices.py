@@ -1,0 +1,49 @@
+"""Simplifies index arithmetic with what the loops and guards around it imply, and removes what is then dead."""
+
+from __future__ import annotations
+
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.arith.simplify import simplifier
+from cinnpy.ir.expr import FALSE, ONE, Const, Expr, IndexOp
+from cinnpy.ir.expr.walk import Rewriter, substituter
+from cinnpy.ir.nodes.program import Program
+from cinnpy.ir.nodes.stmt import Body, Check, For, If, Stmt, descend, map_exprs
+
+
+def simplify_indices(program: Program) -> Program:
+    return program.with_bodies(simplified)
+
+
+def simplified(body: Body, ranges: Ranges) -> Body:
+    tidy = simplifier(ranges)
+    return tuple(new for stmt in body for new in _pruned(stmt.with_exprs(tidy), ranges))
+
+
+def _pruned(stmt: Stmt, ranges: Ranges) -> Body:
+    match stmt:
+        case For() if stmt.extent is ONE:
+            return simplified(map_exprs(stmt.body, substituter({stmt.var: stmt.start})), ranges)
+        case For() if ranges.proves(-stmt.extent):
+            return ()
+        case If() if isinstance(stmt.condition, Const):
+            return simplified(stmt.then if stmt.condition.value else stmt.otherwise, ranges)
+        case Check() if stmt.failed is FALSE:
+            return ()
+    stmt = descend(stmt, ranges, simplified)
+    return (stmt,) if not stmt.bodies or any(stmt.bodies) else ()
+
+
+def choose_divisions(program: Program) -> Program:
+    """Uses the machine's truncating division where it is the same as flooring."""
+
+    def rewritten(body: Body, ranges: Ranges) -> Body:
+        def rule(node: Expr) -> Expr:
+            match node:
+                case IndexOp("floordiv" | "mod" as name, (a, b)) if ranges.proves(a) and ranges.proves(b - 1):
+                    return IndexOp("rem" if name == "mod" else "div", (a, b))
+            return node
+
+        rewrite = Rewriter(rule)
+        return tuple(descend(stmt, ranges, rewritten).with_exprs(rewrite) for stmt in body)
+
+    return program.with_bodies(rewritten)

@@ -1,0 +1,91 @@
+"""Cuts a loop where a `where` on its index changes sides, as in a concatenation, so that no test is left inside."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from cinnpy.ir.analysis.accesses import constant_stride
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.expr import FALSE, TRUE, Expr, NonNegative, Select, Var, index
+from cinnpy.ir.expr.operators import negate
+from cinnpy.ir.expr.walk import Rewriter, postorder
+from cinnpy.ir.nodes.program import Program
+from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Body, For, Stmt, descend, guarded, map_exprs, walk
+from cinnpy.ir.passes.loops.loop_ranges import clamped, threshold
+from cinnpy.ir.passes.loops.simplify_indices import simplified
+
+_MAX_CUTS = 16  # for each nest, as each copies a loop
+_MAX_STATEMENTS = 24
+_TILED = ("vectorize", "unroll")
+_THREADS = frozenset(GPU_VARS[axis] for axis in THREAD_AXES)
+
+
+def split_on_where(program: Program) -> Program:
+    return program.with_bodies(lambda body, ranges: _Splitter().body(body, ranges))
+
+
+class _Splitter:
+    def __init__(self) -> None:
+        self._cuts = 0
+
+    def body(self, body: Body, ranges: Ranges) -> Body:
+        return tuple(new for stmt in body for new in self._stmt(stmt, ranges))
+
+    def _stmt(self, stmt: Stmt, ranges: Ranges) -> Body:
+        is_rolled = isinstance(stmt, For) and stmt.kind in ("serial", "parallel")
+        if is_rolled and self._cuts < _MAX_CUTS and len(list(walk((stmt,)))) <= _MAX_STATEMENTS:
+            assert isinstance(stmt, For)
+            inner = ranges.within(stmt.var, stmt.stop, stmt.start)
+            for test, least, most in _tests(stmt.body, inner, ()):
+                if stmt.var in least.free and (parts := self._cut(stmt, ranges, test, least, most)) is not None:
+                    return parts
+        return (descend(stmt, ranges, self.body),)
+
+    def _cut(self, loop: For, ranges: Ranges, test: NonNegative, least: Expr, most: Expr) -> Body | None:
+        """`test` holds throughout an iteration if `least >= 0`, and fails throughout it if `most < 0`."""
+        weight = constant_stride(least, loop.var)
+        is_linear = weight and weight == constant_stride(most, loop.var)
+        has_loops = any(isinstance(stmt, For) for stmt in walk(loop.body))
+        if not is_linear and not has_loops:
+            return None
+        self._cuts += 1
+        holds, fails = _decided(loop.body, test, True), _decided(loop.body, test, False)
+        if not weight or not is_linear or (loop.kind == "parallel" and has_loops):
+            inner = ranges.within(loop.var, loop.stop, loop.start)
+            holds, fails = (self.body(simplified(side, inner), inner) for side in (holds, fails))
+            rest = fails if least is most else guarded(index.less(most, 0), fails, loop.body)
+            return (replace(loop, body=guarded(index.non_negative(least), holds, rest)),)
+        edges = [threshold(value, loop.var, weight) for value in ((most, least) if weight > 0 else (least, most))]
+        first, second = (clamped(edge, loop.start, loop.stop) for edge in edges)
+        before, after = (fails, holds) if weight > 0 else (holds, fails)
+        return (
+            *self.body(simplified((replace(loop, stop=first, body=before),), ranges), ranges),
+            *([] if first is second else [replace(loop, start=first, stop=second)]),
+            *self.body(simplified((replace(loop, start=second, body=after),), ranges), ranges),
+        )
+
+
+def _decided(body: Body, test: NonNegative, holds: bool) -> Body:
+    return map_exprs(body, Rewriter(given={test: TRUE if holds else FALSE, negate(test): FALSE if holds else TRUE}))
+
+
+def _tests(body: Body, ranges: Ranges, inner: tuple[For, ...]) -> Iterator[tuple[NonNegative, Expr, Expr]]:
+    """Each lone comparison that a `where` tests, with its bounds over the vectorized and unrolled loops around it."""
+    tile: list[Var] = [loop.var for loop in inner if loop.kind in _TILED]
+    rolled = _THREADS | {loop.var for loop in inner} - set(tile)
+    for stmt in body:
+        if isinstance(stmt, For):
+            # That a rolled loop is not empty holds only inside it, and a test is decided in the whole body.
+            within = ranges.within(stmt.var, stmt.stop, stmt.start) if stmt.kind in _TILED else ranges
+            yield from _tests(stmt.body, within, (*inner, stmt))
+        elif stmt.bodies:
+            for nested in stmt.bodies:
+                yield from _tests(nested, ranges, inner)
+        else:
+            for node in reversed(list(postorder(stmt.exprs))):
+                test = node.condition if isinstance(node, Select) else None
+                if isinstance(test, NonNegative) and not test.has_load and rolled.isdisjoint(test.free):
+                    least, most = (ranges.extreme(test.value, tile, upper) for upper in (False, True))
+                    if least is not None and most is not None:
+                        yield test, least, most

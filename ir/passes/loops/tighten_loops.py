@@ -1,0 +1,52 @@
+"""Shortens each loop to the iterations in which some guard inside it lets something happen."""
+
+from __future__ import annotations
+
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.expr import Buffer, Expr
+from cinnpy.ir.nodes.program import Program
+from cinnpy.ir.nodes.stmt import Allocate, Body, For, If, Stmt, Store, descend, walk
+from cinnpy.ir.passes.loops.loop_ranges import comparisons, narrowed
+
+
+def tighten_loops(program: Program) -> Program:
+    return program.with_bodies(_body)
+
+
+def _body(body: Body, ranges: Ranges) -> Body:
+    return tuple(descend(_tightened(stmt, ranges), ranges, _body) for stmt in body)
+
+
+def _tightened(loop: Stmt, ranges: Ranges) -> Stmt:
+    if not (isinstance(loop, For) and loop.kind in ("serial", "parallel")):
+        return loop
+    private = {buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate) for buffer in stmt.buffers}
+    return narrowed(loop, _needed(loop.body, ranges.within(loop.var, loop.stop, loop.start), private) or ())
+
+
+def _needed(body: Body, ranges: Ranges, private: set[Buffer]) -> list[Expr] | None:
+    """Values that are all at least 0 whenever `body` has an effect beyond `private`. None if it never has."""
+    common: list[Expr] | None = None
+    for stmt in body:
+        values = _needed_by(stmt, ranges, private)
+        if values is not None:
+            common = values if common is None else [value for value in common if value in values]
+    return common
+
+
+def _needed_by(stmt: Stmt, ranges: Ranges, private: set[Buffer]) -> list[Expr] | None:
+    match stmt:
+        case Store() if stmt.place.buffer in private:
+            return None
+        case Allocate():
+            return _needed(stmt.body, ranges, private)
+        case If() if not stmt.otherwise:
+            values = _needed(stmt.then, ranges, private)
+            return None if values is None else [*[part.value for part in comparisons(stmt.condition)], *values]
+        case For():
+            inner = ranges.within(stmt.var, stmt.stop, stmt.start)
+            values = _needed(stmt.body, inner, private)
+            if values is None:
+                return None
+            return [bound for value in values if (bound := inner.extreme(value, [stmt.var], upper=True)) is not None]
+    return []

@@ -1,0 +1,1 @@
+"""Passes that turn blocks and buffers into plain statements."""

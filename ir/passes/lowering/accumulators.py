@@ -1,0 +1,170 @@
+"""Lowers a reduction or a scan: its accumulators, their initial value, their update and the final store."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from cinnpy.ir.analysis.accesses import constant_stride
+from cinnpy.ir.analysis.region import invariant_bound
+from cinnpy.ir.analysis.space import guards
+from cinnpy.ir.analysis.tree import Site, Tree
+from cinnpy.ir.arith.simplify import simplify
+from cinnpy.ir.errors import ScheduleError
+from cinnpy.ir.expr import TRUE, ZERO, Buffer, Expr, Load, NonNegative, Var, index
+from cinnpy.ir.expr.operators import all_of, any_of, apply, conjuncts, select
+from cinnpy.ir.expr.walk import substitute, substituter
+from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.nodes.stmt import GPU_VARS, Allocate, Body, For, Store, ThreadReduce, guarded, map_exprs
+from cinnpy.ir.planning import gpu
+from cinnpy.ir.planning.storage import StoragePlan
+
+_MAX_REGISTER_TILE = 512  # elements that are worth holding apart from the buffer that they are bound for
+
+
+@dataclass(frozen=True)
+class LoweredReduction:
+    """`before` and `after` go round the block's outermost reduction loop, and `update` takes the block's place."""
+
+    before: Body
+    update: Body
+    after: Body
+    accumulators: tuple[Buffer, ...]
+
+    def around(self, body: Body) -> Body:
+        whole = self.before + body + self.after
+        private = tuple(buffer for buffer in self.accumulators if buffer.memory == "local")
+        return (Allocate(private, whole),) if private else whole
+
+
+def as_run(plan: StoragePlan, site: Site) -> tuple[Block, dict[str, Expr]]:
+    """The block, and on the GPU which threads of each axis run it."""
+    if not plan.module.target.is_gpu:
+        return site.block, {}
+    owners, kernel = plan.owners(site.block.buffer), plan.kernel_of[site.name]
+    return gpu.without_borrowed_guards(site, owners).block, gpu.thread_conditions(site, owners, kernel)
+
+
+def lower_reduction(plan: StoragePlan, site: Site) -> LoweredReduction:
+    block, threads = as_run(plan, site)
+    assert block.reducer is not None
+    reducer, places = block.reducer, written_places(block)
+    reducing = site.loops_feeding("reduce", "ordered")
+    start = site.loops.index(reducing[0]) if reducing else len(site.loops)
+    tile = [loop for loop in site.loops[start:] if loop not in reducing]
+    values = tuple(map(block.bind, block.values))
+    runs = all_of([*threads.values(), *guards(block)])
+    origin = _first_position(plan.tree, values[0], runs, site, reducing) if reducer.is_arg else None
+    is_later = origin is not None
+    identity = reducer.identity if origin is None else (origin, reducer.identity[1])
+    across = gpu.reducing_axes(site)
+    for axis in across:
+        threads[axis] = TRUE if axis in plan.owners(block.buffer) else index.less(GPU_VARS[axis], 1)
+    exists = all_of([*threads.values(), *guards(block, element_only=True)])
+
+    cells = _accumulators(plan, site, tile, required=bool(across))
+    if cells is None:
+        before = _cloned(tile, guarded(exists, _stores(places, identity)))
+        held: tuple[Expr, ...] = places
+        is_blocked = tile and any(len(loop.body) > 1 for loop in site.loops[start:])
+        if is_blocked and not plan.module.target.is_gpu and _starts_at_zero(plan.tree, site, reducing):
+            # A pass of its own over the whole buffer would cost what blocking the reduction is meant to save.
+            first = all_of(apply("equal", loop.var, ZERO) for loop in reducing)
+            before = guarded(any_of(index.less(loop.stop, 1) for loop in reducing), before)
+            held = tuple(select(first, *pair) for pair in zip(identity, places, strict=True))
+        return LoweredReduction(before, guarded(runs, _stores(places, reducer.combine(held, values, is_later))), (), ())
+
+    # The accumulators are initialised with no guard, so also in a split's padding, where their size is no bound.
+    sizes = dict(zip(cells[0].indices, cells[0].buffer.shape, strict=True))
+    tile = [replace(x, stop=index.minimum(x.stop, sizes[x.var])) if x.var in sizes else x for x in tile]
+    before = _cloned(tile, _stores(cells, identity))
+    update = _stores(cells, reducer.combine(cells, values, is_later))
+    result = _stores(places, reducer.final(cells, tuple(place.dtype for place in places)))
+    buffers = tuple(cell.buffer for cell in cells)
+    if block.stores_each_step:
+        return LoweredReduction(before, guarded(runs, update + result), (), buffers)
+    after = guarded(exists, result)
+    if across:
+        ours, theirs = (tuple(Var(name, cell.dtype) for cell in cells) for name in ("ours", "theirs"))
+        after = (ThreadReduce(cells, tuple(across), ours, theirs, reducer.combine(ours, theirs)), *after)
+    return LoweredReduction(before, guarded(runs, update), _cloned(tile, after), buffers)
+
+
+def _first_position(tree: Tree, position: Expr, runs: Expr, site: Site, reducing: Sequence[For]) -> Expr | None:
+    """Where an argmax starts, or -1 if it has no point, provided that its positions only grow from there.
+
+    Starting from that index spares the loop the comparison of indices that breaks a tie.
+    """
+    ranges, reach = tree.ranges(site.loops), index.of(0)
+    position, variables = simplify(position, ranges), {loop.var for loop in reducing}
+    limits = [x for x in conjuncts(simplify(runs, ranges)) if not variables.isdisjoint(x.free)]
+    for loop in reversed(reducing):
+        step = constant_stride(position, loop.var)
+        slopes = [constant_stride(x.value, loop.var) if isinstance(x, NonNegative) else None for x in limits]
+        if loop.kind in GPU_VARS or not variables.isdisjoint(loop.stop.free) or any(x is None or x > 0 for x in slopes):
+            return None
+        if not step or not ranges.proves(step - reach - 1):
+            return None
+        reach += (loop.stop - 1) * step
+    # Simplifying took the loops not to be empty, which the start of this condition tests.
+    starts = all_of([*[index.less(0, loop.stop) for loop in reducing], *limits])
+    first = substitute(select(starts, position, index.of(-1)), dict.fromkeys(variables, ZERO))
+    return None if first.has_load else first
+
+
+def _starts_at_zero(tree: Tree, site: Site, reducing: Sequence[For]) -> bool:
+    """Whether the block runs in the first iteration of its reduction loops, unless one of them is empty."""
+    variables = {loop.var for loop in site.loops}
+    if site.block.where is not TRUE or any(not variables.isdisjoint(loop.stop.free) for loop in reducing):
+        return False
+    ranges = tree.ranges(site.loops).assuming(all_of(guards(site.block, element_only=True)))
+    spatial = set(guards(site.block, element_only=True))
+    first = all_of(guard for guard in guards(site.block) if guard not in spatial)
+    return simplify(substitute(first, {loop.var: ZERO for loop in reducing}), ranges) is TRUE
+
+
+def _accumulators(plan: StoragePlan, site: Site, tile: Sequence[For], required: bool) -> tuple[Load, ...] | None:
+    """One element for each iteration of `tile`, or None if the block may as well accumulate in its own buffer."""
+    block = site.block
+    assert block.reducer is not None
+    dtypes = block.reducer.accumulator_types
+    required = required or block.stores_each_step or dtypes != tuple(buffer.dtype for buffer in block.buffers)
+    loops = [loop for loop in tile if loop.kind not in GPU_VARS]
+    bounds = [invariant_bound(x.stop, plan.tree.ranges(site.loops[: site.loops.index(x)])) for x in loops]
+    if None in bounds:
+        if required:
+            raise ScheduleError(f"build: {site.name} reduces outside a loop of unbounded extent. Reorder them.")
+        return None
+    shape = [index.maximum(bound, 0) for bound in bounds if bound is not None]
+    size = index.as_int(index.product(shape))
+    is_small = size is not None and size <= _MAX_REGISTER_TILE
+    placement = plan.placements.get(block.buffer)
+    is_tile = placement and placement.buffer.memory == "local" and index.as_int(placement.buffer.size) == size
+    if not required and (not is_small or is_tile):
+        return None
+    indices: list[Expr] = [loop.var for loop in loops]
+    in_workspace = plan.module.target.is_gpu and not is_small
+    if in_workspace:
+        launch = plan.kernel_of[site.name].launch
+        shape += launch.values()
+        indices += [GPU_VARS[axis] for axis in launch]
+    return tuple(
+        Load(Buffer(f"{site.name}_acc", tuple(shape), x, memory="global" if in_workspace else "local"), (*indices,))
+        for x in dtypes
+    )
+
+
+def written_places(block: Block) -> tuple[Load, ...]:
+    return tuple(Load(buffer, tuple(map(block.bind, block.indices))) for buffer in block.buffers)
+
+
+def _stores(places: Sequence[Load], values: Sequence[Expr]) -> Body:
+    return tuple(Store(place, value) for place, value in zip(places, values, strict=True))
+
+
+def _cloned(loops: Sequence[For], body: Body) -> Body:
+    """`body` inside copies of `loops`."""
+    fresh = {loop.var: Var(loop.var.name) for loop in loops}
+    for loop in reversed(loops):
+        body = (For(fresh[loop.var], loop.stop, body, loop.kind),)
+    return map_exprs(body, substituter(fresh))

@@ -1,0 +1,101 @@
+"""Turns blocks into guarded stores, and the module into a program of nests."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cinnpy.ir.analysis.aliasing import homes, spoiled_reader
+from cinnpy.ir.analysis.space import guards
+from cinnpy.ir.analysis.tree import sites_in
+from cinnpy.ir.expr import TRUE, Buffer, Load, Var
+from cinnpy.ir.expr.operators import all_of, apply
+from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.nodes.program import Nest, Program
+from cinnpy.ir.nodes.stmt import Body, For, IfDistinct, Stmt, Store, guarded
+from cinnpy.ir.passes.lowering.accumulators import LoweredReduction, as_run, lower_reduction, written_places
+from cinnpy.ir.planning.storage import StoragePlan
+
+
+def expand_blocks(plan: StoragePlan) -> Program:
+    module = plan.module
+    expander = _Expander(plan)
+    if module.target.is_gpu:
+        nests = [Nest(x.name, expander.nests(x.body), tuple(x.launch.items())) for x in plan.kernels]
+    else:
+        nests = [Nest(list(sites_in((nest,)))[-1].name, expander.nests((nest,))) for nest in module.body]
+    return Program(
+        module.signature,
+        module.target,
+        tuple(nest for nest in nests if nest.body),
+        workspace=tuple(
+            (x,) for each in expander.reductions.values() for x in each.accumulators if x.memory == "global"
+        ),
+        requirements=module.signature.requirements,
+        externs=tuple(site.block.call.function for kernel in plan.kernels for site in kernel.sites if site.block.call),
+        may_alias=expander.may_alias,
+    )
+
+
+class _Expander:
+    def __init__(self, plan: StoragePlan) -> None:
+        self._plan, self._tree = plan, plan.tree
+        self._homes = homes(plan.module.shares)
+        self.reductions: dict[str, LoweredReduction] = {}
+        self._starting: dict[Var, list[LoweredReduction]] = {}
+        signature = plan.module.signature
+        self.may_alias = frozenset(
+            (old, new)
+            for new in signature.outputs
+            for old in signature.buffers
+            if old.dtype is new.dtype and old.strides is None and old not in signature.outputs
+            if not self._tree.is_shared_storage(new) and spoiled_reader(self._tree, old, new, plan.step) is None
+        )
+        for site in self._tree.sites.values():
+            if site.block.has_accumulator:
+                self.reductions[site.name] = reduction = lower_reduction(plan, site)
+                for loop in site.loops_feeding("reduce", "ordered")[:1]:
+                    self._starting.setdefault(loop.var, []).append(reduction)
+
+    def nests(self, nests: Body) -> Body:
+        body = self._body(nests)
+        first, *others = sites_in(nests)
+        source = _copied(first.block)
+        if others or source is None:
+            return body
+        if self._homes.get(source) is self._homes.get(first.block.buffer, first.block.buffer):
+            return ()
+        is_skippable = (source, first.block.buffer) in self.may_alias and len(
+            self._tree.writers(first.block.buffer)
+        ) > 1
+        return (IfDistinct(source, first.block.buffer, body),) if is_skippable else body
+
+    def _body(self, body: Body) -> Body:
+        return tuple(new for stmt in body for new in self._stmt(stmt))
+
+    def _stmt(self, stmt: Stmt) -> Body:
+        if isinstance(stmt, For):
+            body: Body = (replace(stmt, body=self._body(stmt.body)),)
+            for reduction in self._starting.get(stmt.var, ()):
+                body = reduction.around(body)
+            return body
+        assert isinstance(stmt, Block)
+        site = self._tree.sites[stmt.name]
+        if stmt.name in self.reductions:
+            reduction = self.reductions[stmt.name]
+            return reduction.update if site.loops_feeding("reduce", "ordered") else reduction.around(reduction.update)
+        if stmt.call is not None:
+            return (stmt.call,)
+        block, threads = as_run(self._plan, site)
+        place, value = written_places(block)[0], block.bind(block.values[0])
+        is_atomic = any(loop.kind not in ("serial", "unroll") for loop in site.loops_feeding("reduce"))
+        if block.reducer is not None and not is_atomic:
+            value = apply("add", place, value)
+        store = guarded(block.bind(block.condition or TRUE), (Store(place, value, is_atomic),))
+        return guarded(all_of([*threads.values(), *guards(block)]), store)
+
+
+def _copied(block: Block) -> Buffer | None:
+    """The buffer that the block copies element for element."""
+    value = block.values[0] if block.is_elementwise else None
+    is_copy = isinstance(value, Load) and value.indices == block.indices and value.buffer.shape == block.buffer.shape
+    return value.buffer if is_copy and isinstance(value, Load) else None

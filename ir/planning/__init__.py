@@ -1,0 +1,1 @@
+"""Decisions that follow from a schedule: storage, GPU kernels, sliding windows and prefetches."""

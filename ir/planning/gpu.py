@@ -1,0 +1,160 @@
+"""How a module's nests and blocks map to GPU kernels and threads."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+from cinnpy.ir.analysis.region import invariant_bound
+from cinnpy.ir.analysis.space import Space
+from cinnpy.ir.analysis.tree import Site, Tree, sites_in
+from cinnpy.ir.expr import ONE, Buffer, Expr, Var, index
+from cinnpy.ir.expr.walk import free_vars
+from cinnpy.ir.nodes.stmt import BLOCK_AXES, GPU_VARS, THREAD_AXES, Body, For, Stmt
+from cinnpy.ir.support.caching import cached_property
+
+
+@dataclass(frozen=True, eq=False)
+class KernelPlan:
+    """The nests of one function. Off the GPU there is one, with no launch."""
+
+    name: str
+    body: Body
+    tree: Tree
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        return [self.tree.sites[site.name] for site in sites_in(self.body)]
+
+    @cached_property
+    def launch(self) -> dict[str, Expr]:
+        """The extent of each GPU axis in use: that of the longest loop bound to it."""
+        found: dict[str, Expr] = {}
+        for var in dict.fromkeys(loop.var for site in self.sites for loop in bound_loops(site.loops)):
+            *around, loop = self.tree.paths[var]
+            extent = invariant_bound(loop.stop, self.tree.ranges(around)) or ONE
+            found[loop.kind] = index.maximum(found.get(loop.kind, extent), extent)
+        for axis, extent in found.items():
+            # An empty loop must not cancel the launch for blocks that are outside it, or that initialise a reduction.
+            if not all(any(loop.kind == axis for loop in site.loops_feeding("spatial")) for site in self.final_sites):
+                found[axis] = index.maximum(extent, 1)
+        return {axis: found[axis] for axis in GPU_VARS if axis in found}
+
+    @cached_property
+    def final_sites(self) -> list[Site]:
+        return [site for site in self.sites if _outlives_kernel(self.tree, site.block.buffer)]
+
+
+def bound_loops(loops: Iterable[For]) -> list[For]:
+    return [loop for loop in loops if loop.kind in GPU_VARS]
+
+
+def _outlives_kernel(tree: Tree, buffer: Buffer) -> bool:
+    return tree.module.storage_of(buffer).memory in (None, "global") and not tree.scope(buffer)
+
+
+def kernels_of(tree: Tree) -> list[KernelPlan]:
+    """One for each nest that writes global memory. Any other nest joins the first kernel that reads it."""
+    module = tree.module
+    if not module.target.is_gpu:
+        return [KernelPlan(module.name, module.body, tree)]
+    leader: dict[Stmt, Stmt] = {}
+    position = {nest: k for k, nest in enumerate(module.body)}
+    for nest in reversed(module.body):
+        sites = [tree.sites[site.name] for site in sites_in((nest,))]
+        readers = [leader[x.nest] for site in sites for x in tree.consumers(site) if x.nest in leader]
+        stands_alone = not readers or any(_outlives_kernel(tree, site.block.buffer) for site in sites)
+        leader[nest] = nest if stands_alone else min(readers, key=position.__getitem__)
+    groups: dict[Stmt, list[Stmt]] = {nest: [] for nest in module.body if leader[nest] is nest}
+    for nest in module.body:
+        groups[leader[nest]].append(nest)
+    return [
+        KernelPlan(f"{module.name}_{k}" if k else module.name, tuple(group), tree)
+        for k, group in enumerate(groups.values())
+    ]
+
+
+def loops_used(site: Site) -> frozenset[Var]:
+    """The loop variables on which the block's work, or how often a thread comes to it, depends."""
+    used = set(free_vars(site.block.bindings))
+    for loop in reversed(site.loops):
+        if loop.var in used or loop.kind not in GPU_VARS:
+            used |= loop.stop.free
+    return frozenset(used)
+
+
+def driving_loops(site: Site) -> dict[str, For]:
+    """The innermost loop of each GPU axis. Where loops of one axis nest, the threads share out the inner one anew."""
+    return {loop.kind: loop for loop in bound_loops(site.loops)}
+
+
+def reducing_axes(site: Site) -> list[str]:
+    """The thread axes across which the block reduces."""
+    loops = site.loops_feeding("reduce") if site.block.is_reduction else []
+    return [loop.kind for loop in loops if loop.kind in THREAD_AXES]
+
+
+def thread_conditions(site: Site, owners: Collection[str], kernel: KernelPlan) -> dict[str, Expr]:
+    """Which threads run the block, if its buffer has a copy for each point of the axes `owners`.
+
+    Along an axis that the block does not use, every owner of a copy runs it, or else only the first of the sharers.
+    """
+    driving, used = driving_loops(site), loops_used(site)
+    conditions = {}
+    for axis in kernel.launch:
+        loop = driving.get(axis)
+        if loop is not None and (loop.var in used or axis in owners):
+            conditions[axis] = index.less(GPU_VARS[axis], loop.stop)
+        elif axis not in owners:
+            conditions[axis] = index.less(GPU_VARS[axis], 1)
+    return conditions
+
+
+def without_borrowed_guards(site: Site, owners: Collection[str]) -> Site:
+    """Drops the tail guards of bound loops that the block is inside of, but works for all iterations of."""
+    driving, used = driving_loops(site), loops_used(site)
+    ignored = {
+        loop.var
+        for loop in bound_loops(site.loops)
+        if loop.var not in used and (loop.kind not in owners or driving[loop.kind] is not loop)
+    }
+    idle = tuple(split for split in site.block.idle if ignored.isdisjoint(split.free))
+    return site if idle == site.block.idle else replace(site, block=replace(site.block, idle=idle))
+
+
+def thread_space(
+    site: Site, depth: int, fixed: Collection[str], owners: Collection[str], kernel: KernelPlan, finished: bool
+) -> Space:
+    """The block's iterations, with the GPU axes `fixed` and the unbound loops among the first `depth` standing still.
+
+    `owners` are those of its own buffer. With `finished`, it is the result that is asked about, which after a reduction
+    across threads is the same in all of them.
+    """
+    site = without_borrowed_guards(site, owners)
+    driving, used = driving_loops(site), loops_used(site)
+    spread = reducing_axes(site) if finished else []
+    still = {loop.var: GPU_VARS[axis] for axis, loop in driving.items() if axis in fixed and axis not in spread}
+    free = [
+        loop
+        for position, loop in enumerate(site.loops)
+        if (loop.var in used and loop.var not in still if loop.kind in GPU_VARS else position >= depth)
+    ]
+    outer = kernel.tree.ranges()
+    for axis in fixed:
+        outer = outer.within(GPU_VARS[axis], kernel.launch[axis])
+    rename = Space(site.block, {loop.var: loop.stop for loop in site.loops[:depth]}, outer).renamed(still)
+    for loop in site.loops[:depth]:
+        if loop.kind not in GPU_VARS:
+            outer = outer.within(loop.var, rename.free[loop.var])
+    running = thread_conditions(site, owners, kernel)
+    conditions = [x for axis, x in running.items() if axis in fixed and axis not in spread and not _always(x, kernel)]
+    conditions += [index.less(GPU_VARS[axis], 1) for axis in spread if axis in fixed and axis not in owners]
+    return Space.of(site.block, free, outer, conditions).renamed(still)
+
+
+def _always(condition: Expr, kernel: KernelPlan) -> bool:
+    return any(condition is index.less(GPU_VARS[axis], extent) for axis, extent in kernel.launch.items())
+
+
+def grid_axes(kernel: KernelPlan) -> tuple[str, ...]:
+    return tuple(axis for axis in kernel.launch if axis in BLOCK_AXES)

@@ -1,0 +1,207 @@
+"""Where each temporary lives, how large it is, and where each of its elements goes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cinnpy.ir.analysis import coverage
+from cinnpy.ir.analysis.accesses import row_major
+from cinnpy.ir.analysis.aliasing import homes
+from cinnpy.ir.analysis.region import Span, invariant_bound, span
+from cinnpy.ir.analysis.space import Space
+from cinnpy.ir.analysis.tree import Path, Site, Tree, common_depth
+from cinnpy.ir.arith.simplify import simplify
+from cinnpy.ir.expr import ZERO, Buffer, Expr, Load, Memory, Var, index
+from cinnpy.ir.expr.walk import substituter
+from cinnpy.ir.nodes.module import Layout, Module
+from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Body
+from cinnpy.ir.planning import gpu
+from cinnpy.ir.planning.gpu import KernelPlan
+from cinnpy.ir.planning.prefetch import prefetches_of
+from cinnpy.ir.planning.window import window_of
+from cinnpy.ir.support.caching import cached_property
+
+_MAX_UNASKED_LOCAL = 256  # elements for each thread, past which a temporary is not put in registers unless asked
+_MAX_UNASKED_SHARED = 32 * 1024  # bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """`buffer` is allocated in the last loop of `scope`, and the element `axes` of the tensor is at `indices` of it."""
+
+    buffer: Buffer
+    scope: Path
+    axes: tuple[Var, ...]
+    indices: tuple[Expr, ...]
+
+    def place(self, load: Load) -> Load:
+        at = substituter(dict(zip(self.axes, load.indices, strict=True)))
+        return Load(self.buffer, tuple(map(at, self.indices)), load.mask)
+
+
+class StoragePlan:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.tree = Tree(module)
+        self.kernels = gpu.kernels_of(self.tree)
+        self.kernel_of = {site.name: kernel for kernel in self.kernels for site in kernel.sites}
+        self._homes = homes(module.shares)
+        self._memories: dict[Buffer, Memory] = {}
+        self.windows = {
+            buffer: window_of(self.tree, buffer, storage.window)
+            for buffer, storage in module.storage.items()
+            if storage.window is not None and self.tree.writers(buffer)
+        }
+        self.prefetches: dict[Var, Body] = {}  # for each loop, what goes at its top
+        for hint in module.prefetches:
+            self.prefetches[hint.loop] = self.prefetches.get(hint.loop, ()) + prefetches_of(self.tree, hint)
+        self.placements: dict[Buffer, Placement] = {}
+        for site in reversed(self.tree.all_sites()):  # a choice of memory depends on how the readers are run
+            buffer = site.block.buffer
+            if buffer not in self.placements and not self.tree.is_output(buffer) and buffer not in self._homes:
+                self.placements |= self._choose(site.block.buffers)
+        for buffer, home in self._homes.items():
+            whole = tuple(Var("ax") for _ in buffer.shape)
+            self.placements[buffer] = self.placements.get(home) or Placement(home, (), whole, whole)
+
+    @cached_property
+    def temporaries(self) -> list[Placement]:
+        """In the order in which they are computed."""
+        return [each for buffer, each in reversed(self.placements.items()) if buffer not in self._homes]
+
+    def step(self, site: Site) -> int:
+        """Orders the parts of the program of which each is finished before the next starts."""
+        if self.module.target.is_gpu:
+            return self.kernels.index(self.kernel_of[site.name])
+        return self.tree.nest_number(site)
+
+    def memory(self, buffer: Buffer) -> Memory:
+        return self._memories.get(buffer, "global")
+
+    def owners(self, buffer: Buffer) -> tuple[str, ...]:
+        """The GPU axes along which there are separate copies of the buffer."""
+        writer, scope = self.tree.writers(buffer)[0], self.tree.scope(buffer)
+        kernel = self.kernel_of[writer.name]
+        if self.memory(buffer) == "local":
+            return tuple(kernel.launch)
+        if self.memory(buffer) == "global" and not scope:
+            return ()
+        used = gpu.loops_used(writer)
+        return (*gpu.grid_axes(kernel), *[x.kind for x in scope if x.kind in THREAD_AXES and x.var in used])
+
+    def foreign_read(self, buffer: Buffer) -> tuple[Site, coverage.Gap] | None:
+        """A reader that needs what only another thread, or another GPU block, has in its copy of the buffer."""
+        writers = self.tree.writers(buffer)
+        kernel, owners = self.kernel_of[writers[0].name], self.owners(buffer)
+        fixed = owners or gpu.grid_axes(kernel)
+        for reader in self.tree.readers(buffer):
+            if self.kernel_of[reader.name] is not kernel:
+                if owners or self.memory(buffer) != "global":
+                    return reader, coverage.Gap()
+                continue
+            depth = common_depth([writers[-1], reader])
+            written = gpu.thread_space(writers[-1], depth, fixed, owners, kernel, finished=True)
+            read = gpu.thread_space(reader, depth, fixed, self.owners(reader.block.buffer), kernel, finished=False)
+            if gap := coverage.unwritten(written, read):
+                return reader, gap
+        return None
+
+    def _choose(self, buffers: Sequence[Buffer]) -> dict[Buffer, Placement]:
+        """One memory for all the buffers of a block, since the memory decides which threads run the block."""
+
+        def placed(memory: Memory) -> dict[Buffer, Placement]:
+            return {buffer: self._place(buffer, memory) for buffer in buffers}
+
+        asked, scope = self.module.storage_of(buffers[0]).memory, self.tree.scope(buffers[0])
+        if asked or not scope or not self.module.target.is_gpu:
+            return placed(asked or ("local" if scope else "global"))
+        widest = max(buffer.dtype.itemsize for buffer in buffers)
+        limits: dict[Memory, int] = {"local": _MAX_UNASKED_LOCAL, "shared": _MAX_UNASKED_SHARED // widest}
+        for memory, limit in limits.items():
+            placements = placed(memory)
+            sizes = [index.as_int(each.buffer.size) for each in placements.values()]
+            if all(size is not None and size <= limit for size in sizes) and not any(map(self.foreign_read, buffers)):
+                return placements
+        return placed("global")
+
+    def _place(self, buffer: Buffer, memory: Memory) -> Placement:
+        self._memories[buffer] = memory
+        storage, scope = self.module.storage_of(buffer), self.tree.scope(buffer)
+        writer = self.tree.writers(buffer)[0]
+        kernel = self.kernel_of[writer.name]
+        owners = self.owners(buffer) if self.module.target.is_gpu else ()
+        axes = tuple(Var("ax") for _ in buffer.shape)
+        layout = storage.layout or Layout(axes, axes)
+        whole = self._whole_shape(buffer, layout)
+        window = self.windows.get(buffer)
+        if window:
+            scope = window.scope
+        if scope or owners:
+            space = self._footprint(writer, len(scope) + bool(window), owners, kernel)
+            at = substituter(dict(zip(layout.axes, map(space.block.bind, space.block.indices), strict=True)))
+            spans = [_bounded(at(x), space, extent) for x, extent in zip(layout.indices, whole, strict=True)]
+        else:
+            spans = [Span(ZERO, ((1, extent),)) for extent in whole]
+        shape = [each.size for each in spans]
+        indices = [each.offset_of(value) for each, value in zip(spans, layout.indices, strict=True)]
+        for axis, each in enumerate(spans):
+            if window and window.sliding[0].var in each.base.free:
+                shape[axis] = _ring_size(each)
+                indices[axis] = layout.indices[axis] % shape[axis]
+        for axis, factor, offset in sorted(storage.alignments, reverse=True):
+            _align(shape, indices, axis, factor, offset)
+        if memory == "local" and self.module.target.is_gpu and index.as_int(index.product(shape)) is None:
+            memory = "global"  # registers cannot be sized at run time, so each thread gets a slice of the workspace
+        if memory != "local":
+            for owner in owners:
+                if memory == "global" or owner in THREAD_AXES:
+                    shape.insert(0, kernel.launch[owner])
+                    indices.insert(0, GPU_VARS[owner])
+        placed = Buffer(buffer.name, tuple(shape), buffer.dtype, memory=memory, double=storage.double)
+        in_workspace = self.module.target.is_gpu and memory == "global"
+        return Placement(placed, () if in_workspace else scope, layout.axes, tuple(indices))
+
+    def _footprint(self, writer: Site, depth: int, owners: Sequence[str], kernel: KernelPlan) -> Space:
+        if self.module.target.is_gpu:
+            return gpu.thread_space(writer, depth, owners, owners, kernel, finished=True)
+        return Space.below(writer, depth, self.tree.ranges(writer.loops[:depth]))
+
+    def _whole_shape(self, buffer: Buffer, layout: Layout) -> list[Expr]:
+        if layout.indices == layout.axes:
+            return list(buffer.shape)
+        ranges = self.tree.ranges()
+        for var, extent in zip(layout.axes, buffer.shape, strict=True):
+            ranges = ranges.within(var, extent)
+        lasts = [ranges.extreme(value, layout.axes, upper=True) for value in layout.indices]
+        assert None not in lasts, "transform_layout accepts only bounded layouts"
+        return [simplify(index.maximum(last + 1, 0), self.tree.ranges()) for last in lasts if last is not None]
+
+
+def _bounded(value: Expr, space: Space, extent: Expr) -> Span:
+    """The span of `value`, with a size that depends on no loop."""
+    whole = Span(ZERO, ((1, extent),))
+    # A reduction writes its initial value even where its own loops are empty.
+    found = span([(value, space.about(value))], extent) or whole
+    steps = []
+    for stride, count in found.steps:
+        bound = invariant_bound(count, space.outer)
+        if bound is None or (len(found.steps) == 1 and space.outer.proves(bound - extent)):
+            return whole
+        steps.append((stride, simplify(index.maximum(bound, 0), space.outer.outside())))
+    return Span(found.base, tuple(steps))
+
+
+def _ring_size(moving: Span) -> Expr:
+    """Room for the span wherever it starts: a power of two if it can be, so that finding a slot takes no division."""
+    size = index.combine([(count - 1, stride) for stride, count in moving.steps], 1)
+    known = index.as_int(size)
+    return index.maximum(size, 1) if known is None else index.of(1 << max(known - 1, 0).bit_length())
+
+
+def _align(shape: list[Expr], indices: list[Expr], axis: int, factor: int, offset: int) -> None:
+    """Merges the dimensions after `axis` into one, padded so that the axis's stride leaves `offset` over `factor`."""
+    position = row_major(indices[axis + 1 :], shape[axis + 1 :])
+    stride = index.product(shape[axis + 1 :])
+    shape[axis + 1 :] = [stride + (offset - stride) % factor]
+    indices[axis + 1 :] = [position]

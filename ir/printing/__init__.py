@@ -1,0 +1,1 @@
+"""Modules and programs as text and diagrams."""

@@ -1,0 +1,1 @@
+"""Plumbing that every layer uses: settings, locks, caches, hooks, dumps and HTML."""

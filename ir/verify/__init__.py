@@ -1,0 +1,1 @@
+"""The checks that CINNPY_VERIFY=1 turns on."""

@@ -1,0 +1,1 @@
+"""The schedule primitives, one family to a file."""

@@ -1,0 +1,229 @@
+"""Primitives that say where and how values are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+from cinnpy.ir.analysis.tree import Tree, common_depth
+from cinnpy.ir.arith.isl import Model
+from cinnpy.ir.expr import Buffer, Expr, Load, Memory, index
+from cinnpy.ir.expr.formula import Formula
+from cinnpy.ir.expr.operators import any_of, cast
+from cinnpy.ir.expr.walk import load_rewriter
+from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.nodes.module import Layout, Storage
+from cinnpy.schedule.base import ScheduleBase, primitive
+from cinnpy.schedule.editing import branch, edited, followed_by, preceded_by, replaced_by, with_storage
+from cinnpy.schedule.handles import BlockHandle, BlockLike
+from cinnpy.schedule.index_map import IndexMap
+from cinnpy.schedule.refusal import Refusal, suggestion, whole_number
+from cinnpy.schedule.tiles import own_axes, right_after, tiles_for, whole_nest
+
+_MAX_ALIGNMENT = 1 << 16
+
+
+class MemorySteps(ScheduleBase):
+    @primitive
+    def cache_read(self, block: BlockLike, tensor: BlockLike, memory: str) -> BlockHandle:
+        """Makes a block read a copy of `tensor` in "global", "shared" or "local" memory. Returns the copying block.
+
+        Before:
+
+            for i in range(n):
+              B[i] = A[i] * 2.0
+
+        After `cache_read("B", A, "local")`:
+
+            for ax0 in range(n):
+              A_local[ax0] = A[ax0]
+            for i in range(n):
+              B[i] = A_local[i] * 2.0
+        """
+        tree, site, scope = self._tree, self._site(block), _memory(memory)
+        source = self._state.read_by(site, tensor)
+        if source not in site.block.formula.reads:
+            raise Refusal(f"{site.name} does not read {source.name} element by element", culprit=site.name)
+        name = self._new_name(f"{source.name}_{scope}")
+        cached = Buffer(name, source.shape, source.dtype)
+        redirect = load_rewriter(lambda load: Load(cached, load.indices) if load.buffer is source else load)
+        reader = replace(site.block, formula=Formula.of(*map(redirect, site.block.formula.exprs)))
+        copy = _copying(name, source, cached)
+        depth = max((common_depth([writer, site]) for writer in tree.writers(source)), default=0)
+        if depth:
+            nests = list(tiles_for(tree, copy, site.loops[:depth], [replace(site, block=reader)], self._new_var))
+        else:
+            nests = [whole_nest(copy, self._new_var)]
+        self._commit(storage={**self.module.storage, cached: Storage(scope)})
+        tree = self._tree
+        edits = ([(site.block, replaced_by(reader)), (branch(site, depth), preceded_by(nest))] for nest in nests)
+        self._commit_first((edited(tree, [site.nest], each) for each in edits), [name])
+        return BlockHandle(name)
+
+    @primitive
+    def cache_write(self, block: BlockLike, memory: str) -> BlockHandle:
+        """Makes a block compute into a temporary in "global", "shared" or "local" memory.
+
+        Returns the new block that copies it to the tensor. A reduction's temporary has the type of its accumulator.
+
+        Before:
+
+            for i in range(n):
+              B[i] = A[i] * 2.0
+
+        After `cache_write("B", "local")`:
+
+            for i in range(n):
+              B_local[i] = A[i] * 2.0  # block B
+            for i in range(n):
+              B[i] = B_local[i]  # block B_store
+        """
+        site, scope = self._site(block), _memory(memory)
+        old = site.block
+        if old.is_call or len(old.buffers) > 1 or len(self._tree.writers(old.buffer)) > 1:
+            raise Refusal(f"{site.name} does not write one buffer element by element", culprit=site.name)
+        dtype = old.reducer.accumulator_types[0] if old.reducer else old.buffer.dtype
+        cached = Buffer(self._new_name(f"{old.buffer.name}_{scope}"), old.buffer.shape, dtype)
+        names = [axis.var.name for axis in old.axes if axis.kind != "reduce"]
+        copy = _copying(self._new_name(f"{site.name}_store"), cached, old.buffer, names)
+        anchor, nest = right_after(self._tree, site, copy, self._new_var)
+        edits = [(old, replaced_by(replace(old, buffers=(cached,)))), (anchor, followed_by(nest))]
+        storage = {**self.module.storage, cached: Storage(scope)}
+        self._commit(edited(self._tree, [site.nest], edits), [copy.name], storage=storage)
+        return BlockHandle(copy.name)
+
+    @primitive
+    def set_buffer(self, block: BlockLike, memory: str) -> None:
+        """Puts a temporary in "global", "shared" or "local" memory.
+
+        On the GPU, shared memory is common to the threads of a block, and local memory is one thread's. On the CPU the
+        three are the same: a temporary's size and the loop that holds it decide where it goes.
+
+        Before:
+
+            for i in range(n):
+              P = alloc(float32[1], "local")
+              P[0] = A[i] * 2.0
+              B[i] = P[0] + 1.0
+
+        After `set_buffer("P", "global")`:
+
+            for i in range(n):
+              P = alloc(float32[1], "global")
+              P[0] = A[i] * 2.0
+              B[i] = P[0] + 1.0
+        """
+        site, scope = self._site(block), _memory(memory)
+        if scope != "global" and len(self._tree.writers(site.block.buffer)) > 1:
+            raise Refusal(f"{site.name} is part of a scatter, whose buffer stays in global memory")
+        if scope != "shared" and self.module.storage_of(site.block.buffer).double:
+            raise Refusal(f"{site.name} is double-buffered, which needs shared memory")
+        if scope != "global" or not self._tree.is_output(site.block.buffer):
+            self._commit(storage=with_storage(self._tree, site, memory=scope))
+
+    @primitive
+    def transform_layout(self, block: BlockLike, fn: Callable[..., Any]) -> None:
+        """Stores element `(i, j, ...)` of a temporary at `fn(i, j, ...)`, which must be one-to-one.
+
+        `fn` takes indices of the whole tensor. Loops stay as they are, and the buffer is padded to whole tiles.
+
+        Before:
+
+            for i in range(8):
+              for j in range(32):
+                P[i, j] = A[i, j] * 2.0
+
+        After `transform_layout("P", lambda i, j: (j // 16, i, j % 16))`:
+
+            for i in range(8):
+              for j in range(32):
+                P[j // 16, i, j % 16] = A[i, j] * 2.0
+        """
+        site = self._site(block)
+        buffer = site.block.buffer
+        layout = Layout(*IndexMap.of(fn, len(buffer.shape)).parsed())
+        _require_one_to_one(self._tree, buffer, layout)
+        if self.module.storage_of(buffer).alignments:
+            raise Refusal(
+                f"the strides of {buffer.name} have been aligned", "Call storage_align after transform_layout."
+            )
+        self._commit(storage=with_storage(self._tree, site, needs_own_layout=True, layout=layout))
+
+    @primitive
+    def storage_align(self, block: BlockLike, axis: int, factor: int, offset: int) -> None:
+        """Pads a temporary so that the stride of `axis`, in elements, leaves `offset` when divided by `factor`.
+
+        A stride of 33 in place of 32 keeps a column of a shared tile out of one memory bank.
+
+        Before:
+
+            P = alloc(float32[8, 32], "global")
+
+        After `storage_align("P", 0, 32, 1)`:
+
+            P = alloc(float32[8, 33], "global")
+        """
+        site = self._site(block)
+        storage = self.module.storage_of(site.block.buffer)
+        rank = len(storage.layout.indices if storage.layout else site.block.buffer.shape)
+        position = whole_number(axis, "the axis", -rank, rank - 1) % rank
+        if position == rank - 1:
+            raise Refusal("the last axis has a stride of 1", "Name the axis whose rows are to be padded, such as -2.")
+        factor = whole_number(factor, "the factor", 1, _MAX_ALIGNMENT)
+        others = tuple(each for each in storage.alignments if each[0] != position)
+        alignment = position, factor, whole_number(offset, "the offset", 0, _MAX_ALIGNMENT) % factor
+        self._commit(storage=with_storage(self._tree, site, needs_own_layout=True, alignments=(*others, alignment)))
+
+    @primitive
+    def double_buffer(self, block: BlockLike) -> None:
+        """Fetches the next iteration's shared tile while this one's is in use, in twice the memory.
+
+        The tile must be computed at a serial loop, from memory that the loop does not write.
+
+        Before:
+
+            A_shared = alloc(float32[32], "shared")
+
+        After `double_buffer("A_shared")`:
+
+            A_shared = alloc(float32[32], "shared", double=True)
+        """
+        site = self._site(block)
+        if not self.module.target.is_gpu or self.module.storage_of(site.block.buffer).memory != "shared":
+            advice = 'Make one with cache_read(block, tensor, "shared"), in a module for "cuda".'
+            raise Refusal(f"{site.name} is not a tile in a GPU's shared memory", advice)
+        self._commit(storage=with_storage(self._tree, site, double=True))
+
+
+def _memory(memory: object) -> Memory:
+    choices: tuple[Memory, ...] = get_args(Memory)
+    for choice in choices:
+        if isinstance(memory, str) and memory == choice:
+            return choice
+    raise Refusal(f"{memory!r} is not a kind of memory", suggestion(str(memory), choices))
+
+
+def _copying(name: str, source: Buffer, destination: Buffer, names: Sequence[str] = ()) -> Block:
+    axes = own_axes(source.shape, names)
+    point: tuple[Expr, ...] = tuple(axis.var for axis in axes)
+    return Block(
+        name, "assign", axes, point, (destination,), Formula.of(*point, cast(Load(source, point), destination.dtype))
+    )
+
+
+def _require_one_to_one(tree: Tree, buffer: Buffer, layout: Layout) -> None:
+    if len(layout.axes) != len(buffer.shape):
+        raise Refusal(f"{buffer.name} has {len(buffer.shape)} axes, but the function takes {len(layout.axes)}")
+    ranges = tree.ranges()
+    for var, extent in zip(layout.axes, buffer.shape, strict=True):
+        ranges = ranges.within(var, extent)
+    model = Model(tree.ranges())
+    negative = any_of(index.less(value, 0) for value in layout.indices)
+    if example := model.any_of(model.points(ranges, layout.axes, layout.axes, [negative])):
+        raise Refusal(f"{buffer.name}{list(example.point)} would be stored at a negative index{example.setting}")
+    if example := model.collision(model.points(ranges, layout.axes, [*layout.axes, *layout.indices]), len(layout.axes)):
+        raise Refusal(
+            f"two elements of {buffer.name} would both be stored at {list(example.point)}{example.setting}",
+            "Keep every part of every index: beside j // 16 there must be j % 16.",
+        )

@@ -1,0 +1,40 @@
+"""The primitive that asks for memory before it is needed."""
+
+from __future__ import annotations
+
+from cinnpy.ir.nodes.module import PrefetchHint
+from cinnpy.ir.planning.prefetch import prefetches_of
+from cinnpy.schedule.base import ScheduleBase, primitive
+from cinnpy.schedule.handles import BlockLike, Loop
+from cinnpy.schedule.refusal import whole_number
+
+_MAX_DISTANCE = 1 << 16
+
+
+class PrefetchSteps(ScheduleBase):
+    @primitive
+    def prefetch(self, block: BlockLike, tensor: BlockLike, loop: Loop, distance: int) -> None:
+        """At the top of `loop`, asks the cache for what `block` will read of `tensor` `distance` iterations later.
+
+        It follows a gather too, where one iteration reads one row. Asking past the end of the tensor is harmless.
+
+        Before:
+
+            for i in range(m):
+              for j in range(32):
+                B[i, j] = A[i, j] * 2.0
+
+        After `prefetch("B", A, i, 4)`:
+
+            for i in range(m):
+              for line in range(2):
+                prefetch(A[i + 4, line * 16])
+              for j in range(32):
+                B[i, j] = A[i, j] * 2.0
+        """
+        site, var = self._site(block), self._path(loop)[-1].var
+        buffer = self._state.read_by(site, tensor)
+        hint = PrefetchHint(site.name, buffer, var, whole_number(distance, "the distance", 1, _MAX_DISTANCE))
+        prefetches_of(self._tree, hint)
+        others = [x for x in self.module.prefetches if (x.block, x.buffer, x.loop) != (site.name, buffer, var)]
+        self._commit(prefetches=(*others, hint))

@@ -1,0 +1,211 @@
+"""Small cases of faults that the fuzzer, or a user, once found. Each runs under all of the fuzzer's checks."""
+
+import numpy as np
+import pytest
+
+import cinnpy as cn
+from fuzzing.programs import Program
+from fuzzing.trial import replay
+
+
+def run(definitions, steps, target="cpu", limits=None, outputs=("Y",)):
+    """The steps that were refused, of a program from X to Y."""
+    sizes = [{"m": 5, "n": 7}, {"m": 1, "n": 1}, {"m": 8, "n": 12}]
+    text = "\n".join(line.strip() for line in definitions.split("\n"))
+    trial = replay(Program(text, list(outputs), {"X": ("-9", "10"), **(limits or {})}, sizes, target), steps)
+    assert trial.counts["built", target]
+    return [step for step in steps if step not in trial.steps]
+
+
+def test_a_reader_is_refused_inside_a_reduction_loop_of_one_iteration():
+    program = """X = cn.placeholder((8, 3), "int32", "X")
+    Y = cn.compute((8,), lambda i: cn.reduce_sum(X[i, (r := cn.reduce_axis(3, "r"))], [r]), "Y")"""
+    steps = ["s.split(loop('Y', 1), [-1, 4])", "s.rfactor(loop('Y', 2))", "s.reverse_compute_at('Y', loop('Y_rf', 2))"]
+    assert run(program, steps) == steps[-1:]
+
+
+@pytest.mark.parametrize("extent", ["L[i]", "cn.minimum(i + 1, n)"])
+@pytest.mark.parametrize("then", ["s.parallel(loop('Y', 0))", "s.rfactor(loop('Y', 2))", "s.unroll(loop('Y', 2))"])
+def test_a_reduction_whose_extent_varies_can_be_split(extent, then):
+    program = f"""X = cn.placeholder((m, n), "float32", "X")
+    L = cn.placeholder((m,), "int64", "L")
+    Y = cn.compute((m,), lambda i: cn.reduce_sum(X[i, (r := cn.reduce_axis({extent}, "r"))], [r]), "Y")"""
+    assert not run(program, ["s.split(loop('Y', 1), [-1, 4])", then], limits={"L": ("-1", "n + 1")})
+
+
+def test_private_copies_of_a_scatter_keep_a_negative_zero():
+    base = cn.placeholder((3,), name="base")
+    total = cn.scatter_add(base, (4,), lambda i: ((i // 4,), 1.0), "total")
+    s = cn.Schedule(cn.lower("f", [base, total]))
+    s.rfactor(s.split(s.get_loops(total)[0], [2, 2])[0])
+    result = cn.build(s)(np.full(3, -0.0, np.float32))
+    assert result.tobytes() == np.array([4, -0.0, -0.0], np.float32).tobytes()
+
+
+def test_a_tile_that_is_filled_from_its_own_loop_cannot_be_double_buffered():
+    x = cn.placeholder((32,), name="X")
+    p = cn.compute((32,), lambda i: x[i] + 1, "P")
+    y = cn.compute((32,), lambda i: p[i] * 2, "Y")
+    s = cn.Schedule(cn.lower("f", [x, y], "cuda"))
+    outer, _ = s.split(s.get_loops(y)[0], [-1, 8])
+    tile = s.cache_read(y, p, "shared")
+    s.compute_at(tile, outer)
+    s.compute_at(p, outer)
+    with pytest.raises(cn.ScheduleError, match="cannot be filled an iteration early"):
+        s.double_buffer(tile)
+
+
+def test_a_consumer_can_follow_tiles_that_straddle_rows_of_symbolic_length():
+    program = """X = cn.placeholder((m, n), "float32", "X")
+    P = cn.compute((m, n), lambda i, j: X[i, j] * 2, "P")
+    Y = cn.compute((m, n), lambda i, j: P[i, j] + 1, "Y")"""
+    steps = ["s.split(s.fuse(s.get_loops('P')), [-1, 8])", "s.reverse_compute_at('Y', loop('P', 0))"]
+    assert not run(program, [*steps, "s.parallel(loop('P', 0))"])
+
+
+def test_threads_cannot_share_out_a_tile_in_a_loop_that_they_run_unequally_often():
+    x = cn.placeholder((4,), name="X")
+    y = cn.compute((4,), lambda i: cn.reduce_sum(x[i + (r := cn.reduce_axis(2 - i))] * x[i], r), "Y")
+    s = cn.Schedule(cn.lower("f", [x, y], "cuda"))
+    _, thread, _ = s.split(s.get_loops(y)[0], [-1, 4, 4])
+    s.bind(thread, "threadIdx.x")
+    tile = s.cache_read(y, x, "shared")
+    s.compute_at(tile, s.get_loops(y)[-1])
+    assert cn.interpret(s)(np.array([1, 2, 3, 4], np.float32)).tolist() == [3, 4, 0, 0]
+    s.bind(s.get_loops(tile)[-1], "threadIdx.x")
+    with pytest.raises(cn.ScheduleError, match="depends on two loops"):
+        cn.build(s)
+
+
+def test_a_tile_in_a_ragged_loop_is_no_larger_than_its_tensor():
+    x, lengths = cn.placeholder((cn.Var("n"),), name="X"), cn.placeholder((2,), "int64")
+    p = cn.compute(x.shape, lambda i: x[i] * 2, "P")
+    y = cn.compute((2,), lambda i: cn.reduce_sum(p[r := cn.reduce_axis(lengths[i])] * p[0], r), "Y")
+    s = cn.Schedule(cn.lower("f", [x, lengths, y]))
+    s.compute_at(p, s.get_loops(y)[1])
+    assert cn.build(s)(np.array([1, 2, 3], np.float32), np.array([3, 1])).tolist() == [24, 4]
+
+
+def test_no_reduction_is_started_and_left_unfinished():
+    x = cn.placeholder((4,), name="X")
+    p = cn.compute((4,), lambda i: x[i] * 2, "P")
+    total = cn.compute((4,), lambda i: cn.reduce_sum(p[r := cn.reduce_axis(i + 1)], r), "S")
+    s = cn.Schedule(cn.lower("f", [x, cn.compute((4,), lambda i: total[i] + 1, "Y")]))
+    row = s.get_loops(total)[0]
+    s.compute_at(p, row)
+    s.reverse_compute_at("Y", row)
+    with pytest.raises(cn.ScheduleError, match="and not finish it"):
+        s.reverse_compute_at(total, row)
+
+
+def test_a_tile_around_a_ragged_loop_is_no_larger_than_its_tensor():
+    n, lengths = cn.Var("n"), cn.placeholder((2,), "int64")
+    x = cn.placeholder((n, n), name="X")
+    p = cn.compute(x.shape, lambda i, j: x[i, j] * 2, "P")
+    y = cn.compute((2,), lambda i: cn.reduce_sum(p[(r := cn.reduce_axis(lengths[i])) // n, r % n], r), "Y")
+    s = cn.Schedule(cn.lower("f", [x, lengths, y]))
+    s.compute_at(p, s.split(s.get_loops(y)[0], [-1, 2])[0])
+    assert cn.build(s)(np.ones((3, 3), np.float32), np.array([9, 4])).tolist() == [18, 8]
+
+
+def test_a_fast_path_stays_in_its_own_piece_of_a_cut_loop():
+    x = cn.placeholder((3,), name="X")
+
+    def padded(k):
+        return cn.where((k >= 0) & (k < 3), x[k], 0)
+
+    y = cn.compute((5, 2), lambda i, j: cn.where(j < 1, padded(i + j), padded(i + j - 1)), "Y")
+    s = cn.Schedule(cn.lower("f", [x, y]))
+    s.vectorize(s.get_loops(y)[1])
+    assert cn.build(s)(np.arange(1, 9, dtype=np.float32)[:3]).tolist() == [[1, 1], [2, 2], [3, 3], [0, 0], [0, 0]]
+
+
+def test_an_element_of_a_reduction_that_has_no_points_is_still_initialised():
+    x = cn.placeholder((4,), name="X")
+    p = cn.compute((4,), lambda i: x[i] * 2, "P")
+    total = cn.compute((4,), lambda i: cn.reduce_sum(p[r := cn.reduce_axis(i + 1)], r), "S")
+    s = cn.Schedule(cn.lower("f", [x, total]))
+    s.split(s.get_loops(total)[0], [-1, 8])
+    partial = s.rfactor(s.get_loops(total)[2])  # eight partial sums for each row, of which the last four are empty
+    with pytest.raises(cn.ScheduleError, match=r"read S_rf\[[4-7], .*which S_rf does not compute"):
+        s.reverse_compute_at(partial, s.get_loops(p)[0])
+
+
+def test_an_empty_reduction_in_the_split_loops_of_its_producer_is_initialised():
+    x = cn.placeholder((cn.Var("n"),), name="X")
+    total = cn.compute((), lambda: cn.reduce_sum(x[r := cn.reduce_axis(x.shape[0])], r), "S")
+    s = cn.Schedule(cn.lower("f", [x, total]))
+    inner = s.split(s.get_loops(total)[0], [-1, 2, 4])[2]
+    s.compute_at(s.cache_read(total, x, "local"), inner)
+    s.split(s.get_loops(total)[1], [2, 4, -1])
+    s.cache_write(total, "local")
+    s.reverse_compute_at(total, inner)
+    for run_it in (cn.build(s), cn.interpret(s)):
+        assert [run_it(np.ones(n, np.float32)) for n in (0, 11)] == [0, 11]
+
+
+def test_a_refused_step_has_no_bearing_on_the_next():
+    program = """X = cn.placeholder((n, 2), "int32", "X")
+    P = cn.compute((n, 2), lambda i, j: X[i, j] + 1, "P")
+    Q = cn.compute((n - 1,), lambda i: cn.reduce_sum(P[i + (r := cn.reduce_axis(2, "r")), 0], [r]), "Q")
+    Y = cn.compute(((n - 1) // 2,), lambda i: Q[2 * i] + Q[2 * i + 1], "Y")"""
+    steps = ["s.simple_compute_at('Q', loop('Y', 0))", "s.compute_at('Q', loop('Y', 0))"]
+    assert run(program, steps) == steps[:1]
+
+
+@pytest.mark.parametrize("place", ["s.simple_compute_at('Q', loop('P', 0))", "s.reverse_compute_at('Q', loop('P', 0))"])
+def test_a_c_function_gets_all_of_a_temporary(place):
+    program = """X = cn.placeholder((n,), "int32", "X")
+    P = cn.compute((n,), lambda i: X[i] + 1, "P")
+    Q = cn.compute((n + 2,), lambda i: cn.where(i < n, P[i], cn.const(1, "int32")), "Q")
+    Y = cn.extern((n + 2,), "int32", [Q, 4 * (n + 2)], copy, "Y")"""
+    steps = [place, "s.split(loop('P', 0), [-1, 4])"]
+    assert place in run(program, steps)
+
+
+@pytest.mark.parametrize("kind", ["sum", "argmax"])
+def test_a_reduction_is_not_started_again_in_an_iteration_that_has_none_of_its_points(kind):
+    program = f"""X = cn.placeholder((2,), "float32", "X")
+    P = cn.compute((2,), lambda i: X[i] + 20, "P")
+    Z = cn.compute((2,), lambda i: P[i % 2], "Z")
+    R = cn.compute((), lambda: cn.reduce_{kind}(P[(r := cn.reduce_axis(2, "r"))], [r]), "R")
+    Y = cn.compute((2,), lambda i: Z[i] + cn.cast(R[()], "float32"), "Y")"""
+    steps = ["s.split(loop('Z', 0), [2, 2])", "s.simple_compute_at('R', loop('Z', 1))"]
+    steps += ["s.compute_at('P', loop('Z', 1))", "s.reverse_compute_at('R', loop('Z', 1))"]
+    assert steps[-1] in run(program, steps)
+
+
+def test_a_split_inside_a_split_that_a_reduction_only_borrows():
+    program = """X = cn.placeholder((2, 3), "float32", "X")
+    P = cn.compute((2, 3), lambda i, j: X[i, j] + 1, "P")
+    r, q = cn.reduce_axis(2, "r"), cn.reduce_axis(3, "q")
+    Y = cn.compute((), lambda: cn.reduce_sum(P[r, q], [r, q]), "Y")"""
+    steps = ["s.split(loop('Y', 0), [1, 2, -1])", "s.compute_at('P', loop('Y', 3))"]
+    steps += ["s.reverse_compute_at('Y', loop('Y', 3))", "s.split(loop('Y', 0), [-1, 4])"]
+    assert not run(program, steps)
+    assert not run(program, [*steps, "s.fuse([loop('Y', 1), loop('Y', 2)])"])
+
+
+def test_a_reduction_in_another_block_s_empty_loop_is_never_started():
+    program = """X = cn.placeholder((1, 0), "float32", "X")
+    P = cn.cumsum(X, 0, "P")
+    R = cn.compute((), lambda: cn.reduce_sum((r := cn.reduce_axis(1, "r")) + 0.5, [r]), "R")
+    Y = cn.compute((1, 0), lambda i, j: P[i, j] * cn.cast(R[()], "float32"), "Y")"""
+    assert not run(program, ["s.simple_compute_at('R', loop('P', 1))"])
+
+
+def test_an_output_with_no_points_is_not_initialised_by_many_iterations():
+    program = """X = cn.placeholder((2,), "float32", "X")
+    Y = cn.compute((2,), lambda i: cn.reduce_sum(X[(r := cn.reduce_axis(-i, "r"))], [r]), "Y")
+    Z = cn.compute((6,), lambda i: Y[i % 2], "Z")"""
+    steps = ["s.compute_at('Y', loop('Z', 0))", "s.parallel(loop('Z', 0))"]
+    assert run(program, steps, outputs=["Y", "Z"]) == steps[:1]
+
+
+def test_the_two_partial_results_of_an_argmax_share_one_kind_of_gpu_memory():
+    program = """X = cn.placeholder((n,), "int32", "X")
+    Y = cn.compute((9,), lambda i: cn.reduce_argmax(X[(r := cn.reduce_axis(n, "r"))], [r]), "Y")"""
+    steps = ["s.split(loop('Y', 1), [-1, 8])", "s.rfactor(loop('Y', 2), 1)", "s.split(loop('Y', 0), [-1, 2, 2])"]
+    steps += ["s.cache_read('Y', 'Y_rf_value', 'shared')", "s.compute_at('Y_rf_value_shared', loop('Y', 1))"]
+    steps += ["s.compute_at('Y_rf', loop('Y', 1))", "s.bind(loop('Y', 1), 'threadIdx.z')"]
+    assert not run(program, [*steps, "s.bind(loop('Y_rf_value_shared', 3), 'threadIdx.z')"], "cuda")

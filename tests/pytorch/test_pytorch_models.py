@@ -1,0 +1,400 @@
+import copy
+import ctypes
+import subprocess
+import sys
+import threading
+from functools import partial
+
+import pytest
+import torch
+from fuzzing import graphs
+from support.llvm import parallel_for
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import cinnpy as cn
+from cinnpy.pytorch import Report, kernels
+from cinnpy.pytorch.compiling import GraphCompiler
+from cinnpy.pytorch.decompositions import decompositions
+from cinnpy.pytorch.openmp import guest_runtime
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def compiled(model, dynamic=False, **options):
+    report = Report()
+    return torch.compile(
+        model, backend="cinnpy", dynamic=dynamic, fullgraph=True, options={"report": report, **options}
+    ), report
+
+
+class Layer(nn.Module):
+    def __init__(self, width=32):
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+
+    def forward(self, x):
+        q, k, v = (each.unflatten(-1, (2, -1)).transpose(1, 2) for each in self.qkv(self.norm(x)).chunk(3, -1))
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return x + nn.functional.gelu(self.out(mixed.transpose(1, 2).flatten(2)))
+
+
+def transformer(layers=2):
+    return nn.Sequential(nn.Embedding(50, 32), *[Layer() for _ in range(layers)]), torch.randint(50, (2, 9))
+
+
+def convnet():
+    first, second = nn.Conv2d(3, 36, 3, stride=2, padding=1), nn.Conv2d(36, 5, 1, bias=False)
+    return nn.Sequential(first, nn.BatchNorm2d(36), nn.ReLU(), second, nn.AdaptiveAvgPool2d(1)), torch.randn(
+        2, 3, 13, 11
+    )
+
+
+@pytest.mark.parametrize("make", [transformer, convnet])
+def test_a_training_step_matches_eager(make):
+    model, x = make()
+    twin = copy.deepcopy(model)
+    fast, report = compiled(model)
+    for each in (fast, twin):
+        each(x).square().mean().backward()
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert report.fallbacks == [] and report.groups
+
+
+@pytest.mark.parametrize("make", [transformer, convnet])
+@torch.no_grad()
+def test_frozen_weights_are_packed_once_and_again_when_changed(make, monkeypatch):
+    from cinnpy.pytorch import freezing
+
+    model, x = make()
+    fast, report = compiled(model.eval(), freeze=True)
+    torch.testing.assert_close(fast(x), model(x))
+    packs, pack = [], freezing.packed
+    monkeypatch.setattr(freezing, "packed", lambda *args: packs.append(args) or pack(*args))
+    fast(x)
+    assert not packs and not report.fallbacks
+    for weight in model.parameters():
+        weight.mul_(2)
+    torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    assert packs
+
+
+def stepped(optimizer, **options):
+    def update(model):
+        model.weight.grad = torch.zeros_like(model.weight)
+        model.weight.grad[3, 7] = 1
+        optimizer([model.weight], lr=0.5, **options).step()
+
+    return update
+
+
+def load_one_changed_element(model):
+    state = {name: value.clone() for name, value in model.state_dict().items()}
+    state["weight"][3, 7] += 1
+    model.load_state_dict(state)
+
+
+IN_PLACE_UPDATES = [
+    *[stepped(getattr(torch.optim, x), fused=True) for x in ("SGD", "Adam", "AdamW", "Adagrad")],
+    *[stepped(getattr(torch.optim, x), foreach=each) for x in ("SGD", "RMSprop") for each in (False, True)],
+    load_one_changed_element,
+    lambda model: model.weight[3, 7].add_(1),
+    lambda model: model.weight.data.mul_(2),
+    lambda model: model.weight.data[5].zero_(),
+    lambda model: model.weight.data[:, 9].zero_(),
+    lambda model: model.weight.detach().numpy().fill(0.5),
+]
+REPLACEMENTS = [
+    lambda model: setattr(model.weight, "data", torch.randn(40, 50)),
+    lambda model: model.load_state_dict(nn.Linear(50, 40).state_dict(), assign=True),
+]
+
+
+@pytest.mark.parametrize(("made", "used"), [(False, False), (False, True), (True, True)])
+def test_frozen_weights_follow_every_update_in_and_out_of_inference_mode(made, used):
+    with torch.inference_mode(made):
+        model, x = nn.Linear(50, 40), torch.randn(4, 50)
+    fast, report = compiled(model, freeze=True)
+    with torch.inference_mode(used), torch.no_grad():
+        fast(x)
+        for update in IN_PLACE_UPDATES + REPLACEMENTS * (made == used):
+            before = model(x)
+            update(model)
+            assert not torch.allclose(model(x), before)
+            torch.testing.assert_close(fast(x), model(x))
+    assert [fallback.operator for fallback in report.fallbacks] == ["freeze"] * made
+
+
+@torch.no_grad()
+def test_repeated_layers_compile_once_and_a_new_length_does_not_recompile():
+    model, x = transformer(layers=4)
+    fast, report = compiled(model.eval(), dynamic=True)
+    torch.testing.assert_close(fast(x), model(x))
+    kernels = len(report.groups)
+    for length in (5, 70):
+        x = torch.randint(50, (3, length))
+        torch.testing.assert_close(fast(x), model(x))
+    assert len(report.groups) == kernels and not report.fallbacks
+    assert max(group.uses for group in report.groups) >= 3
+
+
+def test_groups_that_differ_only_in_the_names_of_their_sizes_share_a_kernel():
+    def function(caches, x):
+        return [torch.cat([cache, x]) @ x.T for cache in caches]
+
+    fast, report = compiled(function, dynamic=None)
+    x = torch.randn(2, 4)
+    for lengths in ([5, 5, 5], [3, 9, 6]):
+        caches = [torch.randn(length, 4) for length in lengths]
+        for cache in caches:
+            torch._dynamo.mark_dynamic(cache, 0)
+        torch.testing.assert_close(fast(caches, x), function(caches, x))
+    assert {group.uses for group in report.groups if "mm" in group.operators} == {3}
+
+
+def test_numbers_that_are_computed_from_sizes_reach_the_kernel():
+    def function(x):
+        return torch.arange(int(len(x) * 0.6)) > len(x) ** 0.5, x / len(x) ** 0.5
+
+    fast, report = compiled(function, dynamic=True)
+    for x in (torch.randn(9), torch.randn(25), torch.randn(14)):
+        torch.testing.assert_close(fast(x), function(x))
+    assert len(report.groups) == 1 and not report.fallbacks
+
+
+def test_an_operator_that_we_lack_runs_in_eager_between_kernels():
+    def function(x):
+        return torch.sort(x * 2).values + 1
+
+    fast, report = compiled(function)
+    x = torch.randn(7)
+    torch.testing.assert_close(fast(x), function(x))
+    assert len(report.groups) == 2
+    assert "aten.sort.default: cinnpy has no such operator" in str(report)
+
+
+def test_layouts_aliasing_and_mutation_are_eagers():
+    def function(x, y):
+        doubled = x * 2
+        y[1].add_(doubled[0, 0, 0])
+        return doubled, doubled.transpose(1, 2)[1:], y.t(), y[:, ::2] + 1
+
+    x, y = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last), torch.randn(3, 5)
+    mutated = y.clone()
+    results, expected = compiled(function)[0](x, y), function(x, mutated)
+    torch.testing.assert_close((results, y), (expected, mutated), check_stride=True)
+    assert results[1].untyped_storage().data_ptr() == results[0].untyped_storage().data_ptr()
+    assert results[2].data_ptr() == y.data_ptr()
+
+
+def test_a_result_that_starts_inside_its_storage_stays_there():
+    def function(x):
+        return x.slice_scatter(x[1:] * 2, 0, 1).as_strided((2,), (1,), 5) + 1
+
+    x = torch.randn(3, 4)[1]
+    torch.testing.assert_close(compiled(function)[0](x), function(x))
+
+
+def test_assignments_to_slices_are_compiled():
+    def function(x, y):
+        z = x * 2
+        z[:, 1:, 2:] = y
+        z[0, 1:] += 1
+        return z, x[:, ::2].slice_scatter(y[:, :2, :1], 2, 4)
+
+    fast, report = compiled(function)
+    x, y = torch.randn(3, 4, 5), torch.randn(3, 3, 3)
+    torch.testing.assert_close(fast(x, y), function(x, y))
+    assert not report.fallbacks
+
+
+def test_the_model_sees_pytorchs_meaning_where_ours_differs():
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(lambda a, b: a // b + 1)[0](torch.tensor([1, 2]), torch.tensor([1, 0]))
+    look_up, report = compiled(nn.Embedding(4, 3))
+    with pytest.raises(IndexError):
+        look_up(torch.tensor([0, -1]))
+    assert not report.fallbacks and list(report.reruns.values()) == [1] and "Run again in eager" in str(report)
+
+    def casts(x):
+        return x.to(torch.uint8), x.to(torch.int8), x.clamp(x.new_tensor(torch.nan), x.new_tensor(1))
+
+    x = torch.tensor([-1.5, 300.0, 2.5])
+    torch.testing.assert_close(compiled(casts)[0](x), casts(x), equal_nan=True)
+
+    def truncated(a, b):
+        return torch.div(a, b, rounding_mode="trunc")
+
+    a, b = torch.tensor([[0.3], [0.1]], dtype=torch.float16) * torch.arange(1, 40)
+    torch.testing.assert_close(compiled(truncated)[0](a, b), truncated(a, b))
+
+
+def break_kernels(monkeypatch, message):
+    def broken(*_):
+        raise cn.ArgumentError(message)
+
+    monkeypatch.setattr(kernels, "on_pytorchs_threads", lambda kernel: broken)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (torch.index_select, "in0 must have rank 2"),
+        (lambda x, _, i: x + i, "a reads b at an index that is out of range"),
+    ],
+)
+def test_only_a_bad_index_from_data_is_run_again_in_eager(function, message, monkeypatch):
+    break_kernels(monkeypatch, message)
+    fast, report = compiled(function)
+    with pytest.raises(RuntimeError, match=message):
+        fast(torch.ones(2), 0, torch.tensor([1, 0]))
+    assert not report.reruns
+
+
+def test_a_rerun_that_eager_accepts_warns_and_so_fails_any_test(monkeypatch):
+    break_kernels(monkeypatch, "a reads b at an index that is out of range")
+    fast, report = compiled(partial(torch.index_select, dim=0))
+    x, index = torch.tensor([5.0, 6.0]), torch.tensor([1, 0])
+    with pytest.raises(RuntimeWarning, match="again in eager"):
+        fast(x, index=index)
+    with pytest.warns(RuntimeWarning):
+        assert fast(x, index=index).tolist() == [6, 5]
+    assert report.reruns.total() == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad"),
+    [
+        (lambda x, n: x.masked_fill(x > 0, n), [5, 7], 300),
+        (lambda x, n: x.clamp(max=n), [5, 7], -300),
+        (lambda x, n: x**n, [2, 3], -2),
+        (lambda x, y: y.select_scatter(x[0], 0, 4), [torch.ones(n).char() for n in (5, 6)], torch.ones(4).char()),
+        (lambda x, y: x.slice_scatter(y, 0, 1), [torch.ones(2).char()], torch.ones(5).char()),
+        (lambda x, y: x.index_add(0, torch.arange(2), y), [torch.ones(2).char()], torch.ones(5).char()),
+    ],
+)
+def test_a_symbolic_scalar_or_size_is_checked_at_every_call(function, good, bad):
+    fast, report = compiled(function, dynamic=True)
+    x = torch.tensor([-3, 0, 4], dtype=torch.int8)
+    for value in good:
+        torch.testing.assert_close(fast(x, value), function(x, value))
+    assert report.groups and not report.fallbacks
+    for each in (function, fast):
+        with pytest.raises((RuntimeError, IndexError)):
+            each(x, bad)
+
+
+def test_a_symbolic_position_may_be_negative():
+    def function(x, n):
+        return x + n, x[n:] * 2, nn.functional.pad(x, (n, 1)), x.slice_scatter(x[n:-1:2] * 2, 0, n, -1, 2)
+
+    fast, report = compiled(function, dynamic=True)
+    x = torch.randn(9, 7)
+    for n in (2, -3, -4):
+        torch.testing.assert_close(fast(x, n), function(x, n))
+    assert not report.fallbacks
+
+
+def test_a_gradient_may_be_a_zero_tensor_without_memory():
+    x = torch.randn(5, requires_grad=True)
+    compiled(torch.sin)[0](x).sgn().sum().backward()
+    assert x.grad.tolist() == [0] * 5
+    assert compiled(torch.cos)[0](torch._efficientzerotensor(2)).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_a_chain_of_views_may_be_longer_than_pythons_stack(is_returned):
+    def function(x):
+        x = x + 1
+        for _ in range(550):
+            x = x.permute(1, 0)
+        return [x if is_returned else x.sum(0)]
+
+    x = torch.randn(3, 4)
+    graph = make_fx(function, decompositions(), "fake")(x)
+    torch.testing.assert_close(GraphCompiler(Report()).compile(graph, [x])([x]), function(x))
+
+
+def test_a_group_can_be_scheduled_by_hand_and_shows_in_the_profiler():
+    def by_hand(module):
+        s = cn.Schedule(module)
+        s.vectorize(s.get_loops(s.get_all_blocks()[-1])[-1], 4)
+        return s
+
+    fast, report = compiled(torch.exp, schedule=by_hand)
+    x = torch.randn(10)
+    torch.testing.assert_close(fast(x), x.exp())
+    (group,) = report.groups
+    assert "vectorized(4)" in str(group.schedule)
+    with torch.profiler.profile() as profile:
+        fast(x)
+    assert f"cinnpy::{group.name}" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_kernels_run_on_pytorchs_own_threads_in_the_callers_floating_point_mode(count):
+    theirs, ours, meeting = set(), {}, threading.Barrier(count, timeout=60)
+    runtime, before = guest_runtime(), torch.get_num_threads()
+
+    def step(_):
+        meeting.wait()
+        ours[threading.get_ident()] = float("5e-324") * 1 == 0
+
+    torch.set_num_threads(count)
+    try:
+        x = torch.randn(1 << 17)
+        torch.testing.assert_close(compiled(torch.sin)[0](x), x.sin())
+        assert runtime.threads == count and torch.set_flush_denormal(True)
+        parallel_for(count, step, ctypes.addressof(runtime))
+        torch.set_flush_denormal(False)
+        member = ctypes.CFUNCTYPE(None)(lambda: theirs.add((threading.get_ident(), float("5e-324") * 1 == 0)))
+        ctypes.CDLL(torch._C.__file__).GOMP_parallel(member, None, 0, 0)
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(before)
+    assert list(ours.values()) == [True] * count
+    assert theirs == {(thread, False) for thread in ours}
+
+
+@pytest.mark.parametrize(
+    ("operator", "settings"),
+    [("efficient", (None, False, 0.0, True)), ("cudnn", (None, False, 0.0, True)), ("flash", (0.0, True))],
+)
+def test_cuda_tensors_are_compiled_for_the_gpu(operator, settings):
+    """Traced with PyTorch's fake tensors, and then run by the interpreter."""
+    attention = getattr(torch.ops.aten, f"_scaled_dot_product_{operator}_attention").default
+    real = [torch.randn(1, 2, 3, 8) for _ in range(3)]
+    with FakeTensorMode():
+        inputs = [torch.empty(1, 2, 3, 8, device="cuda") for _ in real]
+        graph = make_fx(lambda *x: [attention(*x, *settings)[0].relu()], decompositions(), "fake")(*inputs)
+    report = Report()
+    GraphCompiler(report).compile(graph, inputs)
+    (group,) = report.groups
+    assert group.schedule.module.target.kind == "cuda" and "threadIdx.x" in str(group.schedule)
+    result = torch.from_numpy(cn.interpret(group.schedule)(*[x.numpy() for x in real]))
+    expected = nn.functional.scaled_dot_product_attention(*real, is_causal=True).relu()
+    torch.testing.assert_close(result, expected if result.shape == expected.shape else expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize(("options", "message"), [({"frozen": True}, "no option 'frozen'"), ({"freeze": 1}, "True or")])
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(torch.sin, backend="cinnpy", options=options)(torch.ones(1))
+
+
+def test_needs_no_compiler():
+    script = "import torch; assert torch.compile(torch.exp, backend='cinnpy')(torch.zeros(9)).sum() == 9"
+    subprocess.run([sys.executable, "-c", script], env={"PATH": "", "CINNPY_CACHE": "0"}, check=True)
+
+
+def test_random_chains_of_operators_match_eager():
+    """`make fuzz-graphs` runs many more."""
+    reports = [graphs.check(seed) for seed in range(12)]
+    assert sum(len(report.groups) for report in reports) > sum(len(report.fallbacks) for report in reports) + 10
