@@ -14,7 +14,7 @@ _SOURCES = ["ir", "schedule", "backends", "cinnpy"]
 # For each fault, text that occurs once in ir/ or schedule/, and what replaces it.
 FAULTS = {
     # Legality
-    "reduction loops may run in parallel": ('if block.kind == "reduce" else ():', "if False else ():"),
+    "reduction loops may run in parallel": ('"reduce") if block.is_reduction else ():', '"reduce") if False else ():'),
     "ordered loops may run in parallel": ('for loop in site.loops_feeding("ordered"):', "for loop in ():"),
     "ordered loops may be reordered": ("if in_order != [loop for loop in order if loop in in_order]:", "if False:"),
     "an output may be left incomplete": ("if (tree.is_output(buffer) or is_passed) and (", "if is_passed and ("),
