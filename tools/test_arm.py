@@ -19,7 +19,7 @@ PLATFORMS = ["manylinux2014_aarch64", *[f"manylinux_2_{minor}_aarch64" for minor
 SUBJECTS = """threads llvm_vectors llvm_operators llvm_programs llvm_schedules arguments map operators reduction_steps
 loop_steps placement_steps memory_steps prefetch"""
 # The CUDA emulator would be compiled for the host, and the interpreter has no code that depends on the processor.
-LEFT_OUT = ["emulated", "interpreter"]
+LEFT_OUT = ["cuda", "emulated", "interpreter"]
 LEFT_OUT += ["sizes_itself_without_python"]  # links with the host's C compiler
 LEFT_OUT += ["fork_while_other_threads"]  # qemu 7.2 itself aborts when the child of a threaded process starts a thread
 
