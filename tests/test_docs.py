@@ -69,3 +69,9 @@ def test_the_links_in_a_page_lead_somewhere(page):
 def test_a_generated_page_is_current(name):
     write = runpy.run_path(str(ROOT / "tools/write_reference.py"))["PAGES"][name]
     assert (ROOT / "docs" / name).read_text(encoding="utf-8") == write(), "Run `make docs`."
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_every_source_file_that_is_named_exists(page):
+    named = re.findall(r"`((?:ir|schedule|backends|cinnpy|tests|tools|benchmarks)/[\w/.]*)`", page.read_text("utf-8"))
+    assert [path for path in named if not (ROOT / path).exists()] == []
