@@ -1,4 +1,4 @@
-"""The primitive rows of the operator table, and index arithmetic, on scalars and vectors alike.
+"""Emits the primitive operators and index arithmetic, for both scalars and vectors.
 
 No instruction here can trap or give poison, whatever its operands: a `Select` computes both sides, and inactive lanes
 hold anything.
@@ -55,7 +55,7 @@ def call_libm(b: Builder, node: Op, operands: Sequence[Value], mask: Value | Non
     """Calls the C library for each active lane."""
     name = f"{OPERATORS[node.name].libm}{'f' if node.dtype.bits == 32 else ''}"
     kind, width = operands[0].type, width_of(operands[0])
-    # As a builtin, LLVM would fold the call on a literal, to other bits than the library gives for data.
+    # Without `nobuiltin`, LLVM would constant-fold the call, and might get different bits than the library does.
     attributes = ["nobuiltin", "nounwind", "readnone"]
     if width is None:
         return b.external(name, kind, operands, attributes)
@@ -75,7 +75,7 @@ def emit_index_op(b: Builder, node: IndexOp, operands: Sequence[Value]) -> Value
     divisor = node.operands[1].value if isinstance(node.operands[1], Const) else 0
     wants_quotient = node.name in ("div", "floordiv")
     if node.name in ("div", "rem"):
-        # What is known of the divisor may hold only under a condition, while this runs regardless.
+        # The divisor may be known to be positive only under a guard, and this code runs unguarded.
         y = y if divisor > 0 else b.intrinsic("umax", y, constant(y.type, 1))
         return b.udiv(x, y) if wants_quotient else b.urem(x, y)
     if divisor > 0 and divisor.bit_count() == 1:
@@ -96,17 +96,17 @@ def _float_op(b: Builder, node: Op, operands: Sequence[Value]) -> Value:
     if node.name in _FLOAT_INSTRUCTIONS:
         return getattr(b, _FLOAT_INSTRUCTIONS[node.name])(*operands)
     if node.name in ("minimum", "maximum"):
-        return _float_extreme(b, node, *operands)
+        return _float_min_max(b, node, *operands)
     if node.name != "multiply_add":
         return b.intrinsic(_FLOAT_INTRINSICS[node.name], *operands)
-    # Not llvm.fmuladd, which on constants is folded as fused even for a processor that would round twice.
+    # Not llvm.fmuladd: LLVM constant-folds that as a fused operation even for a processor without FMA.
     if b.machine.has("fma") or not b.machine.is_x86:
         return b.intrinsic("fma", *operands)
     return b.fadd(b.fmul(operands[0], operands[1]), operands[2])
 
 
-def _float_extreme(b: Builder, node: Op, x: Value, y: Value) -> Value:
-    """x86's own minimum and maximum give their second operand on a NaN or a tie, so the rule takes some work."""
+def _float_min_max(b: Builder, node: Op, x: Value, y: Value) -> Value:
+    """Propagates NaN and orders -0 below +0. x86's min and max instructions return operand 2 on a NaN or a tie."""
     if not b.machine.is_x86:
         return b.intrinsic(node.name, x, y)
     is_max = node.name == "maximum"
@@ -117,7 +117,7 @@ def _float_extreme(b: Builder, node: Op, x: Value, y: Value) -> Value:
             return b.select(b.fcmp_ordered(beats + "=" * wins_ties, limit, other), limit, other)
     if width_of(x) is None:
         return b.intrinsic(node.name, x, y)
-    # The two orders differ only for a NaN or for zeros, and there the bits can be merged.
+    # Swapping the operands changes the result only for NaNs and signed zeros, so merge both results bitwise.
     bits = shaped(I32 if node.dtype.bits == 32 else I64, x)
     one, other = (b.bitcast(b.select(b.fcmp_ordered(beats, p, q), p, q), bits) for p, q in ((x, y), (y, x)))
     merged = b.or_(b.and_(one, other), b.sext(b.fcmp_unordered("uno", x, y), bits)) if is_max else b.or_(one, other)
@@ -152,15 +152,15 @@ def _truncating_division(b: Builder, dtype: DType, divisor: Expr, x: Value, y: V
     signed, zero = dtype.kind == "i", constant(x.type, 0)
     if isinstance(divisor, Const) and divisor.value not in (0, -1):
         return (b.sdiv(x, y), b.srem(x, y)) if signed else (b.udiv(x, y), b.urem(x, y))
-    # Both divisors that can trap, 0 and -1, give the same quotient as a multiplication does, and no remainder.
+    # Divisors 0 and -1 can trap. For both, the quotient equals x * y and the remainder is 0.
     special = b.compare("<", b.add(y, constant(y.type, int(signed))), 1 + signed, signed=False)
     safe = b.select(special, constant(y.type, 1), y)
     if width_of(x) is not None and dtype.bits <= 32:
-        # There is no vector division of integers, but a float twice as wide gets the whole part right.
+        # There is no vector integer division, but dividing floats twice as wide gives the exact integer part.
         real = shaped(F64 if dtype.bits == 32 else F32, x)
         to_real = b.sitofp if signed else b.uitofp
-        to_whole = b.fptoui if dtype is DType.uint32 else b.fptosi
-        whole = to_whole(b.fdiv(to_real(x, real), to_real(safe, real)), shaped(I32, x))
+        to_integer = b.fptoui if dtype is DType.uint32 else b.fptosi
+        whole = to_integer(b.fdiv(to_real(x, real), to_real(safe, real)), shaped(I32, x))
         quotient = b.resize(whole, element_of(x.type))
     else:
         quotient = b.sdiv(x, safe) if signed else b.udiv(x, safe)

@@ -24,7 +24,7 @@ _UNROLLABLE_TRIPS = 16
 
 
 class Literal(ir.Value):  # type: ignore[misc]
-    """A constant as its text. llvmlite's own make an object for each lane of a vector."""
+    """A constant kept as IR text, because llvmlite's constants create a Python object for each vector lane."""
 
     def __init__(self, kind: Type, text: str) -> None:
         self.type, self._text = kind, text
@@ -34,7 +34,7 @@ class Literal(ir.Value):  # type: ignore[misc]
 
 
 def register_type(dtype: DType) -> Type:
-    """How a value is held. Half types are held as their bits."""
+    """The LLVM type of a value in a register. Half-precision floats are held as their integer bits."""
     if dtype.is_float and not dtype.is_half:
         return F32 if dtype.bits == 32 else F64
     return I1 if dtype is BOOL else ir.IntType(dtype.bits)
@@ -98,13 +98,13 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         self._scratch: dict[tuple[int, int], Value] = {}
 
     def stack(self, size: int, align: int = CACHE_LINE) -> Value:
-        """`size` bytes in the function's frame."""
+        """Allocates `size` bytes in the function's stack frame."""
         pointer = self._allocas.alloca(ir.ArrayType(I8, size))
         pointer.type, pointer.align = PTR, align
         return pointer
 
     def spill(self, vector: Value, role: int) -> Value:
-        """A copy of `vector` to index by lane. It lasts until the next one with this `role`."""
+        """Stores `vector` in a stack slot, to be indexed by lane. The next spill with this `role` may overwrite it."""
         key = role, 1 << (bytes_of(vector.type) - 1).bit_length()
         if key not in self._scratch:
             self._scratch[key] = self.stack(key[1])
@@ -118,7 +118,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return self.gep(pointer, [position], source_etype=element)
 
     def read(self, kind: Type, pointer: Value, position: Value | int = 0) -> Value:
-        # An input may start at any byte, as weights that are mapped from a file do. The instructions are the same.
+        # Inputs may be unaligned, as memory-mapped weights are. Alignment 1 selects the same instructions.
         return self.load(self.at(pointer, element_of(kind), position), typ=kind, align=1)
 
     def write(self, value: Value, pointer: Value, position: Value | int = 0) -> None:
@@ -135,7 +135,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return self.call(function, operands)
 
     def intrinsic(self, name: str, *operands: Value) -> Value:
-        """One that is overloaded on the type of its first operand, and returns that type."""
+        """Calls an intrinsic that is overloaded on the type of its first operand and returns that type."""
         kind = operands[0].type
         return self.external(f"llvm.{name}.{mangled(kind)}", kind, operands)
 
@@ -157,7 +157,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return (self.icmp_signed if signed else self.icmp_unsigned)(symbol, value, constant(value.type, number))
 
     def resize(self, value: Value, element: Type, signed: bool = False) -> Value:
-        """An integer as another integer type."""
+        """Truncates or extends an integer to the type `element`."""
         if element.width < element_of(value.type).width:
             return self.trunc(value, shaped(element, value))
         return (self.sext if signed else self.zext)(value, shaped(element, value))
@@ -213,7 +213,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     def choose(
         self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value], likely: bool | None = None
     ) -> Value:
-        """Branches, and gives the value of the side that ran, if the sides give any."""
+        """Emits an if/else. Returns a phi of the two sides' values, or None if they have none."""
         sides, join = [self.append_basic_block(), self.append_basic_block()], self.append_basic_block()
         branch = self.cbranch(condition, *sides)
         if likely is not None:
@@ -233,7 +233,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
 
     @contextmanager
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
-        # `if_then` names its blocks after the current one, so names grow with the function.
+        # Not llvmlite's `if_then`: it derives block names from the current block's, so the names keep growing.
         body, after = self.append_basic_block(), self.append_basic_block()
         branch = self.cbranch(condition, body, after)
         if likely is not None:
@@ -246,7 +246,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
 
     @contextmanager
     def loop(self, start: Value, stop: Value, trips: int | None = None) -> Iterator[Value]:
-        """Counts from `start` up to `stop`. LLVM may unroll the loop only if it is known to make few `trips`."""
+        """A loop from `start` up to `stop`. LLVM may unroll it only if its trip count `trips` is known and small."""
         with self.when(self.icmp_signed("<", start, stop)):
             counter = self._begin_loop(start)
             yield counter
@@ -256,7 +256,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
 
     @contextmanager
     def each_lane(self, width: int, mask: Value | None) -> Iterator[Value]:
-        """Runs over the numbers of the active lanes, in order."""
+        """A loop over the indices of the active lanes, in increasing order."""
         if mask is None:
             with self.loop(I64(0), I64(width)) as lane:
                 yield lane

@@ -65,14 +65,14 @@ def _integer_to_float(b: Builder, value: Value, source: DType, kind: Type) -> Va
 
 
 def _saturate(b: Builder, value: Value, dtype: DType) -> Value:
-    """LLVM's saturating cast goes lane by lane on x86."""
+    """A saturating float-to-integer cast. LLVM scalarizes its own on x86."""
     low, high = dtype.limits
     wide = shaped(I64 if dtype.bits == 64 else I32, value)
     clamped = b.select(b.compare(">", value, low), value, constant(value.type, low))  # also for a NaN
     if dtype.bits < 32:
         whole = b.fptosi(b.select(b.compare("<", clamped, high), clamped, constant(value.type, high)), wide)
     else:
-        # `high` is not a float of this type, but its successor is.
+        # `high` may not be representable in this float type, but `high + 1` is.
         inside = b.fptosi(clamped, wide) if low else b.fptoui(clamped, wide)
         whole = b.select(b.compare(">=", value, high + 1), constant(wide, high), inside)
     if low:
@@ -80,7 +80,7 @@ def _saturate(b: Builder, value: Value, dtype: DType) -> Value:
     return b.resize(whole, register_type(dtype))
 
 
-def _converts_float16(b: Builder) -> bool:
+def _has_float16_conversion(b: Builder) -> bool:
     return b.machine.has("f16c") or not b.machine.is_x86
 
 
@@ -89,30 +89,30 @@ def _widen_half(b: Builder, value: Value, source: DType) -> Value:
     word = bits.type
     if source is DType.bfloat16:
         return b.bitcast(b.shl(bits, constant(word, 16)), real)
-    if _converts_float16(b):
+    if _has_float16_conversion(b):
         return b.fpext(b.bitcast(value, shaped(F16, value)), real)
-    size = b.and_(bits, constant(word, 0x7FFF))
-    rebias = b.select(b.compare("<", size, 0x7C00), constant(word, _REBIAS), constant(word, 2 * _REBIAS))
-    normal = b.add(b.shl(size, constant(word, 13)), rebias)
-    subnormal = b.bitcast(b.fmul(b.sitofp(size, real), constant(real, 2.0**-24)), word)
-    sign = b.shl(b.xor(bits, size), constant(word, 16))
-    return b.bitcast(b.or_(b.select(b.compare("<", size, 0x400), subnormal, normal), sign), real)
+    magnitude = b.and_(bits, constant(word, 0x7FFF))
+    rebias = b.select(b.compare("<", magnitude, 0x7C00), constant(word, _REBIAS), constant(word, 2 * _REBIAS))
+    normal = b.add(b.shl(magnitude, constant(word, 13)), rebias)
+    subnormal = b.bitcast(b.fmul(b.sitofp(magnitude, real), constant(real, 2.0**-24)), word)
+    sign = b.shl(b.xor(bits, magnitude), constant(word, 16))
+    return b.bitcast(b.or_(b.select(b.compare("<", magnitude, 0x400), subnormal, normal), sign), real)
 
 
 def _narrow_to_half(b: Builder, value: Value, dtype: DType) -> Value:
-    if dtype is DType.float16 and _converts_float16(b):
+    if dtype is DType.float16 and _has_float16_conversion(b):
         return b.bitcast(b.fptrunc(value, shaped(F16, value)), shaped(I16, value))
     word = shaped(I32, value)
     bits, is_nan = b.bitcast(value, word), b.fcmp_unordered("uno", value, value)
     if dtype is DType.bfloat16:
         return b.resize(b.select(is_nan, constant(word, 0x7FC0), _round_off(b, bits, 16)), I16)
-    size = b.and_(bits, constant(word, 0x7FFFFFFF))
-    normal = b.intrinsic("umin", _round_off(b, b.sub(size, constant(word, _REBIAS)), 13), constant(word, 0x7C00))
-    # The last place of 0.5 is that of a subnormal float16, so the addition does the rounding.
-    shifted = b.bitcast(b.fadd(b.bitcast(size, value.type), constant(value.type, 0.5)), word)
+    magnitude = b.and_(bits, constant(word, 0x7FFFFFFF))
+    normal = b.intrinsic("umin", _round_off(b, b.sub(magnitude, constant(word, _REBIAS)), 13), constant(word, 0x7C00))
+    # The ULP of 0.5 in float32 equals that of a subnormal float16, so the addition does the rounding.
+    shifted = b.bitcast(b.fadd(b.bitcast(magnitude, value.type), constant(value.type, 0.5)), word)
     subnormal = b.sub(shifted, constant(word, 0x3F000000))
-    result = b.select(b.compare("<", size, _REBIAS + (1 << 23)), subnormal, normal)
-    sign = b.lshr(b.xor(bits, size), constant(word, 16))
+    result = b.select(b.compare("<", magnitude, _REBIAS + (1 << 23)), subnormal, normal)
+    sign = b.lshr(b.xor(bits, magnitude), constant(word, 16))
     return b.resize(b.or_(b.select(is_nan, constant(word, 0x7E00), result), sign), I16)
 
 

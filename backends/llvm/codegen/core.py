@@ -22,7 +22,7 @@ from llvmlite import ir
 from cinnpy.backends.llvm.codegen import frames
 from cinnpy.backends.llvm.codegen.builder import I32, I64, NULL, PTR, Builder, Value, memory_type
 from cinnpy.backends.llvm.codegen.conversions import from_memory
-from cinnpy.backends.llvm.codegen.functions import Function, Unit
+from cinnpy.backends.llvm.codegen.functions import OutlinedFunction, Unit
 from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.backends.llvm.machine import Machine
 from cinnpy.ir.expr import Buffer, Expr, Var
@@ -42,21 +42,27 @@ def emit_core(program: Program, machine: Machine) -> Any:
     unit = Unit(module, machine, slots)
     arguments = _Arguments(program)
     check = _emit_check(unit, program, arguments)
-    nests = [Function(unit, f"nest{n}", arguments.flagged(nest.body)) for n, nest in enumerate(program.nests)]
+    nests = [
+        OutlinedFunction(unit, f"nest{n}", arguments.with_distinct_flags(nest.body))
+        for n, nest in enumerate(program.nests)
+    ]
     _Main(unit, program, arguments).emit(check, nests)
     return module
 
 
 class _Arguments:
-    """Reads the `args` of the function that a builder is in."""
+    """Loads from `args`, the first parameter of the function being built."""
 
     def __init__(self, program: Program) -> None:
         passed = (*program.signature.scalars, *program.signature.buffers, *program.externs)
         self._slots: dict[object, int] = {item: slot for slot, item in enumerate(passed)}
         self._flags: dict[Var, IfDistinct] = {}
 
-    def flagged(self, body: Body) -> Body:
-        """Makes each `IfDistinct` test a flag. In a nest, `noalias` would let LLVM take the pointers to differ."""
+    def with_distinct_flags(self, body: Body) -> Body:
+        """Replaces each `IfDistinct` with a test of a flag that the caller computes.
+
+        Inside a nest the pointers are `noalias`, so LLVM could assume that they differ.
+        """
 
         def rule(stmt: Stmt) -> Body:
             if not isinstance(stmt, IfDistinct):
@@ -96,20 +102,23 @@ def _emit_check(unit: Unit, program: Program, arguments: _Arguments) -> Any:
 
 
 class _Main:
-    """Calls the nests in turn until one fails, and holds each workspace slot from its first use to its last."""
+    """Emits `cinnpy_main`, which calls the nests in order until one fails.
+
+    Each workspace slot is allocated before its first use and freed after its last.
+    """
 
     def __init__(self, unit: Unit, program: Program, arguments: _Arguments) -> None:
         self.slots, self.workspace, self.arguments = unit.slots, program.workspace, arguments
         self.b = b = unit.define(MAIN_SYMBOL, [PTR, PTR], exported=True)
         self.args, self.runtime = b.function.args
-        self.held = b.stack(8 * len(self.workspace), 8)  # each slot's memory, or null
+        self.slot_pointers = b.stack(8 * len(self.workspace), 8)  # each slot's memory, or null
         self.status, self.failure = b.stack(4, 4), b.append_basic_block()
 
-    def emit(self, check: Any, nests: Sequence[Function]) -> None:
+    def emit(self, check: Any, nests: Sequence[OutlinedFunction]) -> None:
         b = self.b
         for slot in range(len(self.workspace)):
-            b.write(NULL, self.held, slot)
-        self._attempt(b.call(check, [self.args]))
+            b.write(NULL, self.slot_pointers, slot)
+        self._exit_on_failure(b.call(check, [self.args]))
         users = defaultdict(list)
         for nest in nests:
             for slot in self._slots_of(nest):
@@ -118,21 +127,21 @@ class _Main:
             for slot in self._slots_of(nest):
                 if users[slot][0] is nest:
                     self._allocate(slot)
-            self._attempt(b.call(nest.llvm, self._operands(nest)))
+            self._exit_on_failure(b.call(nest.llvm, self._operands(nest)))
             for slot in self._slots_of(nest):
                 if users[slot][-1] is nest:
-                    frames.release(b, self.runtime, b.read(PTR, self.held, slot))
-                    b.write(NULL, self.held, slot)
+                    frames.release(b, self.runtime, b.read(PTR, self.slot_pointers, slot))
+                    b.write(NULL, self.slot_pointers, slot)
         b.ret(I32(0))
         b.position_at_end(self.failure)
         with b.loop(I64(0), I64(len(self.workspace))) as position:
-            frames.release(b, self.runtime, b.read(PTR, self.held, position))
+            frames.release(b, self.runtime, b.read(PTR, self.slot_pointers, position))
         b.ret(b.read(I32, self.status))
 
-    def _slots_of(self, nest: Function) -> list[int]:
+    def _slots_of(self, nest: OutlinedFunction) -> list[int]:
         return [self.slots[group[0]] for group in nest.captures.groups if group[0] in self.slots]
 
-    def _attempt(self, status: Value) -> None:
+    def _exit_on_failure(self, status: Value) -> None:
         with self.b.when(self.b.compare("!=", status, 0), likely=False):
             self.b.write(status, self.status)
             self.b.branch(self.failure)
@@ -143,10 +152,10 @@ class _Main:
         values = self.arguments.values(b, [extent for buffer in buffers for extent in buffer.shape])
         sizes = [frames.size_in_bytes(values, buffer) for buffer in buffers]
         block = frames.allocate(b, self.runtime, reduce(lambda x, y: b.intrinsic("umax", x, y), sizes))
-        b.write(block, self.held, slot)
-        self._attempt(b.select(b.icmp_unsigned("==", block, NULL), I32(frames.OUT_OF_MEMORY), I32(0)))
+        b.write(block, self.slot_pointers, slot)
+        self._exit_on_failure(b.select(b.icmp_unsigned("==", block, NULL), I32(frames.OUT_OF_MEMORY), I32(0)))
 
-    def _operands(self, nest: Function) -> list[Value]:
+    def _operands(self, nest: OutlinedFunction) -> list[Value]:
         return [
             self.runtime,
             *[self.arguments.scalar(self.b, var) for var in nest.captures.scalars],
@@ -156,5 +165,5 @@ class _Main:
 
     def _pointer(self, buffer: Buffer) -> Value:
         if buffer in self.slots:
-            return self.b.read(PTR, self.held, self.slots[buffer])
+            return self.b.read(PTR, self.slot_pointers, self.slots[buffer])
         return self.arguments.pointer(self.b, buffer)

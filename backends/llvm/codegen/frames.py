@@ -1,4 +1,4 @@
-"""What a function for a nest or a parallel loop is given by its caller, and the buffers that it owns."""
+"""The captures and the frame layout of a function outlined for a loop nest or a parallel loop."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cinnpy.backends.llvm.codegen.builder import CACHE_LINE, I8, I64, PTR, VOID, Builder, Value
 from cinnpy.backends.llvm.codegen.lanes import Lanes
-from cinnpy.backends.llvm.codegen.memory import Storage
+from cinnpy.backends.llvm.codegen.memory import BufferPointer
 from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.backends.llvm.runtime import pool
 from cinnpy.ir.arith.ranges import Ranges
@@ -17,15 +17,15 @@ from cinnpy.ir.expr.walk import free_vars, ordered, postorder
 from cinnpy.ir.nodes.stmt import Allocate, Body, Call, ExternFunction, For, Stmt, all_exprs, buffers_used, walk
 
 OUT_OF_MEMORY = -1
-# For each function. A thread holds two at most, a nest's and a parallel loop's, which leaves half of a 256 KiB stack.
+# Per function. A thread has at most two frames, a nest's and a parallel loop's: half of a 256 KiB stack.
 _STACK_BUDGET = 64 << 10
 _TILE_BYTES = 2048  # the largest register file
-_MOST_UNROLLED_TRIPS, _MOST_UNROLLED_NODES = 32, 1000
+_MAX_UNROLLED_TRIPS, _MAX_UNROLLED_NODES = 32, 1000
 
 
 @dataclass(frozen=True)
 class Captures:
-    """What a body uses and does not define. The buffers of one group share memory, and so one parameter."""
+    """The free variables, buffers and externs of a body. The buffers of a group alias, so they share a parameter."""
 
     scalars: list[Var]
     groups: list[list[Buffer]]
@@ -47,10 +47,10 @@ class Captures:
 
 @dataclass(frozen=True)
 class Frame:
-    """The bytes of each buffer that goes on the stack, the other buffers, and the bytes of padding around each.
+    """Where a function's buffers go: on the `stack` (with their sizes) or the `heap`, with `padding` bytes each side.
 
-    `tiles` are the stack buffers that could be held in registers. Each `Allocate` of one gets a slot of its own, so
-    that how an edge uses it has no bearing on the fast path.
+    `tiles` are the stack buffers small enough for registers. Each `Allocate` of one gets its own stack slot, so that
+    accesses in tail code do not stop LLVM from promoting the fast path's copy to registers.
     """
 
     stack: dict[Buffer, int]
@@ -60,7 +60,7 @@ class Frame:
 
     @staticmethod
     def of(body: Body, forks: bool) -> Frame:
-        """If the function `forks`, its parallel loops are other functions, with frames of their own."""
+        """If `forks`, the parallel loops of `body` are outlined, and their buffers are not part of this frame."""
         stmts = list(_own_statements(body, forks))
         buffers = Counter(buffer for stmt in stmts if isinstance(stmt, Allocate) for buffer in stmt.buffers)
         widest = max((Lanes.of(x).width for x in stmts if isinstance(x, For) and x.kind == "vectorize"), default=0)
@@ -77,29 +77,36 @@ class Frame:
                 stack[buffer] = sizes[buffer]
         return Frame(stack, tiles.intersection(stack), [buffer for buffer in buffers if buffer not in stack], padding)
 
-    def storage(self, b: Builder, buffer: Buffer, block: Value) -> Storage:
-        return Storage(b.at(block, I8, self.padding[buffer]), padded=True, on_stack=buffer in self.stack)
+    def storage(self, b: Builder, buffer: Buffer, block: Value) -> BufferPointer:
+        return BufferPointer(b.at(block, I8, self.padding[buffer]), padded=True, on_stack=buffer in self.stack)
 
     def trips_to_unroll(self, loop: For) -> int | None:
-        """A bound on a short innermost loop over a tile, which stays in registers only if the loop is unrolled."""
+        """The maximum trip count of `loop` if it should be fully unrolled, or else None.
+
+        That is a short innermost loop that indexes a tile: the tile stays in registers only if the loop is unrolled.
+        """
         inner = [stmt for stmt in walk(loop.body) if isinstance(stmt, For | Allocate)] if self.tiles else None
         if inner is None or not all(isinstance(stmt, For) and stmt.kind == "vectorize" for stmt in inner):
             return None
         trips = Ranges().interval(loop.extent)[1]
-        if not isinstance(loop.start, Const) or trips > _MOST_UNROLLED_TRIPS:
+        if not isinstance(loop.start, Const) or trips > _MAX_UNROLLED_TRIPS:
             return None
         nodes = list(postorder(all_exprs(loop.body)))
-        moving = (x.buffer for x in nodes if isinstance(x, Load) and loop.var in x.indices[0].free)
-        return int(trips) if trips * len(nodes) <= _MOST_UNROLLED_NODES and not self.tiles.isdisjoint(moving) else None
+        indexed_by_loop = (x.buffer for x in nodes if isinstance(x, Load) and loop.var in x.indices[0].free)
+        return (
+            int(trips)
+            if trips * len(nodes) <= _MAX_UNROLLED_NODES and not self.tiles.isdisjoint(indexed_by_loop)
+            else None
+        )
 
 
-def is_shared_out(stmt: Stmt) -> bool:
+def is_parallel_loop(stmt: Stmt) -> bool:
     return isinstance(stmt, For) and stmt.kind == "parallel" and index.as_int(stmt.extent) not in (0, 1)
 
 
 def _own_statements(body: Body, forks: bool) -> Iterator[Stmt]:
     for stmt in body:
-        if not (forks and is_shared_out(stmt)):
+        if not (forks and is_parallel_loop(stmt)):
             yield stmt
             for inner in stmt.bodies:
                 yield from _own_statements(inner, forks)

@@ -15,7 +15,7 @@ from llvmlite import ir
 from cinnpy.backends.llvm.codegen import frames
 from cinnpy.backends.llvm.codegen.builder import I1, I32, I64, NULL, PTR, Builder, Literal, Type, Value, register_type
 from cinnpy.backends.llvm.codegen.frames import OUT_OF_MEMORY, Captures, Frame
-from cinnpy.backends.llvm.codegen.memory import Storage
+from cinnpy.backends.llvm.codegen.memory import BufferPointer
 from cinnpy.backends.llvm.codegen.statements import Statements
 from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.backends.llvm.machine import Machine
@@ -41,8 +41,11 @@ class Unit:
         return Builder(function, self.machine)
 
 
-class Function:
-    """Runs `body`. As a `task`, that is one parallel loop, run for the chunks that its last parameter gives."""
+class OutlinedFunction:
+    """Emits an LLVM function that runs `body`.
+
+    For a `task`, the body is one parallel loop, and the last parameter is a cursor from which it claims chunks.
+    """
 
     def __init__(self, unit: Unit, name: str, body: Body, task: bool = False) -> None:
         self.unit, self.name = unit, name
@@ -53,21 +56,23 @@ class Function:
         parameters = iter(self.llvm.args)
         self.runtime = next(parameters)
         scalars = dict(zip(captures.scalars, parameters, strict=False))
-        storage: dict[Buffer, Storage] = {}
+        storage: dict[Buffer, BufferPointer] = {}
         for group, pointer in zip(captures.groups, parameters, strict=False):
             pointer.add_attribute("noalias")
-            storage |= dict.fromkeys(group, Storage(pointer))
+            storage |= dict.fromkeys(group, BufferPointer(pointer))
         self.externs = dict(zip(captures.externs, parameters, strict=False))
         self.status, self.exit = b.stack(4, 4), b.append_basic_block()
         b.write(I32(0), self.status)
 
         frame = Frame.of(body, forks=not task)
         stack = {buffer: b.stack(size) for buffer, size in frame.stack.items() if buffer not in frame.tiles}
-        heap = self._allocate(frame, _bound(Values(b, {}), scalars))
+        heap = self._allocate(frame, _bind_scalars(Values(b, {}), scalars))
         for buffer, block in (stack | heap).items():
             storage[buffer] = frame.storage(b, buffer, block)
-        self.values = _bound(Values(b, storage, body), scalars)
-        statements = Statements(self.values, self.externs, self.status, frame, stack, None if task else self._share_out)
+        self.values = _bind_scalars(Values(b, storage, body), scalars)
+        statements = Statements(
+            self.values, self.externs, self.status, frame, stack, None if task else self._emit_parallel
+        )
         if task:
             self._run_chunks(statements, body, cursor=next(parameters))
         else:
@@ -79,13 +84,13 @@ class Function:
         b.ret(b.read(I32, self.status))
 
     def _allocate(self, frame: Frame, values: Values) -> dict[Buffer, Value]:
-        b, blocks, missing = self.b, {}, I1(0)
+        b, blocks, failed_to_allocate = self.b, {}, I1(0)
         for buffer in frame.heap:
             size = b.add(frames.size_in_bytes(values, buffer), I64(2 * frame.padding[buffer]))
             blocks[buffer] = frames.allocate(b, self.runtime, size)
-            missing = b.or_(missing, b.icmp_unsigned("==", blocks[buffer], NULL))
+            failed_to_allocate = b.or_(failed_to_allocate, b.icmp_unsigned("==", blocks[buffer], NULL))
         if blocks:
-            self._fail_if(missing, I32(OUT_OF_MEMORY))
+            self._fail_if(failed_to_allocate, I32(OUT_OF_MEMORY))
         return blocks
 
     def _fail_if(self, failed: Value, status: Value) -> None:
@@ -105,11 +110,13 @@ class Function:
         b.cbranch(b.compare("!=", frames.call_runtime(b, self.runtime, pool.CLAIM, I32, cursor), 0), chunk, done)
         b.position_at_end(done)
 
-    def _share_out(self, loop: For) -> None:
+    def _emit_parallel(self, loop: For) -> None:
         b, values = self.b, self.values
-        # The caller evaluates the bounds: what they load may change once the loop runs.
+        # The caller evaluates the bounds, because the loop may overwrite the memory that they load.
         start: Expr = ZERO if loop.start is ZERO else Var("start")
-        task = Function(self.unit, f"{self.name}.task", (For(loop.var, start, loop.body, start=start),), task=True)
+        task = OutlinedFunction(
+            self.unit, f"{self.name}.task", (For(loop.var, start, loop.body, start=start),), task=True
+        )
         operands = [
             self.runtime,
             *[values.of(loop.start if x is start else x) for x in task.captures.scalars],
@@ -129,7 +136,7 @@ class Function:
         self._fail_if(b.compare("!=", status, 0), status)
 
 
-def _bound(values: Values, scalars: Mapping[Var, Value]) -> Values:
+def _bind_scalars(values: Values, scalars: Mapping[Var, Value]) -> Values:
     for var, value in scalars.items():
         values.bind(var, value)
     return values

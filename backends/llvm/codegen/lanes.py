@@ -14,7 +14,7 @@ from cinnpy.ir.nodes.stmt import For
 
 
 @dataclass(frozen=True)
-class Spread:
+class LaneIndex:
     """In lane `k` the index is `base + offsets[k] + k * stride + rest`. Only `rest` depends on the lane."""
 
     base: Expr
@@ -30,12 +30,15 @@ class Spread:
 
 @dataclass(frozen=True)
 class Lanes:
-    """`var` takes `values`, one in each lane. `varying` is it, and the inner loop variables that differ by lane."""
+    """The lanes of a vectorized loop: `var` takes one of `values` in each.
+
+    `varying` holds `var` and the variables of inner loops that differ from lane to lane.
+    """
 
     var: Var
     values: range
     varying: frozenset[Var]
-    _spreads: dict[Expr, Spread] = field(default_factory=dict, compare=False)
+    _decomposed: dict[Expr, LaneIndex] = field(default_factory=dict, compare=False)
 
     @staticmethod
     def of(loop: For) -> Lanes:
@@ -58,20 +61,20 @@ class Lanes:
             left = left[size:]
 
     def including(self, var: Var) -> Lanes:
-        return replace(self, varying=self.varying | {var}, _spreads={})
+        return replace(self, varying=self.varying | {var}, _decomposed={})
 
-    def spread(self, value: Expr) -> Spread:
-        if value not in self._spreads:
-            self._spreads[value] = self._spread(value)
-        return self._spreads[value]
+    def decompose(self, value: Expr) -> LaneIndex:
+        if value not in self._decomposed:
+            self._decomposed[value] = self._decompose(value)
+        return self._decomposed[value]
 
-    def _spread(self, value: Expr) -> Spread:
+    def _decompose(self, value: Expr) -> LaneIndex:
         coefficients, offset = index.terms(value)
         base, rest, stride, offsets = {}, {}, [], [0] * self.width
         for atom, weight in coefficients.items():
             if not self.varies(atom):
                 base[atom] = weight
-            elif self._is_known(atom):
+            elif self._is_constant_per_lane(atom):
                 steps = self.values if atom is self.var else [evaluate(atom, {self.var: k}) for k in self.values]
                 offsets = [total + weight * step for total, step in zip(offsets, steps, strict=True)]
             elif (step := accesses.stride(atom, self.var)) is not None and not self.varies(step):
@@ -80,48 +83,49 @@ class Lanes:
                 rest[atom] = weight
         step, first = index.combine(stride), index.from_terms(base, offset)
         first = first + step * self.values.start if self.values.start else first
-        return Spread(first, tuple(offsets), step, index.from_terms(rest))
+        return LaneIndex(first, tuple(offsets), step, index.from_terms(rest))
 
-    def _is_known(self, atom: Expr) -> bool:
+    def _is_constant_per_lane(self, atom: Expr) -> bool:
         return atom.free == {self.var} and all(isinstance(x, Var | Const | Sum | IndexOp) for x in postorder([atom]))
 
-    def usual_form(self, access: Load) -> tuple[Expr, Expr] | None:
-        """An index with fixed distances that the access has most of the time, and the test for when it does.
+    def fast_path_index(self, access: Load) -> tuple[Expr, Expr] | None:
+        """A simpler index for the common case, with constant lane offsets, and the run-time test for that case.
 
-        Mostly a clamp is not reached, a vector lies within one row of a fused loop, and a view's last stride is 1.
+        In the common case no clamp takes effect, a vector lies within one row of a fused loop, and a view's last stride
+        is 1.
         """
         position = access.indices[0]
-        if self.spread(position).is_fixed:
+        if self.decompose(position).is_fixed:
             return None
         tests: list[Expr] = []
-        usual = Rewriter(
-            lambda node: self._usual(node, tests),
+        fast = Rewriter(
+            lambda node: self._simplify_for_fast_path(node, tests),
             keep=lambda node: not self.varies(node) or not isinstance(node, Sum | IndexOp),
         )(position)
-        step = self.spread(usual).stride
+        step = self.decompose(fast).stride
         if isinstance(step, Var) and step in (access.buffer.strides or ()):
             tests += [index.less_equal(step, 1), index.less_equal(1, step)]
-            usual = substitute(usual, {step: ONE})
+            fast = substitute(fast, {step: ONE})
         test = all_of(tests)
-        hopeless = isinstance(test, Const) and test is not TRUE
-        return (usual, test) if self.spread(usual).is_fixed and not hopeless else None
+        never_holds = isinstance(test, Const) and test is not TRUE
+        return (fast, test) if self.decompose(fast).is_fixed and not never_holds else None
 
-    def _usual(self, node: Expr, tests: list[Expr]) -> Expr:
-        if not isinstance(node, IndexOp) or node.name == "mul" or self._is_known(node):
+    def _simplify_for_fast_path(self, node: Expr, tests: list[Expr]) -> Expr:
+        if not isinstance(node, IndexOp) or node.name == "mul" or self._is_constant_per_lane(node):
             return node
         moving, fixed = node.operands
         if node.name in ("min", "max") and self.varies(fixed):
             moving, fixed = fixed, moving
-        spread = self.spread(moving)
-        if self.varies(fixed) or not spread.is_fixed:
+        lane_index = self.decompose(moving)
+        if self.varies(fixed) or not lane_index.is_fixed:
             return node
-        least, reach = spread.base + min(spread.offsets), max(spread.offsets) - min(spread.offsets)
+        least, span = lane_index.base + min(lane_index.offsets), max(lane_index.offsets) - min(lane_index.offsets)
         if node.name in ("min", "max"):
             tests.append(
-                index.less_equal(least + reach, fixed) if node.name == "min" else index.less_equal(fixed, least)
+                index.less_equal(least + span, fixed) if node.name == "min" else index.less_equal(fixed, least)
             )
             return moving
-        if isinstance(fixed, Const) and fixed.value <= reach:
+        if isinstance(fixed, Const) and fixed.value <= span:
             return node
-        tests += [index.less(0, fixed), index.less(least % fixed + reach, fixed)]
+        tests += [index.less(0, fixed), index.less(least % fixed + span, fixed)]
         return least // fixed if node.name in ("div", "floordiv") else moving - least + least % fixed

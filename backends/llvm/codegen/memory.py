@@ -25,13 +25,16 @@ from cinnpy.backends.llvm.codegen.builder import (
 from cinnpy.backends.llvm.codegen.conversions import convert
 from cinnpy.ir.expr.dtypes import BOOL, FLOAT32, DType
 
-# Lanes at fixed distances are picked out of whole vectors if they span at most this many.
-_MOST_VECTORS = 4
+# A load with constant lane offsets becomes contiguous loads and a shuffle if it spans at most this many vectors.
+_MAX_SHUFFLED_VECTORS = 4
 
 
 @dataclass(frozen=True)
-class Storage:
-    """Where a buffer is. A `padded` one belongs to this thread, and has room for a whole vector on either side."""
+class BufferPointer:
+    """A buffer's address.
+
+    A `padded` buffer is private to this thread, and has a whole vector of padding on each side.
+    """
 
     pointer: Value
     padded: bool = False
@@ -39,10 +42,10 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Access:
+class VectorAccess:
     """Lane `k` is `offsets[k] + k * stride + rest[k]` elements past `origin`."""
 
-    storage: Storage
+    storage: BufferPointer
     element: Type
     origin: Value
     offsets: tuple[int, ...]
@@ -68,7 +71,7 @@ class Access:
         return self.is_fixed and self.offsets in (run, run[::-1])
 
 
-def load(b: Builder, access: Access, mask: Value | None) -> Value:
+def load(b: Builder, access: VectorAccess, mask: Value | None) -> Value:
     """Inactive lanes get 0. From padded storage they may get anything, and some lane must be active."""
     if mask is None:
         return _load_all(b, access)
@@ -78,8 +81,10 @@ def load(b: Builder, access: Access, mask: Value | None) -> Value:
         whole = _load_all(b, access)
         return whole if access.storage.on_stack else b.select(mask, whole, zeros)
     if access.is_contiguous and _has_masked_moves(b, access):
-        operands = [_lowest(b, access), I32(1), _ordered(b, access, mask), zeros]
-        return _ordered(b, access, b.external(f"llvm.masked.load.{mangled(access.kind)}.p0", access.kind, operands))
+        operands = [_lowest_address(b, access), I32(1), _reverse_if_descending(b, access, mask), zeros]
+        return _reverse_if_descending(
+            b, access, b.external(f"llvm.masked.load.{mangled(access.kind)}.p0", access.kind, operands)
+        )
 
     def load_active() -> Value:
         result = b.spill(zeros, 0)
@@ -90,8 +95,8 @@ def load(b: Builder, access: Access, mask: Value | None) -> Value:
     return b.choose(b.all(mask), lambda: _load_all(b, access), load_active, likely=True)
 
 
-def store(b: Builder, access: Access, value: Value, mask: Value | None) -> None:
-    """Some lane is active."""
+def store(b: Builder, access: VectorAccess, value: Value, mask: Value | None) -> None:
+    """Stores the active lanes. At least one lane must be active."""
     if mask is None:
         _store_all(b, access, value)
     elif access.is_contiguous and access.storage.padded:
@@ -99,7 +104,7 @@ def store(b: Builder, access: Access, value: Value, mask: Value | None) -> None:
     elif access.is_contiguous and b.machine.has("avx512bw"):
         _store_active(b, access, value, mask)
     else:
-        # AVX2's masked store is worth a test to avoid: it takes a dozen cycles on AMD.
+        # Branch around AVX2's masked store when all lanes are active: it takes a dozen cycles on AMD.
         b.choose(b.all(mask), lambda: _store_all(b, access, value), lambda: _store_active(b, access, value, mask))
 
 
@@ -118,7 +123,7 @@ def add_atomically(b: Builder, address: Value, value: Value, dtype: DType) -> No
     b.position_at_end(done)
 
 
-def add_lanes_atomically(b: Builder, access: Access, value: Value, mask: Value | None, dtype: DType) -> None:
+def add_lanes_atomically(b: Builder, access: VectorAccess, value: Value, mask: Value | None, dtype: DType) -> None:
     copy = b.spill(value, 0)
     with _each_address(b, access, mask) as (lane, address):
         add_atomically(b, address, b.read(access.element, copy, lane), dtype)
@@ -129,27 +134,27 @@ def prefetch(b: Builder, address: Value) -> None:
     b.external("llvm.prefetch.p0", VOID, [address, I32(0), I32(3), I32(1)])
 
 
-def prefetch_lanes(b: Builder, access: Access) -> None:
+def prefetch_lanes(b: Builder, access: VectorAccess) -> None:
     per_line = CACHE_LINE // bytes_of(access.element)
     lines = {(offset - min(access.offsets)) // per_line: lane for lane, offset in [*enumerate(access.offsets)][::-1]}
     for lane in sorted(lines.values()) if access.is_fixed else range(access.width):
         prefetch(b, _address(b, access, lane))
 
 
-def _has_masked_moves(b: Builder, access: Access) -> bool:
+def _has_masked_moves(b: Builder, access: VectorAccess) -> bool:
     return b.machine.has("avx" if bytes_of(access.element) >= 4 else "avx512bw")
 
 
-def _lowest(b: Builder, access: Access) -> Value:
+def _lowest_address(b: Builder, access: VectorAccess) -> Value:
     return b.at(access.origin, access.element, min(access.offsets))
 
 
-def _ordered(b: Builder, access: Access, vector: Value) -> Value:
-    """From the order of a contiguous access's lanes to that of memory, or back."""
+def _reverse_if_descending(b: Builder, access: VectorAccess, vector: Value) -> Value:
+    """Converts between the lane order of a contiguous access and memory order."""
     return vector if access.offsets[0] <= access.offsets[-1] else b.shuffle(vector, range(access.width)[::-1])
 
 
-def _address(b: Builder, access: Access, lane: int) -> Value:
+def _address(b: Builder, access: VectorAccess, lane: int) -> Value:
     address = access.origin
     if access.stride is not None:
         address = b.at(address, access.element, b.mul(access.stride, I64(lane)))
@@ -159,7 +164,7 @@ def _address(b: Builder, access: Access, lane: int) -> Value:
 
 
 @contextmanager
-def _each_address(b: Builder, access: Access, mask: Value | None) -> Iterator[tuple[Value, Value]]:
+def _each_address(b: Builder, access: VectorAccess, mask: Value | None) -> Iterator[tuple[Value, Value]]:
     """A loop over the active lanes, where LLVM's masked gathers and scatters would expand to a branch for each."""
     first, step = access.offsets[0], access.offsets[1] - access.offsets[0]
     stride, table = constant(I64, step), access.rest
@@ -174,23 +179,29 @@ def _each_address(b: Builder, access: Access, mask: Value | None) -> Iterator[tu
         yield lane, b.at(access.origin, access.element, position)
 
 
-def _piece_size(access: Access) -> int:
-    """A stack buffer stays in registers only if its vectors' lengths are powers of two, so 24 goes as 3 times 8."""
+def _piece_size(access: VectorAccess) -> int:
+    """The lanes per load or store.
+
+    LLVM promotes a stack buffer to registers only if its vectors have power-of-two lengths, so 24 lanes are accessed as
+    3 pieces of 8.
+    """
     power = access.width & -access.width
     return power if access.storage.on_stack and power * bytes_of(access.element) >= 16 else access.width
 
 
-def _load_all(b: Builder, access: Access) -> Value:
+def _load_all(b: Builder, access: VectorAccess) -> Value:
     if access.is_contiguous:
-        lowest, size = _lowest(b, access), _piece_size(access)
+        lowest, size = _lowest_address(b, access), _piece_size(access)
         piece = ir.VectorType(access.element, size)
-        return _ordered(b, access, b.concatenate([b.read(piece, lowest, k) for k in range(0, access.width, size)]))
+        return _reverse_if_descending(
+            b, access, b.concatenate([b.read(piece, lowest, k) for k in range(0, access.width, size)])
+        )
     low = min(access.offsets)
     span = max(access.offsets) - low + 1
-    if not access.is_fixed or span > _MOST_VECTORS * access.width:
-        # This beats the gather instructions on AMD, and on Intel since they were slowed for security.
+    if not access.is_fixed or span > _MAX_SHUFFLED_VECTORS * access.width:
+        # Scalar loads beat the gather instructions on AMD, and on Intel since a security mitigation slowed those.
         return b.pack([b.read(access.element, _address(b, access, lane)) for lane in range(access.width)])
-    # All between the first lane and the last is in the buffer. So the last piece is moved back to end with them.
+    # Only the memory between the lowest and highest lanes is surely in bounds, so shift the last piece to end there.
     size = min(access.width, span)
     starts = [min(start, span - size) for start in range(0, span, size)]
     pieces = [b.read(ir.VectorType(access.element, size), access.origin, low + start) for start in starts]
@@ -201,9 +212,13 @@ def _load_all(b: Builder, access: Access) -> Value:
     return b.shuffle(b.concatenate(pieces), picks)
 
 
-def _store_all(b: Builder, access: Access, value: Value) -> None:
+def _store_all(b: Builder, access: VectorAccess, value: Value) -> None:
     if access.is_contiguous:
-        lowest, size, ordered = _lowest(b, access), _piece_size(access), _ordered(b, access, value)
+        lowest, size, ordered = (
+            _lowest_address(b, access),
+            _piece_size(access),
+            _reverse_if_descending(b, access, value),
+        )
         for k in range(0, access.width, size):
             b.write(ordered if size == access.width else b.shuffle(ordered, range(k, k + size)), lowest, k)
         return
@@ -211,10 +226,15 @@ def _store_all(b: Builder, access: Access, value: Value) -> None:
         b.write(b.lane(value, lane), _address(b, access, lane))
 
 
-def _store_active(b: Builder, access: Access, value: Value, mask: Value) -> None:
+def _store_active(b: Builder, access: VectorAccess, value: Value, mask: Value) -> None:
     if access.is_contiguous and _has_masked_moves(b, access):
         alignment = I32(bytes_of(access.element))
-        operands = [_ordered(b, access, value), _lowest(b, access), alignment, _ordered(b, access, mask)]
+        operands = [
+            _reverse_if_descending(b, access, value),
+            _lowest_address(b, access),
+            alignment,
+            _reverse_if_descending(b, access, mask),
+        ]
         b.external(f"llvm.masked.store.{mangled(access.kind)}.p0", VOID, operands)
         return
     copy = b.spill(value, 0)

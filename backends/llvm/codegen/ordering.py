@@ -10,16 +10,16 @@ from cinnpy.ir.expr.operators import OPERATORS
 
 Needs = Callable[[Expr], Sequence[Expr]]
 
-# Deeper sides are computed with the one around them, which bounds the recursion of whoever emits them.
+# Select arms nested deeper than this are computed with the enclosing arm, to bound the emitter's recursion.
 _MAX_DEPTH = 24
 
 
 @dataclass(eq=False)
 class Region:
-    """Nodes that run together, operands first.
+    """Nodes that are computed under the same condition, in topological order.
 
-    `sides[select, 1]` holds what only the `then` of one of them needs, and `sides[select, 2]` what only its `otherwise`
-    does, where that includes a call of the C library and so is worth a branch.
+    `sides[select, 1]` holds the nodes that only the `then` arm of a `Select` needs, and `sides[select, 2]` those that
+    only its `otherwise` arm needs. An arm gets a region only if it calls libm, which makes it worth a branch.
     """
 
     parent: Region | None = None
@@ -34,7 +34,7 @@ def is_libm_call(node: Expr) -> bool:
 
 
 def plan(root: Expr, needs: Needs, is_known: Callable[[Expr], bool]) -> Region:
-    """What is left to compute of `root`."""
+    """Orders the nodes of `root` that have not been computed yet."""
     needed: dict[Expr, Sequence[Expr]] = {}
     order: list[Expr] = []
     stack = [(root, False)]
@@ -46,39 +46,39 @@ def plan(root: Expr, needs: Needs, is_known: Callable[[Expr], bool]) -> Region:
             needed[node] = needs(node)
             stack.append((node, True))
             stack += [(operand, False) for operand in reversed(needed[node])]
-    return _divide(order, needed) if any(map(is_libm_call, order)) else Region(nodes=order)
+    return _split_into_regions(order, needed) if any(map(is_libm_call, order)) else Region(nodes=order)
 
 
-def _divide(order: list[Expr], needed: dict[Expr, Sequence[Expr]]) -> Region:
+def _split_into_regions(order: list[Expr], needed: dict[Expr, Sequence[Expr]]) -> Region:
     calling: set[Expr] = set()
     for node in order:
         if is_libm_call(node) or not calling.isdisjoint(needed[node]):
             calling.add(node)
     top = Region(calls=True)
-    homes = {order[-1]: top}
+    regions = {order[-1]: top}
     sides: dict[tuple[Expr, int], Region] = {}
     for node in reversed(order):
-        home = homes[node]
+        owner = regions[node]
         for position, operand in enumerate(needed[node]):
-            user = home
-            if isinstance(node, Select) and position and operand in calling and home.depth < _MAX_DEPTH:
-                user = sides[node, position] = Region(home, home.depth + 1)
-            homes[operand] = _around(homes.get(operand, user), user)
-        region: Region | None = home if is_libm_call(node) else None
+            user = owner
+            if isinstance(node, Select) and position and operand in calling and owner.depth < _MAX_DEPTH:
+                user = sides[node, position] = Region(owner, owner.depth + 1)
+            regions[operand] = _common_ancestor(regions.get(operand, user), user)
+        region: Region | None = owner if is_libm_call(node) else None
         while region is not None and not region.calls:
             region.calls, region = True, region.parent
     for node in order:
-        home = homes[node]
-        while not home.calls and home.parent is not None:
-            home = home.parent
-        home.nodes.append(node)
+        owner = regions[node]
+        while not owner.calls and owner.parent is not None:
+            owner = owner.parent
+        owner.nodes.append(node)
     for key, side in sides.items():
         if side.calls and side.parent is not None:
             side.parent.sides[key] = side
     return top
 
 
-def _around(a: Region, b: Region) -> Region:
+def _common_ancestor(a: Region, b: Region) -> Region:
     """The innermost region that holds both."""
     while a is not b:
         if a.depth < b.depth:

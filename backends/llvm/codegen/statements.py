@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cinnpy.backends.llvm.codegen import memory
 from cinnpy.backends.llvm.codegen.builder import I1, I8, I32, I64, PTR, VOID, Value, constant_vector, mangled, width_of
 from cinnpy.backends.llvm.codegen.conversions import to_memory
-from cinnpy.backends.llvm.codegen.frames import Frame, is_shared_out
+from cinnpy.backends.llvm.codegen.frames import Frame, is_parallel_loop
 from cinnpy.backends.llvm.codegen.lanes import Lanes
 from cinnpy.backends.llvm.codegen.transpose import read_tiles
 from cinnpy.backends.llvm.codegen.unread_lanes import with_unread_lanes
@@ -20,7 +20,7 @@ from cinnpy.ir.nodes.stmt import Allocate, Body, Call, Check, ExternFunction, Fo
 
 @dataclass(frozen=True, eq=False)
 class Mark(Stmt):
-    """For the profiler: stores `stage` in this thread's word, which the function at `finder` finds in `table`."""
+    """A profiler marker: stores `stage` in this thread's word of `table`. The function at `finder` finds that word."""
 
     stage: int
     finder: int
@@ -28,7 +28,10 @@ class Mark(Stmt):
 
 
 class Statements:
-    """`status` points to the function's result. `share_out` emits a parallel loop, or is None inside of one."""
+    """Emits statements. `status` points to the function's result.
+
+    `emit_parallel` emits a parallel loop. It is None inside one, where further parallel loops run serially.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class Statements:
         status: Value,
         frame: Frame,
         stack: dict[Buffer, Value],
-        share_out: Callable[[For], None] | None,
+        emit_parallel: Callable[[For], None] | None,
     ) -> None:
         self.b = values.b
         self.values = values
@@ -45,14 +48,14 @@ class Statements:
         self.status = status
         self.frame = frame
         self.stack = stack
-        self.share_out = share_out
+        self.emit_parallel = emit_parallel
         self._unmasked: set[Buffer] = set()
         self._stage_word: Value | None = None
 
     def emit(self, body: Body) -> None:
         tiles = read_tiles(self.values, body)
         for stmt in body:
-            self.values.forget_memory()
+            self.values.invalidate_loads()
             if isinstance(stmt, For) and stmt.kind == "vectorize":
                 self._vector_loop(stmt, tiles.get(stmt, {}))
             else:
@@ -60,8 +63,8 @@ class Statements:
 
     def _statement(self, stmt: Stmt) -> None:
         match stmt:
-            case For() if self.share_out is not None and is_shared_out(stmt):
-                self.share_out(stmt)
+            case For() if self.emit_parallel is not None and is_parallel_loop(stmt):
+                self.emit_parallel(stmt)
             case For() if self.values.width(*stmt.exprs) is not None:
                 self._ragged_loop(stmt)
             case For() if (trips := self.frame.trips_to_unroll(stmt)) is not None:
@@ -100,8 +103,8 @@ class Statements:
         if whole.width == 1:
             self.iteration(loop, I64(whole.values.start))
             return
-        # LLVM takes a vector of 12 or 24 apart into scalars wherever it outlives a branch. Around an inner loop,
-        # though, the pieces are what hides each other's latency.
+        # LLVM scalarizes a vector of 12 or 24 lanes that is live across a branch, so split it into powers of two. Do
+        # not split around an inner loop, where the pieces must be interleaved to hide each other's latency.
         splits = whole.width % 4 == 0 and not loaded and not any(isinstance(stmt, For) for stmt in walk(loop.body))
         for lanes in whole.in_powers_of_two() if splits or not whole.width else [whole]:
             with self.values.scope():
@@ -117,7 +120,7 @@ class Statements:
                 self.iteration(loop, counter)
 
     def _ragged_loop(self, loop: For) -> None:
-        """A serial loop whose bounds differ by lane goes on until the last lane is done."""
+        """Emits a serial loop whose bounds differ by lane. It runs, masked, until the last lane is done."""
         b, values, lanes = self.b, self.values, self.values.lanes
         assert lanes is not None
         start = values.of(loop.start)
@@ -142,7 +145,7 @@ class Statements:
     def _store(self, stmt: Store) -> None:
         b, values, place = self.b, self.values, stmt.place
         assert place.mask is None, "a store is guarded by an If"
-        # Each lane adds, even if they all add the same to the same element.
+        # An atomic add is done for every lane, even if the value and the address are the same in all of them.
         width = values.lanes.width if stmt.atomic and values.lanes is not None else values.width(*stmt.exprs)
         values.wanted = {node for node, when in reach([stmt.value]).items() if when.always}
         value = to_memory(b, values.of(stmt.value, width), place.dtype)
@@ -162,12 +165,13 @@ class Statements:
         for buffer in tiles:
             self.stack[buffer] = b.stack(self.frame.stack[buffer])
             self.values.storage[buffer] = self.frame.storage(b, buffer, self.stack[buffer])
-        # The markers tell LLVM that nothing need be stored at the end, and which slots can share memory.
+        # Lifetime markers let LLVM drop the final stores and overlap stack slots.
         slots = [self.stack[buffer] for buffer in stmt.buffers if buffer in self.stack]
         for slot in slots:
             b.external("llvm.lifetime.start.p0", VOID, [slot])
         if tiles and any(isinstance(inner, If) for inner in walk(stmt.body)):
-            # What a guard leaves unwritten would be carried from the last iteration, in registers, round all the loops.
+            # Zero the tiles. Otherwise elements that a guard leaves unwritten would keep their values from the previous
+            # iteration, and stay live in registers across all the enclosing loops.
             for buffer in tiles:
                 size = I64(self.frame.stack[buffer] - 2 * self.frame.padding[buffer])
                 b.external("llvm.memset.p0.i64", VOID, [self.values.storage[buffer].pointer, I8(0), size, I1(0)])
@@ -189,7 +193,7 @@ class Statements:
             with b.goto_entry_block():
                 finder, table = (b.inttoptr(I64(address), PTR) for address in (mark.finder, mark.table))
                 self._stage_word = b.call_pointer(finder, PTR, [table])
-        # Volatile, or LLVM would drop each store that another follows. llvmlite has no way to ask for that.
+        # Volatile, or LLVM would remove these as dead stores. llvmlite has no API for volatile, so append the text.
         word = self._stage_word.get_reference()
         b.block.instructions.append(f"store volatile i32 {mark.stage}, ptr {word}")
         b.position_at_end(b.block)
@@ -197,7 +201,8 @@ class Statements:
     def _call_extern(self, stmt: Call) -> None:
         given = (*stmt.inputs, stmt.output)
         operands = [self.values.storage[x].pointer if isinstance(x, Buffer) else self.values.of(x) for x in given]
-        # The caller extends a narrow argument in a register. It keeps its type, as macOS packs those on the stack.
+        # The ABI has the caller extend narrow register arguments. Do it by attribute and keep the narrow type, because
+        # macOS packs narrow arguments on the stack.
         narrow = {k: x.dtype for k, x in enumerate(given) if not isinstance(x, Buffer) and x.dtype.bits < 32}
         extensions = {k: "signext" if dtype.kind == "i" else "zeroext" for k, dtype in narrow.items()}
         self.b.call_pointer(self.externs[stmt.function], VOID, operands, extensions)

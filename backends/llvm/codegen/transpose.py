@@ -10,30 +10,30 @@ from llvmlite import ir
 
 from cinnpy.backends.llvm.codegen.builder import Builder, Value, bytes_of, memory_type
 from cinnpy.backends.llvm.codegen.conversions import from_memory
-from cinnpy.backends.llvm.codegen.lanes import Lanes, Spread
+from cinnpy.backends.llvm.codegen.lanes import LaneIndex, Lanes
 from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.ir.expr import ZERO, Buffer, Expr, Load, index
 from cinnpy.ir.expr.walk import loads
 from cinnpy.ir.nodes.stmt import Body, For, Store
 
 _SIDES = (16, 8, 4)
-# What does not fit in registers waits on the stack, which may be small.
-_MOST_BYTES = 8 << 10
+# Whatever does not fit in registers is spilled to the stack, which may be small.
+_MAX_TILE_BYTES = 8 << 10
 
 
 def read_tiles(values: Values, body: Body) -> dict[For, dict[Load, Value]]:
-    """The values of the loads in the vectorized loops of `body` that are neighbouring columns of a tile."""
-    tiles: dict[tuple[Buffer, Spread], dict[int, list[tuple[For, Load]]]] = defaultdict(lambda: defaultdict(list))
-    for loop, load, spread in _columns(values, body):
-        coefficients, column = index.terms(spread.base)
-        rows = Spread(index.from_terms(coefficients), spread.offsets, spread.stride, ZERO)
+    """Preloads the loads in the vectorized loops of `body` that read adjacent columns of a tile, for each loop."""
+    tiles: dict[tuple[Buffer, LaneIndex], dict[int, list[tuple[For, Load]]]] = defaultdict(lambda: defaultdict(list))
+    for loop, load, lane_index in _columns(values, body):
+        coefficients, column = index.terms(lane_index.base)
+        rows = LaneIndex(index.from_terms(coefficients), lane_index.offsets, lane_index.stride, ZERO)
         tiles[load.buffer, rows][column].append((loop, load))
     found: dict[For, dict[Load, Value]] = defaultdict(dict)
-    room = _MOST_BYTES
+    budget = _MAX_TILE_BYTES
     for (buffer, rows), users in tiles.items():
         for columns in _runs(sorted(users), len(rows.offsets), buffer.dtype.itemsize, values.b.machine.vector_bits):
-            room -= len(columns) * len(rows.offsets) * buffer.dtype.itemsize
-            if room < 0:
+            budget -= len(columns) * len(rows.offsets) * buffer.dtype.itemsize
+            if budget < 0:
                 return found
             for column, vector in zip(columns, _read_columns(values, buffer, rows, columns), strict=True):
                 for loop, load in users[column]:
@@ -41,8 +41,8 @@ def read_tiles(values: Values, body: Body) -> dict[For, dict[Load, Value]]:
     return found
 
 
-def _columns(values: Values, body: Body) -> Iterator[tuple[For, Load, Spread]]:
-    """The strided loads that are sure to run, and that give the same if they run at the start of `body`."""
+def _columns(values: Values, body: Body) -> Iterator[tuple[For, Load, LaneIndex]]:
+    """The strided loads that run unconditionally and can be hoisted to the start of `body`."""
     loops = [stmt for stmt in body if isinstance(stmt, For) and stmt.kind == "vectorize"]
     stores = {loop: [stmt for stmt in loop.body if isinstance(stmt, Store)] for loop in loops}
     if sum(map(len, stores.values())) < _SIDES[-1]:
@@ -53,14 +53,16 @@ def _columns(values: Values, body: Body) -> Iterator[tuple[For, Load, Spread]]:
         for load in loads(store.value for store in stores[loop] if lanes.width >= _SIDES[-1]):
             position = load.indices[0]
             if load.mask is None and load.buffer not in changed and not position.has_load:
-                spread = lanes.spread(position)
-                apart = spread.stride is not ZERO or abs(spread.offsets[1] - spread.offsets[0]) >= _SIDES[-1]
-                if apart and spread.rest is ZERO and spread.stride not in (load.buffer.strides or ()):
-                    yield loop, load, spread
+                lane_index = lanes.decompose(position)
+                is_strided = (
+                    lane_index.stride is not ZERO or abs(lane_index.offsets[1] - lane_index.offsets[0]) >= _SIDES[-1]
+                )
+                if is_strided and lane_index.rest is ZERO and lane_index.stride not in (load.buffer.strides or ()):
+                    yield loop, load, lane_index
 
 
 def _runs(columns: list[int], width: int, itemsize: int, vector_bits: int) -> Iterator[list[int]]:
-    """Runs of neighbouring columns, each as long as the side of a square that divides the lanes and fits registers."""
+    """Runs of adjacent columns. Each run's length divides `width`, and is 4 or small enough for a vector register."""
     sides = [side for side in _SIDES if width % side == 0 and (8 * side * itemsize <= vector_bits or side == 4)]
     for _, group in groupby(enumerate(columns), lambda pair: pair[1] - pair[0]):
         run = [column for _, column in group]
@@ -70,7 +72,7 @@ def _runs(columns: list[int], width: int, itemsize: int, vector_bits: int) -> It
                 run = run[side:]
 
 
-def _read_columns(values: Values, buffer: Buffer, rows: Spread, columns: list[int]) -> list[Value]:
+def _read_columns(values: Values, buffer: Buffer, rows: LaneIndex, columns: list[int]) -> list[Value]:
     b, side = values.b, len(columns)
     starts: list[Expr] = [
         rows.base + rows.stride * lane + (offset + columns[0]) for lane, offset in enumerate(rows.offsets)

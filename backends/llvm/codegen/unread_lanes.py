@@ -1,7 +1,7 @@
 """Finds the private buffers whose masked stores may write every lane, because the inactive ones are never read.
 
-That is the accumulator of a tile at an edge. Blending each update with the old value would take more registers than
-there are, and make the tile about three times as slow as a whole one.
+The typical case is the accumulator of a partial tile. Blending each update with the old value would need more registers
+than there are, and make the tile about three times as slow as a full one.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def _uses(body: Body, loop: For | None, guards: frozenset[Expr]) -> Iterator[_Us
             case For(kind="vectorize"):
                 yield from _uses(stmt.body, stmt, guards)
             case For() if loop is not None and loop.var in stmt.start.free | stmt.stop.free:
-                # Its variable stands for the mask of a ragged loop, which is like no other.
+                # The loop variable stands for the lane mask of this ragged loop, so it equals no other guard.
                 yield from _uses(stmt.body, loop, guards | {stmt.var})
             case If(condition) if loop is not None and loop.var in condition.free:
                 test = substitute(condition, {loop.var: _LANE})
@@ -65,7 +65,7 @@ def _uses(body: Body, loop: For | None, guards: frozenset[Expr]) -> Iterator[_Us
 
 
 def _is_unread(uses: list[_Use], changing: frozenset[Var]) -> bool:
-    """Whether each element keeps to one lane, and is read only under all the guards that it is written under."""
+    """Whether each element is always accessed by the same lane, and only read under every guard of its writes."""
     bounds, offsets, period = set(), [], 0
     for use in uses:
         if use.loop is None:
@@ -80,7 +80,7 @@ def _is_unread(uses: list[_Use], changing: frozenset[Var]) -> bool:
     width = index.as_int(bounds.pop()[1]) if len(bounds) == 1 else None
     if not width or math.gcd(period, *offsets) % width:
         return False
-    # Accesses can meet only if their offsets agree, but for a multiple of the period.
+    # Two accesses can alias only if their offsets are equal modulo the period.
     groups = defaultdict(list)
     for use, offset in zip(uses, offsets, strict=True):
         groups[offset % period if period else offset].append(use)

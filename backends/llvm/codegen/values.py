@@ -21,7 +21,7 @@ from cinnpy.backends.llvm.codegen.builder import (
     width_of,
 )
 from cinnpy.backends.llvm.codegen.lanes import Lanes
-from cinnpy.backends.llvm.codegen.memory import Access, Storage
+from cinnpy.backends.llvm.codegen.memory import BufferPointer, VectorAccess
 from cinnpy.backends.llvm.codegen.ordering import Region, is_libm_call, plan
 from cinnpy.ir.expr import (
     TRUE,
@@ -44,38 +44,38 @@ from cinnpy.ir.nodes.stmt import Body, buffers_written
 
 
 class Values:
-    """Emits expressions at the builder's position, each node once for as long as its value can be reused.
+    """Emits expressions at the builder's position, and reuses the value of a node while it is valid (CSE).
 
-    `mask` is the lanes that are active there. Code under a mask runs only if it has at least one.
+    `mask` holds the lanes that are active at that position. Masked code runs only if at least one lane is active.
     """
 
-    def __init__(self, b: Builder, storage: dict[Buffer, Storage], body: Body = ()) -> None:
+    def __init__(self, b: Builder, storage: dict[Buffer, BufferPointer], body: Body = ()) -> None:
         self.b = b
         self.storage = storage
-        self.wanted: Collection[Expr] = ()  # what the store being emitted reads whichever way its selects go
+        self.wanted: Collection[Expr] = ()  # the nodes that the current store uses, whichever arms its selects take
         self._written = self.written_by(body)
         self.lanes: Lanes | None = None
         self.mask: Value | None = None
-        self._lasting: dict[Expr, Value] = {}
-        self._fleeting: dict[Expr, Value] = {}  # those that read what this function writes
+        self._cache: dict[Expr, Value] = {}
+        self._mutable_cache: dict[Expr, Value] = {}  # values that depend on memory that this function writes
 
     def written_by(self, body: Body) -> set[Buffer]:
-        """The buffers that `body` may change, with those that share their memory."""
+        """The buffers that `body` may write, and the buffers that alias them."""
         written = set(buffers_written(body))
         changed = {id(self.storage[buffer]) for buffer in written if buffer in self.storage}
         return written | {buffer for buffer, storage in self.storage.items() if id(storage) in changed}
 
     def bind(self, node: Expr, value: Value) -> None:
-        self._lasting[node] = value
+        self._cache[node] = value
 
-    def forget_memory(self) -> None:
-        self._fleeting.clear()
+    def invalidate_loads(self) -> None:
+        self._mutable_cache.clear()
 
     @contextmanager
     def scope(self, lanes: Lanes | None = None, mask: Value | None = None) -> Iterator[None]:
-        """For code whose values cannot be used after it: a branch, a loop body, or other lanes."""
+        """A scope whose cached values are dropped on exit: a branch, a loop body, or a different set of lanes."""
         outer = self.lanes, self.mask
-        marks = [(known, len(known)) for known in (self._lasting, self._fleeting)]
+        marks = [(known, len(known)) for known in (self._cache, self._mutable_cache)]
         self.lanes, self.mask = lanes or self.lanes, self.mask if mask is None else mask
         yield
         self.lanes, self.mask = outer
@@ -104,23 +104,23 @@ class Values:
 
     def of(self, node: Expr, width: int | None = None) -> Value:
         """The value of `node`, as a vector if it depends on the lane or `width` is given."""
-        if not self._is_known(node):
-            self._run(plan(node, self._needs, self._is_known))
-        return self.b.splat(self._lasting[node] if node in self._lasting else self._fleeting[node], width)
+        if not self._is_cached(node):
+            self._emit_region(plan(node, self._dependencies, self._is_cached))
+        return self.b.splat(self._cache[node] if node in self._cache else self._mutable_cache[node], width)
 
     def address(self, buffer: Buffer, position: Expr) -> Value:
-        """That of an element whose position is the same in all lanes."""
-        # Neighbouring elements share all but the constant, which ends up in the instruction.
+        """The address of an element whose position is the same in all lanes."""
+        # Add the constant last: adjacent elements then share a base, and the constant folds into the addressing mode.
         coefficients, offset = index.terms(position)
         address, element = self.storage[buffer].pointer, memory_type(buffer.dtype)
         if coefficients:
             address = self.b.at(address, element, self.of(index.from_terms(coefficients)))
         return self.b.at(address, element, offset)
 
-    def access(self, place: Load, use: Callable[[Access], Value]) -> Value:
-        """Gives `use` the elements of `place`. It is called once for each form that they may have at run time."""
+    def access(self, place: Load, use: Callable[[VectorAccess], Value]) -> Value:
+        """Calls `use` with the vector access for `place`: twice if it has both a fast path and a general one."""
         assert self.lanes is not None
-        usual = self.lanes.usual_form(place)
+        usual = self.lanes.fast_path_index(place)
 
         def with_index(position: Expr) -> Callable[[], Value]:
             return self._scoped(lambda: use(self._access(place.buffer, position)))
@@ -129,37 +129,40 @@ class Values:
             return use(self._access(place.buffer, place.indices[0] if usual is None else usual[0]))
         return self.b.choose(self.of(usual[1]), with_index(usual[0]), with_index(place.indices[0]), likely=True)
 
-    def _access(self, buffer: Buffer, position: Expr) -> Access:
+    def _access(self, buffer: Buffer, position: Expr) -> VectorAccess:
         assert self.lanes is not None
-        spread = self.lanes.spread(position)
-        stride, rest = (None if part is ZERO else self.of(part) for part in (spread.stride, spread.rest))
-        origin = self.address(buffer, spread.base)
-        return Access(self.storage[buffer], memory_type(buffer.dtype), origin, spread.offsets, stride, rest)
+        lane_index = self.lanes.decompose(position)
+        stride, rest = (None if part is ZERO else self.of(part) for part in (lane_index.stride, lane_index.rest))
+        origin = self.address(buffer, lane_index.base)
+        return VectorAccess(self.storage[buffer], memory_type(buffer.dtype), origin, lane_index.offsets, stride, rest)
 
-    def _is_known(self, node: Expr) -> bool:
-        return node in self._lasting or node in self._fleeting
+    def _is_cached(self, node: Expr) -> bool:
+        return node in self._cache or node in self._mutable_cache
 
-    def _needs(self, node: Expr) -> Sequence[Expr]:
-        """What is computed before `node`. Indices are left to it, as only a few are ever needed as vectors."""
+    def _dependencies(self, node: Expr) -> Sequence[Expr]:
+        """The nodes to compute before `node`.
+
+        A load computes its own index, since few indices are needed as vectors.
+        """
         if isinstance(node, Load):
             loaded = [atom for atom in index.terms(node.indices[0])[0] if atom.has_load]
             return loaded if node.mask is None else [*loaded, node.mask]
         if isinstance(node, NonNegative) and self.lanes is not None and self._threshold_bits(node):
-            return [self.lanes.spread(node.value).base]
+            return [self.lanes.decompose(node.value).base]
         return node.operands
 
-    def _run(self, region: Region) -> None:
+    def _emit_region(self, region: Region) -> None:
         for node in region.nodes:
-            if self._is_known(node):  # as part of an index
+            if self._is_cached(node):  # already computed as part of an index
                 continue
             value = self._select(node, region) if isinstance(node, Select) else self._emit(node)
-            (self._fleeting if self._is_fleeting(node) else self._lasting)[node] = value
+            (self._mutable_cache if self._reads_mutable_memory(node) else self._cache)[node] = value
 
-    def _is_fleeting(self, node: Expr) -> bool:
+    def _reads_mutable_memory(self, node: Expr) -> bool:
         if isinstance(node, Load) and node.buffer in self._written:
             return True
-        # What a skipped side read is no longer on record, so it counts too.
-        return node.has_load and any(x.has_load and x not in self._lasting for x in self._needs(node))
+        # Loads in a conditional select arm were dropped from the cache with its scope, so treat them as mutable too.
+        return node.has_load and any(x.has_load and x not in self._cache for x in self._dependencies(node))
 
     def _emit(self, node: Expr) -> Value:
         b, width = self.b, self.width(node)
@@ -200,22 +203,26 @@ class Values:
         return reduce(b.add, [b.splat(reduce(b.add, scalars), width), *vectors] if scalars else vectors)
 
     def _threshold_bits(self, node: NonNegative) -> int | None:
-        """If the test is of one scalar against a constant for each lane, a narrow width that it can be done in."""
-        if self.lanes is None or not self.lanes.varies(node) or not (spread := self.lanes.spread(node.value)).is_fixed:
+        """The bits of a narrow integer type to compare in, if `node` compares one scalar with a constant per lane."""
+        if (
+            self.lanes is None
+            or not self.lanes.varies(node)
+            or not (lane_index := self.lanes.decompose(node.value)).is_fixed
+        ):
             return None
-        reach = max(spread.offsets) - min(spread.offsets)
-        roomy = min(32, 2 * self.b.machine.vector_bits // self.lanes.width)
-        return next((bits for bits in (8, 16, 32) if bits >= roomy and reach < 1 << bits - 1), None)
+        span = max(lane_index.offsets) - min(lane_index.offsets)
+        min_bits = min(32, 2 * self.b.machine.vector_bits // self.lanes.width)
+        return next((bits for bits in (8, 16, 32) if bits >= min_bits and span < 1 << bits - 1), None)
 
     def _non_negative(self, node: NonNegative) -> Value:
         b, bits = self.b, self._threshold_bits(node)
         if self.lanes is None or bits is None:
             return b.compare(">=", self.of(node.value), 0)
-        spread, narrow = self.lanes.spread(node.value), ir.IntType(bits)
-        low, high = min(spread.offsets), max(spread.offsets)
-        greatest = b.add(self.of(spread.base), constant(I64, high))
+        lane_index, narrow = self.lanes.decompose(node.value), ir.IntType(bits)
+        low, high = min(lane_index.offsets), max(lane_index.offsets)
+        greatest = b.add(self.of(lane_index.base), constant(I64, high))
         clamped = b.intrinsic("smax", b.intrinsic("smin", greatest, I64(high - low)), I64(-1))
-        thresholds = constant_vector(narrow, [high - offset for offset in spread.offsets])
+        thresholds = constant_vector(narrow, [high - offset for offset in lane_index.offsets])
         return b.icmp_signed(">=", b.splat(b.trunc(clamped, narrow), self.lanes.width), thresholds)
 
     def _select(self, node: Select, region: Region) -> Value:
@@ -228,10 +235,10 @@ class Values:
             wanted = condition if position == 1 else b.not_(condition)
 
             def compute() -> Value:
-                self._run(lazy[position])
+                self._emit_region(lazy[position])
                 return b.select(wanted, self.of(node.operands[position], width), other)
 
-            # Being unlikely keeps the spills around the calls out of the other side's way.
+            # Marked unlikely, so that the register spills around the libm calls stay off the other path.
             return self.under(wanted, compute, lambda: other, likely=False)
 
         eager = [node.operands[position] for position in (1, 2) if position not in lazy]
@@ -248,11 +255,11 @@ class Values:
                 value = b.read(element, self.address(node.buffer, node.indices[0]))
             else:
                 value = self.access(node, lambda access: memory.load(b, access, mask))
-            # An unchosen side or inactive lane may read what was never written. LLVM can see that on the stack, and
-            # would take a branch or a division that depends on it for undefined behaviour.
-            # A frozen scalar cannot be broadcast straight from memory, so one that is surely wanted is left alone.
-            is_wanted = width_of(value) is None and node in self.wanted
-            return b.freeze(value) if self.storage[node.buffer].on_stack and not is_wanted else value
+            # An untaken select arm or an inactive lane may read uninitialised memory. On the stack LLVM can see that,
+            # and a branch or a division on the value would be undefined behaviour, so freeze it. A frozen scalar cannot
+            # be broadcast straight from memory, so a scalar that is always used is not frozen.
+            is_always_used = width_of(value) is None and node in self.wanted
+            return b.freeze(value) if self.storage[node.buffer].on_stack and not is_always_used else value
 
         if node.mask is None:
             return read(self.mask)
