@@ -1,4 +1,4 @@
-"""Schedules by rule. Everything here reads the program's structure and calls the public primitives."""
+"""The rule-based auto-scheduler. It only reads the program's structure and calls the public primitives."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ S = TypeVar("S", bound=Schedule)
 
 
 def apply_rules(schedule: S, choices: Choices, sizes: Mapping[Var, int]) -> S:
-    """The rules' schedule for a module with no steps yet, except for the decisions that `choices` overrides."""
+    """Applies the rules to an unscheduled module. `choices` can override their tunable decisions."""
     ctx = ScheduleContext(schedule, choices, sizes)
     for site in ctx.tree.all_sites():
         loops = tuple(loop.var for loop in site.loops if loop.kind == "serial" and len(loop.body) == 1)

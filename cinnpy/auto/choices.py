@@ -1,4 +1,4 @@
-"""The decisions that the rules leave open to the tuner."""
+"""The tunable decisions of the auto-scheduler's rules, which form the tuner's search space."""
 
 from __future__ import annotations
 
@@ -9,20 +9,21 @@ _Option = TypeVar("_Option")
 
 
 class Choices:
-    """`offered` collects the options of each decision that was taken, the rule's own first."""
+    """Overrides for tunable decisions. `offered` records the options of each decision taken, the default first."""
 
     def __init__(self, overrides: Mapping[str, Any] | None = None) -> None:
         self._overrides = dict(overrides or {})
         self.offered: dict[str, list[Any]] = {}
 
-    def pick(self, key: str, rule: _Option, others: Iterable[_Option]) -> _Option:
-        options = [rule]
+    def pick(self, key: str, default: _Option, others: Iterable[_Option]) -> _Option:
+        """The override for `key` if it is one of the options, and otherwise `default`."""
+        options = [default]
         for option in others:
             options += [] if option in options else [option]
         self.offered[key] = options
-        chosen: _Option = self._overrides.get(key, rule)
-        return chosen if chosen in options else rule
+        chosen: _Option = self._overrides.get(key, default)
+        return chosen if chosen in options else default
 
-    def scaled(self, key: str, rule: int, unit: int = 1) -> int:
-        """A size that is a multiple of `unit`, with some larger and smaller ones on offer."""
-        return self.pick(key, rule, [max(round(rule * scale / unit), 1) * unit for scale in (0.5, 2, 0.25, 4)])
+    def scaled(self, key: str, default: int, unit: int = 1) -> int:
+        """Picks a size. The alternatives are 1/4 to 4 times the default, rounded to multiples of `unit`."""
+        return self.pick(key, default, [max(round(default * scale / unit), 1) * unit for scale in (0.5, 2, 0.25, 4)])

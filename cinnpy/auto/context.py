@@ -1,4 +1,4 @@
-"""A schedule in the making, and estimates of its sizes."""
+"""The state that the rules share: the schedule being built, the tuner's choices, and size estimates."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _log = logging.getLogger("cinnpy.auto")
 
 
 class Inapplicable(Exception):
-    """A rule is not meant for this block, as against a primitive refusing one of its steps."""
+    """The rule does not apply to this block. Unlike a ScheduleError from a primitive, this is not logged."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class ScheduleContext:
     def block(self, name: str) -> Block:
         return self.tree.sites[name].block
 
-    def tried(self, steps: Callable[..., object], *args: object) -> bool:
-        """Applies `steps(*args)`, all or nothing."""
+    def attempt(self, steps: Callable[..., object], *args: object) -> bool:
+        """Runs `steps(*args)` and returns whether it succeeded. On failure the schedule is rolled back."""
         before = self.s.copy()
         try:
             steps(*args)
@@ -71,11 +71,11 @@ class ScheduleContext:
         return self.count(axis.extent for axis in block.axes)
 
     def is_unknown(self, extent: Expr) -> bool:
-        """Whether nothing says how large a symbolic extent will be."""
+        """Whether the extent uses a variable that has no size hint."""
         return not extent.free <= self.hints.keys()
 
     def stride(self, load: Load, var: Var) -> int:
-        """About how many elements apart the loads of two neighbouring values of `var` are."""
+        """The estimated stride of `load` along `var`, in elements."""
         if var not in load.free:
             return 0
         if any(value.has_load and var in value.free for value in load.indices):
@@ -88,34 +88,38 @@ class ScheduleContext:
         return self._estimates.stride(position, var) or 1
 
     def loops(self, name: str, depth: int) -> list[AxisLoop]:
-        """A block's loops past the first `depth`, each with the last axis that it feeds."""
+        """The block's loops, without the outermost `depth`. Each is paired with the last axis whose binding uses it."""
         site = self.tree.sites[name]
         found = []
         for loop in site.loops[depth:]:
-            fed = [axis for axis, x in zip(site.block.axes, site.block.bindings, strict=True) if loop.var in x.free]
-            if fed:
-                found.append(AxisLoop(Loop(loop.var), fed[-1], self.size(loop.stop), isinstance(loop.stop, Const)))
+            bound_axes = [
+                axis for axis, x in zip(site.block.axes, site.block.bindings, strict=True) if loop.var in x.free
+            ]
+            if bound_axes:
+                found.append(
+                    AxisLoop(Loop(loop.var), bound_axes[-1], self.size(loop.stop), isinstance(loop.stop, Const))
+                )
         return found
 
     def spatial_loops(self, name: str, kinds: Sequence[str] = ("spatial",)) -> list[AxisLoop]:
-        """In the order of the block's axes, which after `rfactor` is not that of its loops."""
+        """The loops over axes of the given `kinds`, in axis order. After `rfactor` that differs from the loop order."""
         axes = self.block(name).axes
         return sorted((x for x in self.loops(name, 0) if x.axis.kind in kinds), key=lambda x: axes.index(x.axis))
 
     def fused(self, loops: Sequence[AxisLoop]) -> AxisLoop:
-        """The loops as one. They must lie directly inside each other."""
+        """Fuses the loops, which must be perfectly nested. A single loop is left as it is."""
         loop = self.s.fuse([each.loop for each in loops]) if len(loops) > 1 else loops[0].loop
         return AxisLoop(loop, loops[-1].axis, math.prod(x.size for x in loops), all(x.is_fixed for x in loops))
 
-    def cut(self, loop: AxisLoop, size: int) -> tuple[list[Loop], Loop]:
-        """The outer loop, unless it would have just one iteration, and the inner loop of at most `size`."""
+    def split_by(self, loop: AxisLoop, size: int) -> tuple[list[Loop], Loop]:
+        """Splits by `size` into ([outer], inner), or returns ([], loop) if the loop is known to be no longer."""
         if loop.is_fixed and loop.size <= size:
             return [], loop.loop
         outer, inner = self.s.split(loop.loop, [-1, size])
         return [outer], inner
 
-    def arrange(self, loops: Sequence[Loop]) -> None:
-        """Reorders, unless the loops are in that order already, which keeps the trace short."""
+    def reorder(self, loops: Sequence[Loop]) -> None:
+        """Reorders the loops. Adds no step to the trace if they are already in that order."""
         depths = [len(self.tree.paths[loop.var]) for loop in loops]
         if depths != sorted(depths):
             self.s.reorder(loops)
@@ -133,6 +137,6 @@ def round_up(a: int, unit: int) -> int:
     return ceil_div(a, unit) * unit
 
 
-def even_part(total: int, most: int, unit: int = 1) -> int:
-    """The size, in whole units, that cuts `total` most evenly into parts of at most about `most`."""
-    return round_up(ceil_div(total, ceil_div(total, max(most, 1))), unit)
+def balanced_tile(total: int, limit: int, unit: int = 1) -> int:
+    """A tile size of at most about `limit` that divides `total` into near-equal tiles. It is a multiple of `unit`."""
+    return round_up(ceil_div(total, ceil_div(total, max(limit, 1))), unit)

@@ -1,4 +1,4 @@
-"""Which stages are computed together, one tile at a time."""
+"""Fusion groups: decides which stages are computed together, one tile at a time."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from cinnpy.ir.nodes.block import Axis, Block
 
 _MAX_MEMBERS = 24
 _MAX_HALO = 16
-_WORTH_KEEPING_IN_CACHE = 2  # how many times its operands a contraction's result must be
+_MIN_RESULT_RATIO = 2  # a contraction is made tile-local only if its result is this many times its operands' size
 
 
 @dataclass(frozen=True)
 class Follows:
-    """A dimension of a member moves with axis number `axis` of the root, and a tile needs `halo` more than its own."""
+    """A member's dimension is tiled along the root's axis number `axis`. Each tile needs `halo` extra elements."""
 
     axis: int
     halo: int = 0
@@ -30,38 +30,44 @@ class Follows:
 class Member:
     name: str
     dims: tuple[Follows | None, ...]  # None where each tile needs the whole dimension
-    is_sibling: bool = False
+    is_sibling: bool = False  # has no consumers, and shares an input and the root's shape (horizontal fusion)
 
 
 @dataclass
 class Group:
-    """`members[0]` is the root, whose first `depth` axes can be tiled without computing any other member twice."""
+    """A fusion group. `members[0]` is the root. Tiling its first `depth` axes recomputes no member, halos aside."""
 
     axes: list[Axis]
     members: list[Member]
     depth: int
-    contraction: str | None = None  # the one member that the tile is shaped for
-    held: list[str] = field(default_factory=list)  # contractions whose results are never stored whole
+    contraction: str | None = None  # the contraction whose blocking sets the tile sizes
+    tile_local: list[str] = field(default_factory=list)  # contractions whose results exist only one tile at a time
 
     @property
     def root(self) -> str:
         return self.members[0].name
 
 
-def group_of(ctx: ScheduleContext, root: str, waiting: Collection[str], least_tiles: int, hold: bool = True) -> Group:
-    """`root`, and those of the `waiting` blocks that can be computed with it in `least_tiles` tiles or more."""
+def group_of(ctx: ScheduleContext, root: str, waiting: Collection[str], min_tiles: int, hold: bool = True) -> Group:
+    """The group of `root` and those `waiting` blocks that can be fused into it, leaving at least `min_tiles` tiles.
+
+    With `hold`, it first tries to fuse across contractions, so that a large result is never stored whole.
+    """
     if hold:
-        group = _Collector(ctx, root, waiting, least_tiles, through_contractions=True).collect()
-        if len(group.held) > 0 and ctx.choices.pick(f"{root}.hold", True, [False]):
+        group = _Collector(ctx, root, waiting, min_tiles, cross_contractions=True).collect()
+        if len(group.tile_local) > 0 and ctx.choices.pick(f"{root}.hold", True, [False]):
             return group
-    return _Collector(ctx, root, waiting, least_tiles, through_contractions=False).collect()
+    return _Collector(ctx, root, waiting, min_tiles, cross_contractions=False).collect()
 
 
 class _Collector:
+    """Grows a group from its root, visiting candidate blocks from the last in program order to the first."""
+
     def __init__(
-        self, ctx: ScheduleContext, root: str, waiting: Collection[str], least_tiles: int, through_contractions: bool
+        self, ctx: ScheduleContext, root: str, waiting: Collection[str], min_tiles: int, cross_contractions: bool
     ):
-        self._ctx, self._waiting, self._least_tiles, self._through = ctx, waiting, least_tiles, through_contractions
+        self._ctx, self._waiting, self._min_tiles = ctx, waiting, min_tiles
+        self._cross_contractions = cross_contractions
         block = ctx.block(root)
         axes = block.stored_axes if not block.updates_in_place else []
         self._members = {
@@ -75,24 +81,24 @@ class _Collector:
     def collect(self) -> Group:
         tree, group = self._ctx.tree, self._group
         (root,) = self._members
-        if _is_plain(self._ctx, tree.sites[root]):
-            self._look_past(tree.sites[root])
+        if _is_fusible(self._ctx, tree.sites[root]):
+            self._enqueue_neighbours(tree.sites[root])
         while self._queue and len(self._members) < _MAX_MEMBERS:
             site = tree.sites[heapq.heappop(self._queue)[1]]
             member = self._as_member(site)
             if member is not None and self._admit(site, member):
                 self._members[site.name] = member
-                self._look_past(site)
+                self._enqueue_neighbours(site)
         group.members = list(self._members.values())
         return group
 
-    def _look_past(self, site: Site) -> None:
+    def _enqueue_neighbours(self, site: Site) -> None:
         tree = self._ctx.tree
-        if as_contraction(self._ctx, site.block) and not self._through:
+        if as_contraction(self._ctx, site.block) and not self._cross_contractions:
             return
         siblings = [x for buffer in site.block.reads for x in tree.readers(buffer)[-_MAX_MEMBERS:]]
         for other in tree.producers(site) + siblings:
-            if other.name in self._waiting and other.name not in self._seen and _is_plain(self._ctx, other):
+            if other.name in self._waiting and other.name not in self._seen and _is_fusible(self._ctx, other):
                 self._seen.add(other.name)
                 heapq.heappush(self._queue, (-tree.nest_number(other), other.name))
 
@@ -101,12 +107,12 @@ class _Collector:
         stored = site.block.stored_axes
         if not readers:
             root = next(iter(self._members.values()))
-            is_alike = [(x.extent, x.kind) for x in stored] == [(x.extent, x.kind) for x in self._group.axes]
-            return Member(site.name, root.dims, is_sibling=True) if is_alike else None
+            has_root_shape = [(x.extent, x.kind) for x in stored] == [(x.extent, x.kind) for x in self._group.axes]
+            return Member(site.name, root.dims, is_sibling=True) if has_root_shape else None
         if not all(reader.name in self._members for reader in readers):
-            self._seen.discard(site.name)  # it may come up again, once its other readers have joined
+            self._seen.discard(site.name)  # it is queued again when another of its readers joins
             return None
-        if not self._through and any(as_contraction(self._ctx, reader.block) for reader in readers):
+        if not self._cross_contractions and any(as_contraction(self._ctx, reader.block) for reader in readers):
             return None
         uses = [
             (x, load) for x in readers for load in loads(x.block.formula.exprs) if load.buffer in site.block.buffers
@@ -115,7 +121,7 @@ class _Collector:
         return Member(site.name, dims)
 
     def _follows(self, dim: int, uses: list[tuple[Site, Load]]) -> Follows | None:
-        found = [_linear_use(self._ctx, x.block, self._members[x.name], load.indices[dim]) for x, load in uses]
+        found = [_match_affine_index(self._ctx, x.block, self._members[x.name], load.indices[dim]) for x, load in uses]
         known = [each for each in found if each is not None]
         if not known or len(known) < len(found) or len({(follows.axis, scale) for follows, scale, _ in known}) > 1:
             return None
@@ -125,19 +131,24 @@ class _Collector:
         return Follows(known[0][0].axis, halo) if len(spread) == len(offsets) and halo <= _MAX_HALO else None
 
     def _admit(self, site: Site, member: Member) -> bool:
+        """Whether fusing the member is profitable. If so, reduces the group's tiling depth to suit it."""
         ctx, group = self._ctx, self._group
         followed = {dim.axis for dim in member.dims if dim}
         sizes = [ctx.size(axis.extent) for axis in group.axes]
         depth = next((k for k in range(group.depth) if k not in followed and sizes[k] > 1), group.depth)
         tiles = ctx.count(axis.extent for axis in group.axes[:depth])
-        if tiles < self._least_tiles or (
+        if tiles < self._min_tiles or (
             ctx.tree.is_output(site.block.buffer) and any(x and x.halo for x in member.dims)
         ):
             return False
         if as_contraction(ctx, site.block) is None:
             if depth < group.depth and not _is_or_follows_reduction(ctx, site):
-                return False  # too small a table to shape the tiles for
-            if group.contraction and not self._through and (depth < group.depth or not site.block.is_elementwise):
+                return False  # a small broadcast operand is not worth restricting the tiling
+            if (
+                group.contraction
+                and not self._cross_contractions
+                and (depth < group.depth or not site.block.is_elementwise)
+            ):
                 return False
         elif not self._admit_contraction(site, member, depth):
             return False
@@ -155,12 +166,12 @@ class _Collector:
         sides = (contraction.rows, contraction.columns) if contraction else ()
         tiled = {axis for axis, dim in dims.items() if dim and dim.axis < depth}
         if not is_epilogue and not any(tiled.isdisjoint(side) for side in sides):
-            return False  # narrow tiles of both its rows and its columns would leave nothing to reuse
+            return False  # tiling both its rows and its columns narrowly would leave no operand reuse
         operands = sum(ctx.count(buffer.shape) for buffer in site.block.reads)
-        is_large = ctx.count(site.block.buffer.shape) >= _WORTH_KEEPING_IN_CACHE * operands
-        if self._through and is_large and not is_epilogue:
-            group.held.append(site.name)
-        elif is_epilogue or (self._through and group.contraction is None and not group.held):
+        is_large = ctx.count(site.block.buffer.shape) >= _MIN_RESULT_RATIO * operands
+        if self._cross_contractions and is_large and not is_epilogue:
+            group.tile_local.append(site.name)
+        elif is_epilogue or (self._cross_contractions and group.contraction is None and not group.tile_local):
             group.contraction = site.name
         else:
             return False
@@ -168,16 +179,21 @@ class _Collector:
 
 
 def _is_or_follows_reduction(ctx: ScheduleContext, site: Site, steps: int = 3) -> bool:
-    behind = ctx.tree.producers(site) if steps else []
-    return not site.block.is_elementwise or any(_is_or_follows_reduction(ctx, x, steps - 1) for x in behind)
+    producers = ctx.tree.producers(site) if steps else []
+    return not site.block.is_elementwise or any(_is_or_follows_reduction(ctx, x, steps - 1) for x in producers)
 
 
-def _is_plain(ctx: ScheduleContext, site: Site) -> bool:
+def _is_fusible(ctx: ScheduleContext, site: Site) -> bool:
     return not site.block.is_call and len(ctx.tree.writers(site.block.buffer)) == 1
 
 
-def _linear_use(ctx: ScheduleContext, reader: Block, member: Member, value: Expr) -> tuple[Follows, int, Expr] | None:
-    """How an index moves with the root, if it is one axis of the reader, scaled, plus an offset and a window."""
+def _match_affine_index(
+    ctx: ScheduleContext, reader: Block, member: Member, value: Expr
+) -> tuple[Follows, int, Expr] | None:
+    """Matches an index as scale * (a spatial axis of the reader) + offset + a window over reduction axes.
+
+    Returns the root axis that it follows with its halo, the scale and the offset, or None if it does not match.
+    """
     dims = dict(zip([axis.var for axis in reader.stored_axes], member.dims, strict=True))
     windows = {axis.var: ctx.size(axis.extent) for axis in reader.axes_of("reduce")}
     coefficients, _ = index.terms(value)
@@ -188,6 +204,8 @@ def _linear_use(ctx: ScheduleContext, reader: Block, member: Member, value: Expr
     if len(axes) != 1 or not isinstance(axes[0], Var) or (follows := dims[axes[0]]) is None:
         return None
     scale = moving[axes[0]]
-    reach = sum(abs(x) * (windows[atom] - 1) for atom, x in moving.items() if isinstance(atom, Var) and atom in windows)
-    halo = follows.halo * abs(scale) + max(reach + 1 - abs(scale), 0)
+    window_span = sum(
+        abs(x) * (windows[atom] - 1) for atom, x in moving.items() if isinstance(atom, Var) and atom in windows
+    )
+    halo = follows.halo * abs(scale) + max(window_span + 1 - abs(scale), 0)
     return Follows(follows.axis, halo), scale, value - index.from_terms(moving)

@@ -1,4 +1,4 @@
-"""What the rules ask about one block: how it walks memory, and whether it is a contraction."""
+"""Analyses of one block for the rules: its access pattern, and whether it is a contraction."""
 
 from __future__ import annotations
 
@@ -9,26 +9,26 @@ from cinnpy.ir.expr import Cast, Expr, Load, Op
 from cinnpy.ir.expr.walk import loads, postorder
 from cinnpy.ir.nodes.block import Axis, Block
 
-_LEAST_REUSE = 2  # rows or columns, below which a contraction is bound by memory like any other reduction
+_MIN_REUSE = 2  # with fewer rows or columns, a contraction is memory-bound like any other reduction
 
 
 def reads(block: Block) -> list[Load]:
     return loads(block.values)
 
 
-def reads_in_place(block: Block) -> bool:
-    """Whether it reads each input at the position that it writes, or at a fixed one."""
+def is_pointwise(block: Block) -> bool:
+    """Whether every load has either the indices of the block's store or constant indices."""
     return all(not load.free or load.indices == block.indices for load in reads(block))
 
 
 def widest_element(block: Block) -> int:
-    """In bytes: what decides how many lanes a vector register holds."""
+    """The size in bytes of the widest type that the block computes in, which sets the lanes per vector."""
     nodes = [node for node in postorder(block.values) if isinstance(node, Load | Op | Cast) and node.has_load]
-    held = block.reducer.dtype if block.reducer else block.buffer.dtype
-    return max(4 if dtype.is_half else dtype.itemsize for dtype in [held, *[node.dtype for node in nodes]])
+    result_dtype = block.reducer.dtype if block.reducer else block.buffer.dtype
+    return max(4 if dtype.is_half else dtype.itemsize for dtype in [result_dtype, *[node.dtype for node in nodes]])
 
 
-def heaviest_read(ctx: ScheduleContext, block: Block) -> Load | None:
+def largest_read(ctx: ScheduleContext, block: Block) -> Load | None:
     """The load that touches the most elements."""
 
     def touched(load: Load) -> tuple[int, int]:
@@ -39,13 +39,13 @@ def heaviest_read(ctx: ScheduleContext, block: Block) -> Load | None:
 
 
 def contiguous_axis(ctx: ScheduleContext, block: Block, load: Load | None) -> Axis | None:
-    """The axis along which a load moves through memory most slowly. Of several, the longest."""
+    """The axis along which `load` has the smallest stride. Ties go to the longest axis."""
     moving = [axis for axis in block.axes if load and axis.var in load.free and ctx.size(axis.extent) > 1]
     return min(moving, key=lambda axis: (load and ctx.stride(load, axis.var), -ctx.size(axis.extent)), default=None)
 
 
 def transposed_axis(ctx: ScheduleContext, block: Block) -> Axis | None:
-    """An axis other than the last, along which a read that strides over the last is contiguous."""
+    """Detects a transposed load, one with a large stride along the last axis. Returns its unit-stride axis."""
     moving = [axis for axis in block.axes if ctx.size(axis.extent) > 1]
     for load in reads(block) if len(moving) > 1 else ():
         if 4 < ctx.stride(load, moving[-1].var) < IRREGULAR:
@@ -57,7 +57,7 @@ def transposed_axis(ctx: ScheduleContext, block: Block) -> Axis | None:
 
 @dataclass(frozen=True)
 class Contraction:
-    """A sum of products in which each element of `left` meets many of `right`, and the other way round."""
+    """A matmul-like sum of `left * right`, in which each element of either operand is reused for many results."""
 
     left: Expr
     right: Expr
@@ -78,6 +78,6 @@ def as_contraction(ctx: ScheduleContext, block: Block) -> Contraction | None:
             spatial = [axis for axis in block.axes_of("spatial") if ctx.size(axis.extent) > 1]
             rows = tuple(axis for axis in spatial if axis.var in left.free - right.free)
             columns = tuple(axis for axis in spatial if axis.var in right.free - left.free)
-            if min(ctx.count(axis.extent for axis in side) for side in (rows, columns)) >= _LEAST_REUSE:
+            if min(ctx.count(axis.extent for axis in side) for side in (rows, columns)) >= _MIN_REUSE:
                 return Contraction(left, right, rows, columns)
     return None

@@ -1,4 +1,4 @@
-"""The limits of the machine at hand, measured by kernels that do nothing but arithmetic, or nothing but move memory."""
+"""The roofline limits of this machine, peak arithmetic rate and memory bandwidth, measured by microbenchmarks."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ from cinnpy.language.tensor import placeholder
 from cinnpy.language.value import Var
 from cinnpy.schedule import Schedule
 
-_SUMS = 10  # independent ones, enough to fill the pipelines
+_ACCUMULATORS = 10  # independent accumulators, enough to hide the latency of a multiply-add
 _CPU_STEPS, _GPU_STEPS = 1_000_000, 4096
 _GPU_BLOCKS, _GPU_THREADS = 4096, 256
-_LEAST_BYTES, _MOST_BYTES = 1 << 20, 1 << 28
+_MIN_BYTES, _MAX_BYTES = 1 << 20, 1 << 28
 
 
 @cache
 def peak_flops(threads: int, dtype: str = "float32") -> float:
-    """The CPU's rate of multiply-adds, each counted as two, on registers and the nearest cache."""
+    """The CPU's peak FLOP/s, on data in registers and L1. A multiply-add counts as two operations."""
     with critical_section():
         from cinnpy.backends.llvm.machine import Machine
 
-    width = _SUMS * Machine.host().vector_bits // (8 * np.dtype(dtype).itemsize)
+    width = _ACCUMULATORS * Machine.host().vector_bits // (8 * np.dtype(dtype).itemsize)
     s = _repeated_sums(threads, width, _CPU_STEPS, dtype, "cpu")
     _rows_in_parallel(s)
     return 2 * threads * width * _CPU_STEPS / build(s).benchmark(np.ones((threads, width), dtype), 0.5)
@@ -39,17 +39,17 @@ def peak_flops(threads: int, dtype: str = "float32") -> float:
 @cache
 def gpu_peak_flops(dtype: str = "float32") -> float:
     rows = _GPU_BLOCKS * _GPU_THREADS
-    s = _repeated_sums(rows, _SUMS, _GPU_STEPS, dtype, "cuda")
+    s = _repeated_sums(rows, _ACCUMULATORS, _GPU_STEPS, dtype, "cuda")
     row, column, step = s.get_loops("Y")
     s.reorder([step, column])
     s.unroll(column)
     s.unroll(s.split(step, [-1, 16])[1])
     _bind(s, row)
-    return 2 * rows * _SUMS * _GPU_STEPS / build(s).benchmark(np.ones((rows, _SUMS), dtype), 0.5)
+    return 2 * rows * _ACCUMULATORS * _GPU_STEPS / build(s).benchmark(np.ones((rows, _ACCUMULATORS), dtype), 0.5)
 
 
 def streaming(read_bytes: int, written_bytes: int) -> Callable[[], Any]:
-    """A call that only moves that much memory on the CPU: it reads it in order, and writes sums of it."""
+    """A memory-bound CPU call that reads about `read_bytes` sequentially and writes about `written_bytes` of sums."""
     width = 32
     rows = max(written_bytes // (4 * width), 2 * get_num_threads())
     depth = max(round(read_bytes / (4 * width * rows)), 1)
@@ -60,14 +60,14 @@ def streaming(read_bytes: int, written_bytes: int) -> Callable[[], Any]:
 
 
 def bandwidth(footprint: float, on_gpu: bool) -> float:
-    """Bytes a second for about `footprint` bytes, which decides the cache that they stay in."""
-    size = min(max(1 << max(int(footprint).bit_length() - 1, 0), _LEAST_BYTES), _MOST_BYTES)
+    """Bytes per second for a working set of about `footprint` bytes, which decides the cache level measured."""
+    size = min(max(1 << max(int(footprint).bit_length() - 1, 0), _MIN_BYTES), _MAX_BYTES)
     return _gpu_bandwidth(size) if on_gpu else _cpu_bandwidth(size, get_num_threads())
 
 
 @cache
 def _cpu_bandwidth(size: int, threads: int) -> float:
-    """The better of reading alone and of copying."""
+    """The higher of the read-only bandwidth and the copy bandwidth."""
     rates = []
     for written in (0, size // 2):
         run: Any = streaming(size - written, written)

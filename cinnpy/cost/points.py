@@ -1,4 +1,4 @@
-"""What one point of a block costs."""
+"""The cost of one point of a block, that is, of one iteration of its innermost loop."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _DIVISIONS = ("divide", "sqrt", "rsqrt", "reciprocal", "floor_divide", "remainde
 
 
 def is_function(node: Op) -> bool:
-    """Whether it is a maths function such as exp, which takes a polynomial or a library call."""
+    """Whether the operator is a maths function such as exp, which needs a polynomial or a library call."""
     return not OPERATORS[node.name].exact and node.name != "multiply_add"
 
 
@@ -29,12 +29,12 @@ def _nodes(block: Block) -> list[Expr]:
 
 
 def arithmetic_cost(block: Block) -> int:
-    """The instructions of a point, without its loads and its store."""
+    """Instructions per point, not counting loads and the store."""
     return sum(node_cost(node) for node in _nodes(block) if not isinstance(node, Load))
 
 
 def point_cost(block: Block) -> int:
-    """The instructions of a point: its loads, its arithmetic, and its store or update."""
+    """Instructions per point: the loads, the arithmetic, and the store or update."""
     return 1 + sum(map(node_cost, _nodes(block)))
 
 

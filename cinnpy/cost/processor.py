@@ -1,4 +1,4 @@
-"""What the CPU rules know of the processor."""
+"""The model of the processor that the auto-scheduler's CPU rules use."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from cinnpy.backends.runtime.thread_count import get_num_threads
 from cinnpy.ir.support.locks import critical_section
 from cinnpy.ir.target import Target
 
-# What a tile may count on keeping in each cache, in bytes: about half of what current processors have.
+# A tile's budget in each cache level, in bytes: about half the cache size of current processors.
 LEVEL_1, LEVEL_2 = 16 << 10, 256 << 10
 
 

@@ -18,21 +18,22 @@ from cinnpy.ir.expr.walk import load_rewriter, plain
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.stmt import For
 
-TYPICAL_SIZE = 1024  # stands for a symbolic size whose value is not given
+TYPICAL_SIZE = 1024  # assumed for a symbolic size whose value is not given
 _SAMPLES = 96
-_RAGGED_EXTENT = 32  # stands for an extent that depends on data, and for an index that one depends on
+_RAGGED_EXTENT = 32  # assumed for a data-dependent extent, and for a loop index that an extent depends on
 
 
 class Estimates:
     def __init__(self, scalars: Mapping[Var, Any]) -> None:
         self.scalars: dict[Var, Any] = defaultdict(int, scalars)
         self._typical: dict[Var, Any] = defaultdict(lambda: _RAGGED_EXTENT, scalars)
-        self._inside: dict[Var, Any] = defaultdict(lambda: 2, scalars)  # a point that is clear of the edges
+        # An interior point, away from padding and clamping.
+        self._interior: dict[Var, Any] = defaultdict(lambda: 2, scalars)
         self._without_data = load_rewriter(lambda load: constant(0, load.dtype))
         self._plain: dict[Expr, Expr] = {}
 
     def value(self, expr: Expr, point: Mapping[Var, Any] | None = None) -> Any:
-        """With 0 for whatever is loaded."""
+        """Evaluates `expr`, taking every load to be 0."""
         return evaluate(self._simple(expr), self.scalars if point is None else point)
 
     def _simple(self, expr: Expr) -> Expr:
@@ -41,7 +42,7 @@ class Estimates:
         return self._plain[expr]
 
     def extent(self, expr: Expr, point: Mapping[Var, Any] | None = None) -> int:
-        """Without a `point`, an extent that depends on an index is taken some way along that index."""
+        """Estimates an extent. Without a `point`, any loop index in it is taken to be `_RAGGED_EXTENT`."""
         return (
             _RAGGED_EXTENT
             if expr.has_load
@@ -49,18 +50,18 @@ class Estimates:
         )
 
     def stride(self, position: Expr, var: Var) -> int:
-        """The distance between the positions of neighbouring values of `var`.
+        """The absolute change in the flat index `position` when `var` increases by 1.
 
-        Where an index wraps round or is clamped, that is the median of a few steps.
+        For an index that wraps round or is clamped, this is the median over a few steps.
         """
         step = accesses.stride(self._simple(position), var)
         if step is not None:
-            return abs(int(evaluate(step, self._inside)))
-        positions = [int(self.value(position, self._inside | {var: k})) for k in range(2, 6)]
+            return abs(int(evaluate(step, self._interior)))
+        positions = [int(self.value(position, self._interior | {var: k})) for k in range(2, 6)]
         return statistics.median_low(abs(b - a) for a, b in pairwise(positions))
 
     def samples(self, loops: Sequence[For]) -> Iterator[tuple[dict[Var, Any], float]]:
-        """Some iterations of nested loops, each with how many it stands for. They are the same every time."""
+        """A fixed pseudo-random sample of a loop nest's iterations, each weighted by how many it represents."""
         generator = random.Random(0)
         for _ in range(_SAMPLES):
             point, weight = defaultdict(int, self.scalars), 1.0
@@ -73,7 +74,10 @@ class Estimates:
         return sum(weight for _, weight in self.samples(loops))
 
     def points(self, block: Block) -> float:
-        """How many the block's definition has. An extent that depends on an axis is taken at the middle of that."""
+        """The size of the block's iteration domain.
+
+        An extent that depends on an axis is taken at that axis's midpoint.
+        """
         low, high, count = defaultdict(int, self.scalars), defaultdict(int, self.scalars), 1.0
         for axis in block.axes:
             extent = (self.extent(axis.extent, low) + self.extent(axis.extent, high)) / 2

@@ -1,9 +1,9 @@
-"""The GPU's rule for contractions: operands staged in shared tiles, and results in each thread's registers."""
+"""The GPU rule for contractions: operand tiles are staged in shared memory, and results accumulate in registers."""
 
 from __future__ import annotations
 
 from cinnpy.auto.context import Inapplicable, ScheduleContext, handles
-from cinnpy.auto.gpu.thread_mapping import VECTOR_BYTES, share_out
+from cinnpy.auto.gpu.thread_mapping import VECTOR_BYTES, distribute
 from cinnpy.auto.groups import Group
 from cinnpy.auto.structure import as_contraction
 from cinnpy.ir.expr import Load, Var
@@ -13,8 +13,8 @@ from cinnpy.schedule.handles import Loop
 _SIDE = 16  # threads along each side of a block's tile
 _PATCH = 4  # neighbouring results along each side, which a thread loads and stores as one vector
 _DEPTH = 8
-_BUSY_BLOCKS = 128
-_LARGEST_TILE = 12 << 10  # bytes: two operands, each twice over, stay within what every GPU has
+_BLOCKS_TO_FILL_GPU = 128
+_LARGEST_TILE = 12 << 10  # bytes: two operands, each double-buffered, fit in the shared memory of any GPU
 
 
 def schedule(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
@@ -30,7 +30,8 @@ def schedule(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
     if min(row.size, column.size) < _SIDE or not reducing:
         raise Inapplicable("most of a tile would be empty")
     is_large = (
-        ctx.count(block.buffer.shape) >= _BUSY_BLOCKS * (2 * _SIDE * _PATCH) ** 2 and block.buffer.dtype.bits <= 32
+        ctx.count(block.buffer.shape) >= _BLOCKS_TO_FILL_GPU * (2 * _SIDE * _PATCH) ** 2
+        and block.buffer.dtype.bits <= 32
     )
     patches = ctx.choices.pick(f"{name}.patches", 2 if is_large and min(row.size, column.size) > 64 else 1, [1, 2])
     factors = [-1, patches, _SIDE, _PATCH]
@@ -46,43 +47,43 @@ def schedule(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
     for loop in (*window[: len(reducing) == 1], patch_i, i, patch_j, j):
         s.unroll(loop)
 
-    finish = s.cache_write(name, "local").name if group.root == name else group.root
-    s.reverse_compute_at(finish, thread)
-    _in_registers(ctx, finish, thread)
-    # cache_read redirects every read of a tensor, so the tile of one that is on both sides would span both.
+    epilogue = s.cache_write(name, "local").name if group.root == name else group.root
+    s.reverse_compute_at(epilogue, thread)
+    _unroll_and_vectorize(ctx, epilogue, thread)
+    # cache_read redirects every read of a tensor, so a tensor in both operands would get one tile spanning both.
     on_both_sides = {x.buffer for x in loads([contraction.left])} & {x.buffer for x in loads([contraction.right])}
     for operand, axis in ((contraction.left, row.axis), (contraction.right, column.axis)):
         for load in loads([operand])[-1:]:
             if load.buffer not in on_both_sides:
-                ctx.tried(_stage, ctx, name, load, axis.var, step, window[-1])
+                ctx.attempt(_stage_operand, ctx, name, load, axis.var, step, window[-1])
     done += [name, group.root]
 
 
-def _stage(ctx: ScheduleContext, name: str, load: Load, along: Var, step: Loop, inner: Loop) -> None:
-    """Brings an operand from global memory to a shared tile, and from there to each thread's registers."""
+def _stage_operand(ctx: ScheduleContext, name: str, load: Load, along: Var, step: Loop, inner: Loop) -> None:
+    """Stages an operand from global memory through a shared-memory tile into each thread's registers."""
     s = ctx.s
     tile = s.cache_read(name, load, "shared")
     fragment = s.cache_read(name, tile, "local")
     s.compute_at(fragment, inner)
     s.compute_at(tile, step)
-    own = ctx.loops(tile.name, len(ctx.tree.paths[step.var]))
-    whole = ctx.fused(own) if own else None
+    inner_loops = ctx.loops(tile.name, len(ctx.tree.paths[step.var]))
+    whole = ctx.fused(inner_loops) if inner_loops else None
     if whole is None or not whole.is_fixed or whole.size * load.dtype.itemsize > _LARGEST_TILE:
         raise Inapplicable("the operand's tile does not fit")
-    _in_registers(ctx, fragment.name, inner)
+    _unroll_and_vectorize(ctx, fragment.name, inner)
     lanes = min(VECTOR_BYTES // load.dtype.itemsize, _PATCH)
-    share_out(ctx, whole, _SIDE * _SIDE, lanes if own[-1].size % lanes == 0 else 1, vectorize=True)
+    distribute(ctx, whole, _SIDE * _SIDE, lanes if inner_loops[-1].size % lanes == 0 else 1, vectorize=True)
     dim = max(k for k, value in enumerate(load.indices) if along in value.free or k == 0)
     if dim < len(load.indices) - 1:
-        # A thread's elements become neighbours, and the padding spreads the writes over the banks.
+        # Transpose the tile so that a thread's elements are contiguous, and pad it against bank conflicts.
         s.transform_layout(tile, lambda *indices: (*indices[:dim], *indices[dim + 1 :], indices[dim]))
         s.storage_align(tile, -2, 32, _PATCH)
     s.double_buffer(tile)
 
 
-def _in_registers(ctx: ScheduleContext, name: str, under: Loop) -> None:
-    own = ctx.loops(name, len(ctx.tree.paths[under.var]))
-    for each in own[:-1]:
+def _unroll_and_vectorize(ctx: ScheduleContext, name: str, under: Loop) -> None:
+    inner_loops = ctx.loops(name, len(ctx.tree.paths[under.var]))
+    for each in inner_loops[:-1]:
         ctx.s.unroll(each.loop)
-    for each in own[-1:]:
+    for each in inner_loops[-1:]:
         ctx.s.vectorize(each.loop)

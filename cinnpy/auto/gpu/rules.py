@@ -1,4 +1,4 @@
-"""The GPU's rules: one kernel for each group, with neighbouring threads on neighbouring elements."""
+"""The GPU rules: one kernel for each fusion group, with threads mapped so that accesses are coalesced."""
 
 from __future__ import annotations
 
@@ -6,25 +6,25 @@ import math
 
 from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, ceil_div, handles
 from cinnpy.auto.gpu import contractions
-from cinnpy.auto.gpu.thread_mapping import THREADS, VECTOR_BYTES, share_out
+from cinnpy.auto.gpu.thread_mapping import THREADS, VECTOR_BYTES, distribute
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
 from cinnpy.auto.structure import (
     as_contraction,
     contiguous_axis,
-    heaviest_read,
+    is_pointwise,
+    largest_read,
     reads,
-    reads_in_place,
     transposed_axis,
 )
-from cinnpy.auto.tiling import join_members, tile_root
+from cinnpy.auto.tiling import fuse_members, tile_root
 from cinnpy.ir.expr import Const, Load
 from cinnpy.ir.passes.gpu.check_gpu import check_gpu
 from cinnpy.ir.planning.storage import StoragePlan
 from cinnpy.schedule.handles import Loop
 
-_BUSY_BLOCKS = 128  # about one for each multiprocessor
-_BUSY_THREADS = 1 << 15
+_BLOCKS_TO_FILL_GPU = 128  # about one for each multiprocessor
+_THREADS_TO_FILL_GPU = 1 << 15
 _WARP = 32
 _CHUNK = 8192  # elements that one block sums in the first stage of a long reduction
 _TILE = 32
@@ -32,21 +32,21 @@ _TILE = 32
 
 def schedule_for_gpu(ctx: ScheduleContext) -> None:
     inline_cheap_stages(ctx)
-    if not ctx.tried(_schedule_groups, ctx):
+    if not ctx.attempt(_schedule_groups, ctx):
         for site in ctx.tree.all_sites():
             _thread_per_element(ctx, site.name)
 
 
 def _schedule_groups(ctx: ScheduleContext) -> None:
     for site in ctx.tree.all_sites():
-        ctx.tried(_two_stages, ctx, site.name)
+        ctx.attempt(_split_long_reduction, ctx, site.name)
     waiting = dict.fromkeys(site.name for site in ctx.tree.all_sites())
     while waiting:
         root, _ = waiting.popitem()
-        group = group_of(ctx, root, waiting, least_tiles=2, hold=False)
+        group = group_of(ctx, root, waiting, min_tiles=2, hold=False)
         done: list[str] = []
-        for rule in (contractions.schedule, _block_per_row, _transposed):
-            if ctx.tried(rule, ctx, group, done):
+        for rule in (contractions.schedule, _block_per_row, _tiled_transpose):
+            if ctx.attempt(rule, ctx, group, done):
                 break
             done.clear()
         else:
@@ -58,41 +58,41 @@ def _schedule_groups(ctx: ScheduleContext) -> None:
 
 def _is_row_reduction(ctx: ScheduleContext, name: str) -> bool:
     block = ctx.block(name)
-    along = contiguous_axis(ctx, block, heaviest_read(ctx, block))
+    along = contiguous_axis(ctx, block, largest_read(ctx, block))
     terms = ctx.count(axis.extent for axis in block.axes_of("reduce"))
     return block.is_reduction and terms >= _WARP and (along is None or along.kind == "reduce")
 
 
-def _two_stages(ctx: ScheduleContext, name: str) -> None:
-    """Gives a reduction with too few results to fill the GPU a spatial axis of chunks."""
+def _split_long_reduction(ctx: ScheduleContext, name: str) -> None:
+    """Splits a reduction into chunks with rfactor if it has too few results to fill the GPU."""
     block = ctx.block(name)
     reducing = [each for each in ctx.loops(name, 0) if each.axis.kind == "reduce"]
     if not block.is_reduction or not reducing or as_contraction(ctx, block):
         return
     terms, results = math.prod(each.size for each in reducing), ctx.count(block.buffer.shape)
     is_row = _is_row_reduction(ctx, name)
-    is_open_ended = results == 1 and any(ctx.is_unknown(each.axis.extent) for each in reducing)
-    if is_row and (is_open_ended or (results < _BUSY_BLOCKS and terms > 2 * _CHUNK)):
+    has_unknown_length = results == 1 and any(ctx.is_unknown(each.axis.extent) for each in reducing)
+    if is_row and (has_unknown_length or (results < _BLOCKS_TO_FILL_GPU and terms > 2 * _CHUNK)):
         ctx.s.rfactor(ctx.s.split(ctx.fused(reducing).loop, [-1, _CHUNK])[0], -1)
-    elif not is_row and results < _BUSY_THREADS and terms >= 256:
-        rows = max(ceil_div(terms * results, 4 * _BUSY_THREADS), math.isqrt(terms))
+    elif not is_row and results < _THREADS_TO_FILL_GPU and terms >= 256:
+        rows = max(ceil_div(terms * results, 4 * _THREADS_TO_FILL_GPU), math.isqrt(terms))
         ctx.s.rfactor(ctx.s.split(ctx.fused(reducing).loop, [-1, rows])[0])
 
 
 def _block_per_row(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
-    """A block of threads takes each row through all the stages, which keep it in registers or shared memory."""
+    """One thread block per row runs all the group's stages, with intermediates in registers or shared memory."""
     names = [member.name for member in group.members]
     rows = [name for name in names if _is_row_reduction(ctx, name)]
     is_plain = all(ctx.block(name).is_elementwise or ctx.block(name).is_reduction for name in names)
     if not rows or not is_plain or group.contraction:
         raise Inapplicable("no row is reduced")
     length = max(ctx.count(axis.extent for axis in ctx.block(name).axes_of("reduce")) for name in rows)
-    rule = min(THREADS, max(_WARP, 1 << (length // 8).bit_length() >> 1))
-    threads = ctx.choices.pick(f"{group.root}.threads", rule, [32, 64, 128, 256, 512])
+    default = min(THREADS, max(_WARP, 1 << (length // 8).bit_length() >> 1))
+    threads = ctx.choices.pick(f"{group.root}.threads", default, [32, 64, 128, 256, 512])
     loop = tile_root(ctx, group.root, [1 if k < group.depth else None for k in range(len(group.axes))])
     if loop is not None:
         ctx.s.bind(loop, "blockIdx.x")
-    done += join_members(ctx, group, loop)
+    done += fuse_members(ctx, group, loop)
     for name in done:
         loops = ctx.loops(name, int(loop is not None))
         spatial = [each for each in loops if each.axis.kind == "spatial" and (each.size > 1 or not each.is_fixed)]
@@ -102,24 +102,24 @@ def _block_per_row(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
         elif spatial:
             whole = ctx.fused([each for each in loops if each.axis.kind == "spatial"])
             lanes = _lanes(ctx, name) if not reducing else 1
-            share_out(ctx, whole, threads, lanes, vectorize=not reducing)
+            distribute(ctx, whole, threads, lanes, vectorize=not reducing)
 
 
 def _reduce_across_threads(ctx: ScheduleContext, name: str, reducing: list[AxisLoop], threads: int) -> None:
     is_rectangle = all(each.axis.extent.free <= ctx.s.module.signature.sizes for each in reducing)
     lanes = _lanes(ctx, name)
-    turn = share_out(ctx, ctx.fused(reducing) if is_rectangle else reducing[-1], threads, lanes, vectorize=False)
+    serial = distribute(ctx, ctx.fused(reducing) if is_rectangle else reducing[-1], threads, lanes, vectorize=False)
     block = ctx.block(name)
-    source = heaviest_read(ctx, block)
+    source = largest_read(ctx, block)
     is_one_read = source and sum(load.buffer is source.buffer for load in reads(block)) == 1
     if source and is_one_read and lanes > 1 and not ctx.tree.scope(source.buffer):
-        ctx.tried(_load_as_vector, ctx, name, source, turn, lanes)
+        ctx.attempt(_load_as_vector, ctx, name, source, serial, lanes)
 
 
-def _load_as_vector(ctx: ScheduleContext, name: str, source: Load, turn: Loop, lanes: int) -> None:
+def _load_as_vector(ctx: ScheduleContext, name: str, source: Load, serial: Loop, lanes: int) -> None:
     copy = ctx.s.cache_read(name, source, "local")
-    ctx.s.compute_at(copy, turn)
-    own = ctx.loops(copy.name, len(ctx.tree.paths[turn.var]))
+    ctx.s.compute_at(copy, serial)
+    own = ctx.loops(copy.name, len(ctx.tree.paths[serial.var]))
     if [(each.size, each.is_fixed) for each in own] != [(lanes, True)]:
         raise Inapplicable("the lanes are not neighbours")
     ctx.s.vectorize(own[0].loop)
@@ -132,8 +132,8 @@ def _lanes(ctx: ScheduleContext, name: str) -> int:
     )
 
 
-def _transposed(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
-    """Turns a tile over in padded shared memory, so that both the reads and the writes are coalesced."""
+def _tiled_transpose(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
+    """Transposes through a padded shared-memory tile, so that both the loads and the stores are coalesced."""
     s, name = ctx.s, group.root
     block = ctx.block(name)
     across = transposed_axis(ctx, block) if block.is_elementwise else None
@@ -156,12 +156,12 @@ def _transposed(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
         if not whole.is_fixed or whole.size > _TILE * _TILE:
             raise Inapplicable("the tile is not a square")
         s.storage_align(tile, -2, _TILE, 1)
-        share_out(ctx, whole, THREADS, 1, vectorize=False)
-    share_out(ctx, ctx.fused(ctx.loops(name, 1)), THREADS, 1, vectorize=False)
+        distribute(ctx, whole, THREADS, 1, vectorize=False)
+    distribute(ctx, ctx.fused(ctx.loops(name, 1)), THREADS, 1, vectorize=False)
 
 
 def _thread_per_element(ctx: ScheduleContext, name: str) -> None:
-    """The plain schedule, which every block has."""
+    """The fallback schedule, which applies to any block."""
     s, block, loops = ctx.s, ctx.block(name), ctx.loops(name, 0)
     free = ("spatial", "reduce") if block.updates_in_place else ("spatial",)
     spatial = ctx.spatial_loops(name, free)
@@ -169,10 +169,10 @@ def _thread_per_element(ctx: ScheduleContext, name: str) -> None:
         for each in [each for each in loops if each.axis.kind == "reduce"][-1:]:
             s.bind(s.split(each.loop, [-1, THREADS])[1], "threadIdx.x")
         return
-    ctx.arrange(handles(spatial) + handles(each for each in loops if each not in spatial))
+    ctx.reorder(handles(spatial) + handles(each for each in loops if each not in spatial))
     last = spatial[-1].axis
     lanes = _lanes(ctx, name) if block.is_elementwise else 1
-    if not reads_in_place(block) and not (isinstance(last.extent, Const) and last.extent.value % lanes == 0):
+    if not is_pointwise(block) and not (isinstance(last.extent, Const) and last.extent.value % lanes == 0):
         lanes = 1
     blocks, thread, *lane = s.split(ctx.fused(spatial).loop, [-1, THREADS, lanes] if lanes > 1 else [-1, THREADS])
     s.bind(blocks, "blockIdx.x")

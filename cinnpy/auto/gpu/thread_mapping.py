@@ -1,4 +1,4 @@
-"""Sharing a loop out among the threads of a GPU block."""
+"""Distributes a loop over the threads of a GPU thread block."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from cinnpy.schedule.handles import Loop
 
 THREADS = 256
 VECTOR_BYTES = 16
-_MOST_UNROLLED = 32
+_MAX_UNROLLED = 32
 
 
-def share_out(ctx: ScheduleContext, loop: AxisLoop, threads: int, lanes: int, vectorize: bool) -> Loop:
-    """Neighbouring threads take neighbouring groups of `lanes`, turn after turn. Returns the loop over turns."""
+def distribute(ctx: ScheduleContext, loop: AxisLoop, threads: int, lanes: int, vectorize: bool) -> Loop:
+    """Distributes the loop cyclically, `lanes` consecutive iterations to a thread. Returns the serial outer loop."""
     s = ctx.s
-    turn, thread, *lane = s.split(loop.loop, [-1, threads, lanes] if lanes > 1 else [-1, threads])
-    s.reorder([thread, turn])
+    serial, thread, *lane = s.split(loop.loop, [-1, threads, lanes] if lanes > 1 else [-1, threads])
+    s.reorder([thread, serial])
     s.bind(thread, "threadIdx.x")
-    if loop.is_fixed and loop.size <= _MOST_UNROLLED * threads:
-        s.unroll(turn)
+    if loop.is_fixed and loop.size <= _MAX_UNROLLED * threads:
+        s.unroll(serial)
     for each in lane:
         (s.vectorize if vectorize else s.unroll)(each)
-    return turn
+    return serial
