@@ -91,7 +91,7 @@ def dumps(module: Module) -> str:
 
 
 def loads(text: str) -> Module:
-    """Pickles name this function, so it can never move."""
+    """Reads what `dumps` wrote. Stored pickles refer to this function by name, so it must never be moved or renamed."""
     module = _load(text, [])
     if not isinstance(module, Module):
         raise DefinitionError("This stored module is damaged: it holds something other than a module.")
@@ -107,13 +107,16 @@ def fingerprint(module: Module) -> str:
 
 
 def pack(value: object, module: Module) -> str:
-    """Facts about a module, for the cache: tuples, dicts and sets of expressions, buffers, requirements, failures."""
+    """Serializes data about `module` for the cache.
+
+    `value` holds tuples, dicts and sets of expressions, buffers, requirements and failures.
+    """
     known = _interface(module)
     return _encode(value, _parts(list(_children(value)), known), known)
 
 
 def unpack(text: str, module: Module) -> Any:
-    """What was packed, in terms of the scalars, arguments and externs of `module`, which has the same fingerprint."""
+    """Reverses `pack`, using the scalars, arguments and externs of `module`, which must have the same fingerprint."""
     return _load(text, _interface(module))
 
 
@@ -148,7 +151,7 @@ def _fields(part: object) -> dict[str, Any]:
 
 
 def _children(value: Any) -> Iterator[Any]:
-    """What in `value` has a record of its own."""
+    """The objects in `value` that are stored as records of their own."""
     if isinstance(value, tuple):
         for item in value:
             if not isinstance(item, _PLAIN):
@@ -162,7 +165,7 @@ def _children(value: Any) -> Iterator[Any]:
 
 
 def _parts(roots: Sequence[Any], known: Sequence[Any] = ()) -> list[Any]:
-    """Everything that needs a record, each after what it refers to."""
+    """Every object that needs a record, in dependency order."""
     parts = []
     seen = {id(part) for part in known}
     stack = [(root, False) for root in reversed(roots)]

@@ -1,4 +1,4 @@
-"""Where a module runs."""
+"""The compilation target of a module."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ _OLDEST_GPU = 80
 
 @dataclass(frozen=True, init=False)
 class Target:
-    """A kind of processor and, if it is not to be this machine's, its architecture.
+    """A kind of processor, and optionally its architecture. The default architecture is this machine's.
 
-    `Target("cpu")` is the host, and `Target("cuda")` the GPU at hand. `Target("cpu", "skylake-avx512")` and
+    `Target("cpu")` is the host, and `Target("cuda")` its GPU. `Target("cpu", "skylake-avx512")` and
     `Target("cuda", "sm_80")` name one by LLVM's or NVIDIA's name, and may be shortened to `Target("sm_80")`.
     """
 

@@ -18,7 +18,7 @@ class Schedule(
 ):
     """A module, and the steps that have been applied to it.
 
-    Each step changes speed, never the answer. One that would is refused with a ScheduleError, and leaves the schedule
-    as it was. A block is given as its handle, its name or its tensor. A loop is given as its handle, which stays valid
-    until a step consumes it.
+    A step changes speed, never the answer. A step that would change the answer raises ScheduleError, and leaves the
+    schedule as it was. A block is given as its handle, its name or its tensor. A loop is given as its handle, which
+    stays valid until a step consumes it.
     """

@@ -44,7 +44,7 @@ class _Call:
 def primitive(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
     """Makes a method a step: recorded in the trace if it succeeds, and without effect if it does not.
 
-    Its parameters' names say how they are recorded (see `recording.recorded`).
+    The name of each parameter determines how it is recorded (see `recording.recorded`).
     """
     signature = inspect.signature(method)
     PRIMITIVES[method.__name__] = signature.replace(parameters=list(signature.parameters.values())[1:])
@@ -69,13 +69,13 @@ class ScheduleBase:
         self._history: list[_Call] = []
         self._deferred = DeferredGpuBindings()
         self._in_step = False
-        # The same step makes the same variables each time it is run, so that handles outlive a replay.
+        # A replayed step reuses the variables of its first run, so that loop handles stay valid after a replay.
         self._variables: dict[tuple[int, str, int], Var] = {}
         self._made_in_step: Counter[str] = Counter()
 
     @property
     def module(self) -> Module:
-        """The module as it stands."""
+        """The module after the steps so far."""
         return self._tree.module
 
     @property
@@ -84,7 +84,7 @@ class ScheduleBase:
         return Trace([call.step for call in self._history])
 
     def copy(self) -> Self:
-        """An independent schedule in the same state. Handles that are valid here are valid there."""
+        """An independent schedule in the same state. Existing handles are valid in both."""
         other = object.__new__(type(self))
         other.__dict__.update(self.__dict__)
         other._history, other._variables = list(self._history), dict(self._variables)
@@ -115,11 +115,11 @@ class ScheduleBase:
         return [Loop(loop.var) for loop in self._look_up("get_loops", block).loops]
 
     def get_producers(self, block: BlockLike) -> list[BlockHandle]:
-        """The blocks whose results it reads."""
+        """The blocks whose results `block` reads."""
         return _handles(self._tree.producers(self._look_up("get_producers", block)))
 
     def get_consumers(self, block: BlockLike) -> list[BlockHandle]:
-        """The blocks that read its result."""
+        """The blocks that read the result of `block`."""
         return _handles(self._tree.consumers(self._look_up("get_consumers", block)))
 
     def _look_up(self, caller: str, block: object) -> Site:
@@ -136,7 +136,7 @@ class ScheduleBase:
         return self._state.site(block)
 
     def _path(self, loop: object) -> Path:
-        """The loops around a loop, and then itself."""
+        """The loops that enclose `loop`, outermost first, and then `loop` itself."""
         if not isinstance(loop, Loop):
             raise Refusal(f"expected a loop, but got {loop!r}", "Take loops from s.get_loops(block) or s.split(...).")
         if loop.var in self._tree.paths:
@@ -161,7 +161,7 @@ class ScheduleBase:
         return name
 
     def _commit(self, body: Body | None = None, moved: Sequence[str] = (), sort: bool = False, **changes: Any) -> None:
-        """Takes on a new body, and other fields of the module, if the result is legal."""
+        """Replaces the module's body, and any other fields in `changes`. Raises Refusal if the result is illegal."""
         old = self.module.body
         tree = self._tree.updated(replace(self.module, body=old if body is None else body, **changes))
         if sort and any(
@@ -172,7 +172,7 @@ class ScheduleBase:
         self._state = replace(self._state, tree=tree)
 
     def _commit_first(self, bodies: Iterable[Body], moved: Sequence[str]) -> None:
-        """Commits the first of some alternatives that is legal. If none is, the reason is the first one's."""
+        """Commits the first legal one of `bodies`. If none is legal, raises the refusal of the first."""
         refusals = []
         for body in bodies:
             try:
@@ -216,9 +216,9 @@ class ScheduleBase:
         return result
 
     def _widen_shared_tiles(self) -> None:
-        """Makes a shared tile that was placed before its threads were bound cover all of them, by starting over.
+        """Replays the schedule, so that a shared tile placed before its threads were bound covers all of them.
 
-        If a later step does not fit the larger tile, each thread keeps a slice of its own, which is as correct.
+        If a later step is refused with the larger tile, each thread keeps its own slice, which is still correct.
         """
         state, earlier, deferred = self._state, self._deferred, self._deferred.including(self._tree)
         if deferred == earlier:

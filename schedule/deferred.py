@@ -1,4 +1,4 @@
-"""GPU bindings that are made after a tile was placed, but that decide how large the tile should have been."""
+"""GPU bindings that come after a tile's `compute_at` but determine its size, so are applied on a replay."""
 
 from __future__ import annotations
 

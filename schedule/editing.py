@@ -1,4 +1,4 @@
-"""Edits of a module's loop tree and annotations. The legality check follows, when an edit is committed."""
+"""Edits of a module's loop tree and annotations. Legality is checked later, when an edit is committed."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Edit = Callable[[Body], Body]
 
 
 def edited(tree: Tree, nests: Iterable[Stmt], edits: Sequence[tuple[Stmt, Edit]]) -> Body:
-    """The module's body, with statements of `nests` changed from the inside out. Loops left empty are dropped."""
+    """The module's body after applying `edits` inside `nests`, innermost first. Loops left empty are dropped."""
 
     def visit(stmt: Stmt) -> Body:
         result: Body = (stmt,)
@@ -50,7 +50,7 @@ def followed_by(*new: Stmt) -> Edit:
 
 
 def with_split(body: Body, var: Var, split: Expr) -> Body:
-    """Replaces a loop's variable by its split. Blocks that do not use the variable skip the added iterations too."""
+    """Replaces a loop's variable by its split. Blocks that do not use the variable get the tail guard too."""
     rename = substituter({var: split})
 
     def rule(stmt: Stmt) -> Body:
@@ -63,7 +63,7 @@ def with_split(body: Body, var: Var, split: Expr) -> Body:
 
 
 def padded_to(extent: Expr) -> Edit:
-    """Lengthens a loop. Its blocks are guarded by the old extent, so they run exactly the iterations that they did."""
+    """Pads a loop to `extent`. Its blocks are guarded by the old extent, so they run the same iterations as before."""
 
     def edit(body: Body) -> Body:
         (loop,) = body
@@ -75,7 +75,7 @@ def padded_to(extent: Expr) -> Edit:
 
 
 def branch(site: Site, depth: int) -> Stmt:
-    """The statement that holds the block, in the body of its first `depth` loops."""
+    """The statement that is or contains the block, directly inside its first `depth` loops."""
     return site.loops[depth] if depth < len(site.loops) else site.block
 
 
@@ -86,7 +86,7 @@ def nested(loops: Mapping[Var, Expr], inner: Stmt) -> Stmt:
 
 
 def in_dependency_order(tree: Tree) -> Body:
-    """The nests, with as few as possible put off so that each follows those it waits for. Unchanged if none can be."""
+    """The nests in topological order, as close as possible to their current order. Unchanged if there is a cycle."""
     with critical_section():
         import networkx as nx
 

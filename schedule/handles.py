@@ -1,4 +1,4 @@
-"""What users hold to name a loop or a block."""
+"""The handles by which users refer to loops and blocks."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class BlockHandle:
 
 
 class HasBuffer(Protocol):
-    """A tensor, which this package cannot import."""
+    """Stands for `Tensor`, which belongs to a higher layer and so cannot be imported here."""
 
     buffer: Buffer
 

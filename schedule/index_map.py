@@ -1,4 +1,4 @@
-"""The function given to `transform_layout`, held as text so that it can be stored, and read back without running it."""
+"""The index function of `transform_layout`, held as text so that a trace can store it and parse it without `eval`."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class IndexMap:
         return IndexMap(f"lambda {parameters}: ({', '.join(texts)}{',' * (len(texts) == 1)})")
 
     def parsed(self) -> tuple[tuple[Var, ...], tuple[Expr, ...]]:
-        """Its parameters, and the indices in terms of them."""
+        """The lambda's parameters, and the indices in terms of them."""
         try:
             tree = ast.parse(self.text, mode="eval").body if len(self.text) <= _MAX_TEXT else None
             match tree:

@@ -1,7 +1,8 @@
-"""The one check that every step ends in.
+"""The legality check, which runs at the end of every step.
 
-Splitting, fusing and reordering loops keep the set of iterations, and so who covers whom. Coverage is therefore proved
-only round the blocks that a step made or moved. How loops are run is checked in every nest that changed.
+Splitting, fusing and reordering loops preserve the set of iterations, and so which writes cover which reads. Coverage
+is therefore proved only for the buffers of blocks that a step created or moved. Races and loop nesting are checked in
+every nest that changed.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from cinnpy.ir.analysis import coverage
-from cinnpy.ir.analysis.aliasing import spoiled_reader
+from cinnpy.ir.analysis.aliasing import clobbered_reader
 from cinnpy.ir.analysis.coverage import Gap
 from cinnpy.ir.analysis.space import Space
 from cinnpy.ir.analysis.tree import Site, Tree, common_depth, sites_in
@@ -28,7 +29,7 @@ def check(tree: Tree, nests: Iterable[Stmt], moved: Sequence[str]) -> None:
         for site in sites_in(tuple(nests)):
             _check_races(site)
             _check_loop_nesting(site)
-            _check_roles(site)
+            _check_reduction_init(site)
         sites = [tree.sites[name] for name in moved]
         for buffer in dict.fromkeys(x for site in sites for x in (*site.block.reads, site.block.buffer)):
             _check_dataflow(tree, buffer, sites)
@@ -67,8 +68,8 @@ def _check_loop_nesting(site: Site) -> None:
         raise Refusal(problem, "Split the loop, and unroll only the inner part.", unrolled[-1].var)
 
 
-def _check_roles(site: Site) -> None:
-    """A reduction's initial value needs a place: before its first reduction loop, for all the elements inside it."""
+def _check_reduction_init(site: Site) -> None:
+    """Checks that a reduction can be initialised before its first reduction loop, for all the elements inside that."""
     reducing = site.loops_feeding("reduce", "ordered")
     if not site.block.has_accumulator or not reducing:
         return
@@ -76,7 +77,7 @@ def _check_roles(site: Site) -> None:
     for loop in site.loops[site.loops.index(reducing[0]) :]:
         if loop in reducing and loop in spatial:
             problem = f"{loop.var.name} would run over both the elements of {site.name} and its reduction"
-            raise Refusal(problem, "Fuse spatial loops with spatial ones, and reduction loops with theirs.", loop.var)
+            raise Refusal(problem, "Fuse spatial loops with spatial ones, and reduction with reduction.", loop.var)
         if loop not in reducing and not loop.stop.free.isdisjoint(each.var for each in reducing):
             problem = (
                 f"the elements of {site.name} in {loop.var.name} would change from one step of its sum to the next"
@@ -85,7 +86,7 @@ def _check_roles(site: Site) -> None:
 
 
 def _check_races(site: Site) -> None:
-    """Iterations that differ in a spatial axis write different elements, and read only their own."""
+    """Rejects concurrent reduction and ordered loops. Spatial loops are safe: each iteration has its own elements."""
     block = site.block
     element = f"{block.buffer.name}[{', '.join(map(str, block.formula.written[: len(block.buffer.shape)])) or '()'}]"
     for loop in site.loops_feeding("ordered"):
@@ -132,13 +133,13 @@ def _check_dataflow(tree: Tree, buffer: Buffer, moved: Sequence[Site]) -> None:
         raise Refusal(
             f"{writer.name} {_would(gap)} compute {_element(writer, gap)} more than once, in storage that its "
             f"iterations share, as {reason}",
-            "Choose a loop whose iterations each work on a part of their own.",
+            "Choose a loop whose iterations each compute a different part.",
             writer.name,
         )
     if writer in moved and (gap := coverage.abandoned(whole_life)):
         problem = f"{writer.name} {_would(gap)} start the reduction for {_element(writer, gap)}, and not finish it"
         raise Refusal(problem, "Choose a loop further out.", writer.name)
-    # A C function has no indices to show what it reads.
+    # A C function may read any element, so its inputs must be complete.
     is_passed = any(reader.block.call for reader in readers)
     if (tree.is_output(buffer) or is_passed) and (gap := coverage.incomplete(whole_life)):
         role = "is an output" if tree.is_output(buffer) else "is passed to a C function"
@@ -212,6 +213,6 @@ def _check_group_constraints(tree: Tree) -> None:
     for old, new in tree.module.shares:
         writer = tree.writers(new)[0]
         late = [x for x in tree.writers(old) if tree.nest_number(x) >= tree.nest_number(writer)]
-        if user := spoiled_reader(tree, old, new, tree.nest_number) or next(iter(late), None):
+        if user := clobbered_reader(tree, old, new, tree.nest_number) or next(iter(late), None):
             problem = f"{new.name} is stored over {old.name}, which {user.name} would still be using"
             raise Refusal(problem, f"Keep {user.name} in a nest before that of {writer.name}.", user.name)

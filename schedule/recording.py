@@ -1,4 +1,4 @@
-"""Converts the arguments of a step to the form that a trace stores, which refers to no one schedule."""
+"""Converts the arguments of a step to the form that a trace stores, which is independent of any one schedule."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cinnpy.schedule.trace import LoopRef
 
 
 def recorded(arguments: dict[str, Any], state: State, path_of: Callable[[object], Path]) -> dict[str, Any]:
-    """A parameter's name says what it holds: `loop`, `a` and `b` are loops, `block` is a block, and so on."""
+    """Converts each argument by its parameter's name: `loop`, `a` and `b` are loops, `block` is a block, and so on."""
 
     def reference(loop: Loop) -> LoopRef:
         path = path_of(loop)

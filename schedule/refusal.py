@@ -1,4 +1,4 @@
-"""How a step says no."""
+"""The exception by which a step is refused, and helpers for its message."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Refusal(Exception):
     def __init__(self, problem: str, advice: str = "", culprit: Var | str | None = None) -> None:
         super().__init__(problem)
         self.problem, self.advice, self.culprit = problem, advice, culprit
-        self.tree: Tree | None = None  # the one that the step would have made, if it got that far
+        self.tree: Tree | None = None  # the tree that the step would have produced, if it got that far
 
     def as_error(self, call: str, tree: Tree) -> ScheduleError:
         if self.tree is not None and not (isinstance(self.culprit, Var) and self.culprit in tree.paths):

@@ -16,8 +16,8 @@ class State:
     tree: Tree
     initial: Tree  # before the first step
     step_count: int = 0
-    aliases: Mapping[str, str] = field(default_factory=dict)  # for a block folded into its producer
-    made: frozenset[str] = frozenset()  # names given to new blocks, never to be given again
+    aliases: Mapping[str, str] = field(default_factory=dict)  # maps a reverse-inlined block to its producer
+    made: frozenset[str] = frozenset()  # names given to new blocks, which are never reused
 
     def site(self, block: object) -> Site:
         """The block that a handle, a name or a tensor stands for."""

@@ -1,4 +1,4 @@
-"""New loops for a block, over just the part of it that goes with one iteration of some outer loop."""
+"""Builds the loop nest of a moved block, over just the tile that one iteration of an outer loop needs or produces."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ NewVar = Callable[[str], Var]
 
 
 @dataclass(frozen=True)
-class Run:
+class AxisLoops:
     """One axis's binding, and the new loops that it uses."""
 
     binding: Expr
@@ -30,8 +30,8 @@ class Tiler:
     def __init__(self, block: Block, neighbours: Sequence[Space], new_var: NewVar) -> None:
         self._block, self._neighbours, self._new_var = block, neighbours, new_var
 
-    def nest(self, runs: Mapping[Var, Run]) -> Stmt:
-        """The block in its loops. Axes that are not in `runs` are run in full."""
+    def nest(self, runs: Mapping[Var, AxisLoops]) -> Stmt:
+        """The block inside its new loops. An axis that is not in `runs` covers its whole extent."""
         loops: dict[Var, Expr] = {}
         point: dict[Var, Expr] = {}
         for axis in self._block.axes:
@@ -42,31 +42,31 @@ class Tiler:
         return nested(loops, replace(block, idle=tuple(x for x in self._outer_splits() if x not in block.splits)))
 
     def _outer_splits(self) -> list[SplitIndex]:
-        """The splits of the loops around the tile, whose added iterations its neighbours skip."""
+        """The splits of the enclosing loops whose tail guards all the neighbours have, so the tile needs them too."""
         first, *others = self._neighbours
         shared = [split for split in first.block.splits if all(split in other.block.splits for other in others)]
         return [split for split in shared if split.free.isdisjoint(first.free)]
 
-    def _whole(self, axis: Axis, extent: Expr) -> Run:
+    def _whole(self, axis: Axis, extent: Expr) -> AxisLoops:
         if extent is ONE and axis.kind == "spatial":
-            return Run(ZERO)
+            return AxisLoops(ZERO)
         var = self._new_var(axis.var.name)
-        return Run(var, {var: extent})
+        return AxisLoops(var, {var: extent})
 
-    def over(self, axis: Axis, region: Span) -> Run:
+    def over(self, axis: Axis, region: Span) -> AxisLoops:
         steps = [(self._new_var(axis.var.name), *step) for step in region.steps if step[1] is not ONE]
         binding = region.base + index.combine((var, stride) for var, stride, _ in steps)
-        return Run(binding, {var: extent for var, _, extent in steps})
+        return AxisLoops(binding, {var: extent for var, _, extent in steps})
 
-    def mirror(self, space: Space, wanted: Mapping[Axis, Expr]) -> dict[Var, Run] | None:
-        """Runs that take exactly the values that `wanted` do in `space`, by copying its loops."""
+    def mirror(self, space: Space, wanted: Mapping[Axis, Expr]) -> dict[Var, AxisLoops] | None:
+        """Loops over exactly the values that `wanted` takes in `space`, made by copying that space's loops."""
         mapping: dict[Var, Expr] = {}
         runs = {}
         for axis, value in wanted.items():
             loops = self._copy_loops(axis, space, value, mapping)
             if value.has_load or any(not extent.free.isdisjoint(space.free) for extent in loops.values()):
                 return None
-            runs[axis.var] = Run(substitute(value, mapping), loops)
+            runs[axis.var] = AxisLoops(substitute(value, mapping), loops)
         return runs
 
     def _copy_loops(self, axis: Axis, space: Space, value: Expr, mapping: dict[Var, Expr]) -> dict[Var, Expr]:
@@ -94,7 +94,7 @@ class Tiler:
         return loops
 
     def for_readers(self) -> Iterator[Stmt]:
-        """Nests that compute at least what the neighbours read, the most regular first."""
+        """Candidate nests that compute at least what the neighbours read, the most regular first."""
         block = self._block
         reads = [(indices, space) for space in self._neighbours for indices, _ in space.reads(block.buffers)]
         stored = block.stored_axes
@@ -114,19 +114,19 @@ class Tiler:
                 yield self.nest(runs)
 
     def after_writer(self, writer: Space) -> Iterator[Stmt]:
-        """Nests that compute the points whose read of the writer falls in what it has just computed."""
+        """Candidate nests over the points of the block that read what `writer` has computed in this iteration."""
         reads = [load for load in loads(self._block.formula.exprs) if load.buffer in writer.block.buffers]
         for load in reads[:8]:
             if (runs := self._following(writer, load)) is not None:
                 yield self.nest(runs)
         yield self.nest({})
 
-    def _following(self, writer: Space, load: Load) -> dict[Var, Run] | None:
+    def _following(self, writer: Space, load: Load) -> dict[Var, AxisLoops] | None:
         stored = [k for k, axis in enumerate(writer.block.axes) if axis.kind != "reduce"]
         axes = [axis for axis in self._block.axes if axis.kind != "ordered"]
         variables = {axis.var for axis in self._block.axes}
         exact: dict[Axis, Expr] = {}
-        scaled: dict[Var, Run] = {}
+        scaled: dict[Var, AxisLoops] = {}
         for position, value in zip(stored, load.indices, strict=True):
             binding = writer.block.bindings[position]
             axis = next((x for x in axes if x.var in value.free and x not in exact and x.var not in scaled), None)
@@ -143,7 +143,7 @@ class Tiler:
 
 
 def _rescaled(region: Span | None, value: Expr, var: Var, weight: int) -> Span | None:
-    """The values of `var` that go with a dense region of `value`, as in pooling (2 * i + r) or upsampling (i // 2)."""
+    """The range of `var` that maps to a dense region of `value`, as in pooling (2 * i + r) or upsampling (i // 2)."""
     if region is None or any(stride != 1 for stride, _ in region.steps):
         return None
     match value:
@@ -168,7 +168,7 @@ def whole_nest(block: Block, new_var: NewVar) -> Stmt:
 
 
 def right_after(tree: Tree, site: Site, follower: Block, new_var: NewVar) -> tuple[Stmt, Stmt]:
-    """For a block that finishes the result of `site`: the statement after which it goes, and its nest."""
+    """Places `follower`, an epilogue of `site`. Returns the statement to insert it after, and its nest."""
     depth = max((common_depth([site, reader]) for reader in tree.consumers(site)), default=0)
     if depth == 0:
         return site.nest, whole_nest(follower, new_var)
@@ -179,7 +179,7 @@ def right_after(tree: Tree, site: Site, follower: Block, new_var: NewVar) -> tup
 
 
 def digits(whole: Expr, extents: Sequence[Expr]) -> list[Expr]:
-    """What the variables of loops with these extents become when they are fused into `whole`."""
+    """The original loop variables in terms of `whole`, after loops with these extents are fused into it."""
     found: list[Expr] = []
     for k in reversed(range(1, len(extents))):
         found.insert(0, FusedIndex(whole, extents[k], extents[k], is_high=False))

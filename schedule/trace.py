@@ -17,11 +17,11 @@ from cinnpy.schedule.index_map import IndexMap
 from cinnpy.schedule.refusal import Refusal, suggestion
 
 FORMAT, VERSION = "cinnpy.trace", 1
-PRIMITIVES: dict[str, inspect.Signature] = {}  # filled by the decorator that marks them
+PRIMITIVES: dict[str, inspect.Signature] = {}  # filled by the `primitive` decorator
 
 
 class Replayable(Protocol):
-    """A schedule, as far as a trace needs one: this, and a method for each primitive."""
+    """What a trace needs of a schedule: these methods, and one for each primitive."""
 
     def copy(self) -> Self: ...
 
@@ -158,7 +158,7 @@ class Trace:
 
 
 def _number(text: str) -> int | float:
-    """Some tools write every number with a point."""
+    """Reads 8.0 as 8, since some JSON tools write every number with a decimal point."""
     value = float(text)
     return int(value) if value.is_integer() else value
 

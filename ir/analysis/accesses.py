@@ -1,4 +1,4 @@
-"""Where an access lies in its buffer, and how far it moves from one value of a variable to the next."""
+"""The flat offset of a buffer access, and its stride with respect to a variable."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""When one buffer may be stored over another."""
+"""Aliasing and liveness: when one buffer may reuse the memory of another."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ def reads_only_its_own_element(block: Block, old: Buffer) -> bool:
     return all(load.indices == block.indices for load in loads(block.values) if load.buffer is old)
 
 
-def spoiled_reader(tree: Tree, old: Buffer, new: Buffer, step: Callable[[Site], int]) -> Site | None:
-    """A block that could read `old` after `new` has been stored over it, if only blocks of other steps wait."""
+def clobbered_reader(tree: Tree, old: Buffer, new: Buffer, step: Callable[[Site], int]) -> Site | None:
+    """A block that could read `old` after `new` has overwritten it.
+
+    Only blocks whose `step` differs are assumed to run in order.
+    """
     first = tree.writers(new)[0]
     for reader in tree.readers(old):
         if reader is first and reads_only_its_own_element(first.block, old):
@@ -28,7 +31,7 @@ def spoiled_reader(tree: Tree, old: Buffer, new: Buffer, step: Callable[[Site], 
 
 
 def homes(shares: Iterable[tuple[Buffer, Buffer]]) -> dict[Buffer, Buffer]:
-    """For each buffer that another is stored over, the last one of that chain."""
+    """Maps each overwritten buffer to the last buffer in its chain of shares, which provides the memory."""
     successor = dict(shares)
     found = {}
     for buffer, last in successor.items():
@@ -39,7 +42,10 @@ def homes(shares: Iterable[tuple[Buffer, Buffer]]) -> dict[Buffer, Buffer]:
 
 
 def slots_by_liveness(lives: Sequence[tuple[Buffer, int, int]]) -> list[list[Buffer]]:
-    """Groups buffers, each live from one step to another inclusive, so that no two of a group are live together."""
+    """Groups buffers into slots in which no live ranges overlap.
+
+    A range is (buffer, first step, last step), inclusive.
+    """
     slots: list[list[Buffer]] = []
     busy_until: list[int] = []
     for buffer, first, last in sorted(lives, key=lambda life: life[1]):

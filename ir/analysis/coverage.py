@@ -1,8 +1,8 @@
-"""The three facts on which a loop tree's correctness rests, each answered with a counterexample.
+"""Checks the three facts that make a loop tree correct. A failed check gives a counterexample where it can.
 
-In each life of its buffer, a block runs each of its points, and starts each reduction, at most once. It runs all of
-them if the buffer leaves the kernel, as an output or for a C function. And what a block reads has been finished in the
-same iteration of the loops that it shares with the writer.
+1. Once: in each lifetime of its buffer, a block runs each point, and initialises each reduction, at most once.
+2. Complete: a block runs all of its points if its buffer is an output or is passed to a C function.
+3. Covered: what a block reads has been fully computed in the same iteration of the loops it shares with the writer.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from cinnpy.ir.expr.walk import free_vars, postorder, stepping_vars, substituter
 
 @dataclass(frozen=True)
 class Gap:
-    """A fact that was not proved. There is no `example` where the arithmetic is beyond analysis."""
+    """A failed proof. `example` is None if the index arithmetic could not be analysed exactly."""
 
     example: Example | None = None
-    unfinished: bool = False  # the element is there, but not all of its reduction
+    unfinished: bool = False  # the element is written, but its reduction is incomplete
 
 
 def repeated(space: Space) -> Gap | None:
@@ -32,24 +32,25 @@ def repeated(space: Space) -> Gap | None:
 
 
 def restarted(space: Space) -> Gap | None:
-    """An element whose reduction the block starts twice. That loses the first result, even if no point follows."""
+    """An element whose reduction is initialised twice. That loses the first result, even if no update follows."""
     if not space.block.is_reduction:
         return None
-    starts = _starts(space)
-    return Gap() if starts is None else _collision(starts, _stored(space), starts.conditions)
+    starts = _init_space(space)
+    return Gap() if starts is None else _collision(starts, _stored_bindings(space), starts.conditions)
 
 
-def _starts(space: Space) -> Space | None:
-    """The iterations that set an element of a reduction to its initial value: those that meet `conditions`."""
+def _init_space(space: Space) -> Space | None:
+    """The iterations that initialise an element of a reduction: those of the result that meet its `conditions`."""
     reducing = stepping_vars(space.block.bindings_of("reduce")).intersection(space.free)
     loops = {var: extent for var, extent in space.free.items() if var not in reducing}
     exists = (*guards(space.block, element_only=True), *space.conditions)
-    if not free_vars([*loops.values(), *_stored(space), *exists]).isdisjoint(reducing):
+    if not free_vars([*loops.values(), *_stored_bindings(space), *exists]).isdisjoint(reducing):
         return None
     return Space(space.block, loops, space.outer, exists)
 
 
 def _collision(space: Space, coordinates: Sequence[Expr], conditions: Sequence[Expr]) -> Gap | None:
+    """Two different iterations that have the same `coordinates`."""
     moving = {var for var, extent in space.free.items() if extent is not ONE}
     if moving <= _determined(space, coordinates):
         return None
@@ -70,16 +71,16 @@ def _determined(space: Space, coordinates: Sequence[Expr]) -> set[Var]:
                     unknown.remove(var)
                 case [SplitIndex() as split] if split.stride.free.isdisjoint(unknown):
                     known |= {split.high, split.low}
-                case [FusedIndex() as digit] if digit.stride.free.isdisjoint(unknown):
-                    known.add(digit)
-                    pair = [x for x in known if isinstance(x, FusedIndex) and x.operands[:2] == digit.operands[:2]]
+                case [FusedIndex() as fused] if fused.stride.free.isdisjoint(unknown):
+                    known.add(fused)
+                    pair = [x for x in known if isinstance(x, FusedIndex) and x.operands[:2] == fused.operands[:2]]
                     if len({x.is_high for x in pair}) == 2:
-                        known.add(digit.whole)
+                        known.add(fused.whole)
     return set(space.free) - unknown
 
 
 def incomplete(space: Space) -> Gap | None:
-    """An element of the block's buffer, or a point of a scatter, that it does not finish."""
+    """An element of the block's buffer that is not fully computed, or a point of a scatter that is not run."""
     if _runs_everything(space):
         return None
     axes = space.block.stored_axes
@@ -91,15 +92,15 @@ def abandoned(space: Space) -> Gap | None:
     """An element whose reduction the block starts, and does not finish."""
     if all(space.spans_whole(k) for k, axis in enumerate(space.block.axes) if axis.kind == "reduce"):
         return None
-    return _missing(space, space, _stored(space), [*guards(space.block, element_only=True), *space.conditions])
+    return _missing(space, space, _stored_bindings(space), [*guards(space.block, element_only=True), *space.conditions])
 
 
 def unwritten(writer: Space, reader: Space) -> Gap | None:
-    """An element that `reader` reads, and `writer` does not finish, while their fixed loops stand still."""
+    """An element that `reader` reads but `writer` does not fully compute in the same iteration of the fixed loops."""
     if _runs_everything(writer):
         return None
     for indices, condition in reader.reads(writer.block.buffers):
-        if not _mirrors(writer, reader, indices) and (
+        if not _same_indices(writer, reader, indices) and (
             gap := _missing(writer, reader, indices, [*reader.guards, condition])
         ):
             return gap
@@ -117,18 +118,18 @@ def _runs_everything(space: Space) -> bool:
     )
 
 
-def _stored(space: Space) -> list[Expr]:
-    """The bindings of the axes that tell the block's elements apart."""
+def _stored_bindings(space: Space) -> list[Expr]:
+    """The bindings of the axes that select an element: all but the reduce axes."""
     return space.block.bindings_of("spatial", "ordered")
 
 
-def _mirrors(writer: Space, reader: Space, indices: Sequence[Expr]) -> bool:
-    """Whether the reader's indices are the writer's own, but for the names of the free variables."""
+def _same_indices(writer: Space, reader: Space, indices: Sequence[Expr]) -> bool:
+    """Whether the reader's indices equal the writer's, up to a renaming of the free variables."""
     block = writer.block
     if not all(writer.spans_whole(k) for k, axis in enumerate(block.axes) if axis.kind != "spatial"):
         return False
     pairs: dict[Var, Expr] = {}
-    for written, read in zip(_stored(writer), indices, strict=True):
+    for written, read in zip(_stored_bindings(writer), indices, strict=True):
         ours, theirs = _free_in_order(written, writer), _free_in_order(read, reader)
         if len(ours) != len(theirs):
             return False
@@ -138,7 +139,7 @@ def _mirrors(writer: Space, reader: Space, indices: Sequence[Expr]) -> bool:
         return False
     renamed = writer.renamed(pairs)
     return (
-        tuple(_stored(renamed)) == tuple(indices)
+        tuple(_stored_bindings(renamed)) == tuple(indices)
         and all(reader.free[theirs] is renamed.free[ours] for ours, theirs in pairs.items() if isinstance(theirs, Var))
         and set(renamed.block.splits) <= set(reader.block.splits)
         and set(renamed.conditions) <= set(reader.conditions)
@@ -150,10 +151,11 @@ def _free_in_order(value: Expr, space: Space) -> list[Var]:
 
 
 def _missing(writer: Space, reader: Space, indices: Sequence[Expr], conditions: Sequence[Expr]) -> Gap | None:
+    """An element at the reader's `indices`, where `conditions` hold, that the writer does not fully compute."""
     block = writer.block
     stored = block.stored_axes
     inside = [in_range(value, axis.extent) for value, axis in zip(indices, stored, strict=True)]
-    # A reduce axis that is one whole loop needs no proof, which is as well, since a ragged one could not have any.
+    # A reduce axis bound to one whole loop needs no proof. For a ragged axis, no proof would be possible.
     whole = {k for k, axis in enumerate(block.axes) if axis.kind == "reduce" and writer.spans_whole(k)}
     if any(axis.kind == "reduce" and k not in whole for k, axis in enumerate(block.axes)):
         whole = set()
@@ -175,7 +177,7 @@ def _missing(writer: Space, reader: Space, indices: Sequence[Expr], conditions: 
     wanted = Space(block, wanted_loops, reader.outer)
 
     model = Model(writer.outer)
-    # A scan's element needs its whole axis, which the second use of that axis as a coordinate asks for.
+    # An element of a scan needs the whole ordered axis, so that axis's coordinate is a fresh variable over it.
     earlier = {axis.var: var for axis, var in zip([block.axes[k] for k in partial], extra, strict=True)}
     coordinates = [earlier.get(axis.var, point.get(axis.var)) for k, axis in enumerate(block.axes) if k not in whole]
     have = _points(model, written, [binding for k, binding in enumerate(block.bindings) if k not in whole], limits)
@@ -190,15 +192,15 @@ def _missing(writer: Space, reader: Space, indices: Sequence[Expr], conditions: 
     read = _points(model, reader, indices, [*conditions, *inside])
     if example is None:
         return _uninitialised(model, writer, read)
-    absent = model.outside(read, _points(model, written, _stored(writer), limits))
+    absent = model.outside(read, _points(model, written, _stored_bindings(writer), limits))
     return Gap(absent or example if want.exact else None, unfinished=absent is None)
 
 
 def _uninitialised(model: Model, writer: Space, read: Points) -> Gap | None:
-    """An element with no points is covered by none, and still needs its initial value."""
-    if (starts := _starts(writer)) is None:
+    """An element that is read but never initialised. An empty reduction must still be initialised."""
+    if (starts := _init_space(writer)) is None:
         return Gap()
-    started = _points(model, starts, _stored(writer), starts.conditions)
+    started = _points(model, starts, _stored_bindings(writer), starts.conditions)
     if not started.exact:
         return Gap()
     absent = model.outside(read, started)
@@ -206,12 +208,12 @@ def _uninitialised(model: Model, writer: Space, read: Points) -> Gap | None:
 
 
 def _points(model: Model, space: Space, coordinates: Sequence[Expr], conditions: Sequence[Expr]) -> Points:
-    def tidy(value: Expr) -> Expr:
-        # Both sides must spell a term that isl cannot take in the same way.
-        return simplify(value, space.outer) if _is_hard(value) else value
+    def normalise(value: Expr) -> Expr:
+        # Simplify, so that a non-affine term has the same form in the writer's set and in the reader's.
+        return simplify(value, space.outer) if _has_split_or_fuse(value) else value
 
-    return model.points(space.ranges, space.free, [*map(tidy, coordinates)], [*map(tidy, conditions)])
+    return model.points(space.ranges, space.free, [*map(normalise, coordinates)], [*map(normalise, conditions)])
 
 
-def _is_hard(value: Expr) -> bool:
+def _has_split_or_fuse(value: Expr) -> bool:
     return any(isinstance(node, SplitIndex | FusedIndex) for node in postorder([value]))

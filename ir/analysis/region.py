@@ -1,4 +1,4 @@
-"""Boxes, possibly strided, around the indices that some iterations touch."""
+"""Bounds inference: bounding boxes, possibly strided, of the indices that a set of iterations accesses."""
 
 from __future__ import annotations
 
@@ -37,9 +37,10 @@ class Span:
 
 
 def span(uses: Sequence[tuple[Expr, Space]], extent: Expr | None, even: bool = True) -> Span | None:
-    """A span that holds every value of each index, as its space's free variables run. None if there is no bound.
+    """A span that covers each index over all values of its space's free variables. None if there is no bound.
 
-    Only values below `extent` matter. With `even`, a size that wobbles with the fixed loops becomes a constant.
+    Only values below `extent` matter. With `even`, a size that varies with the fixed loops is replaced by its constant
+    upper bound, if it has one.
     """
     whole = None if extent is None else Span.dense(ZERO, extent)
     outer = uses[0][1].outer
@@ -57,19 +58,19 @@ def span(uses: Sequence[tuple[Expr, Space]], extent: Expr | None, even: bool = T
         return None
     low, high = simplify(low, outer), simplify(high, outer)
     if extent is not None:
-        if outer.proves(-low) or not _moves(low, outer):
+        if outer.proves(-low) or not _varies(low, outer):
             low = simplify(index.maximum(low, 0), outer) if outer.proves(-low) or outer.proves(low) else low
-        if outer.proves(high - extent + 1) and (low is ZERO or not _moves(high, outer)):
+        if outer.proves(high - extent + 1) and (low is ZERO or not _varies(high, outer)):
             high = extent - 1
     size = simplify(high - low + 1, outer)
-    if even and _moves(size, outer) and not any(atom in outer.bounds for atom in index.terms(size)[0]):
+    if even and _varies(size, outer) and not any(atom in outer.bounds for atom in index.terms(size)[0]):
         size = constant_bound(size, outer) or size
     if extent is not None and outer.proves(size - extent):
         return whole
     return Span.dense(low, size)
 
 
-def _moves(value: Expr, outer: Ranges) -> bool:
+def _varies(value: Expr, outer: Ranges) -> bool:
     return not value.free.isdisjoint(outer.bounds)
 
 
@@ -79,13 +80,13 @@ def _hull(bounds: Sequence[Expr | None], upper: bool) -> Expr | None:
 
 
 def _strided(value: Expr, space: Space) -> Span | None:
-    """The exact span of a linear index that leaves gaps."""
+    """The exact span of a linear index with a stride above 1. None for any other index."""
     coefficients, _ = index.terms(value)
     moving = {atom: weight for atom, weight in coefficients.items() if not atom.free.isdisjoint(space.free)}
     base = value - index.from_terms(moving)
     steps: list[tuple[int, Expr]] = []
     for atom, weight in sorted(moving.items(), key=lambda term: abs(term[1])):
-        if not isinstance(atom, Var) or (extent := space.free[atom]).has_load or _moves(extent, space.ranges):
+        if not isinstance(atom, Var) or (extent := space.free[atom]).has_load or _varies(extent, space.ranges):
             return None
         if weight < 0:
             base, weight = base + (extent - 1) * weight, -weight
@@ -103,25 +104,25 @@ def _strided(value: Expr, space: Space) -> Span | None:
 
 
 def constant_bound(value: Expr, ranges: Ranges) -> Const | None:
-    """The greatest that `value` is in any iteration of the loops of `ranges`, if that does not grow with the sizes."""
+    """The maximum of `value` over the loops of `ranges`, if there is one that is independent of the symbolic sizes."""
     model = Model(ranges)
     greatest = model.greatest(model.points(ranges, (), [value]))
-    if greatest is None or (greatest >= LONGEST_DATA_BOUND and _follows_data(value, ranges)):
+    if greatest is None or (greatest >= LONGEST_DATA_BOUND and _is_data_dependent(value, ranges)):
         return None
     return Const(greatest)
 
 
 def invariant_bound(value: Expr, ranges: Ranges) -> Expr | None:
-    """An upper bound on `value` in terms of the sizes alone. It does not hold in the iterations that a split skips."""
+    """A loop-invariant upper bound on `value`. It does not hold in the iterations that a split's tail guard skips."""
     if value.has_load:
         return None
-    if not _moves(value, ranges):
+    if not _varies(value, ranges):
         return value
     ranges = ranges.about(value)
     bound = constant_bound(value, ranges) or ranges.extreme(value, ranges.bounds, upper=True)
     return None if bound is None or bound.has_load else bound
 
 
-def _follows_data(value: Expr, ranges: Ranges) -> bool:
-    """Whether `value` moves with a ragged loop, or with a loop whose bounds do."""
+def _is_data_dependent(value: Expr, ranges: Ranges) -> bool:
+    """Whether `value` depends on a ragged (data-dependent) loop, directly or through the bounds of another loop."""
     return any(first.has_load or last.has_load for first, last in ranges.about(value).bounds.values())

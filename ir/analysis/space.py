@@ -1,4 +1,4 @@
-"""The iterations of one block while some of its loops stand still."""
+"""The iteration space of one block, with some of its loops held fixed."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from cinnpy.ir.support.caching import cached_property
 
 
 def guards(block: Block, element_only: bool = False) -> list[Expr]:
-    """When an iteration runs, in terms of the loops. This is the only source of guards.
+    """The conditions, on the loop variables, under which an iteration runs. All guards are derived here.
 
-    With `element_only`, when the element exists that a reduction works on, whatever the point of the other axes.
+    With `element_only`, just the conditions for the output element to exist, ignoring the reduce and ordered axes.
     """
     ignored = stepping_vars(block.bindings_of("reduce", "ordered")) if element_only else frozenset()
     splits = [split for split in block.splits if ignored.isdisjoint(stepping_vars([split]))]
@@ -33,10 +33,10 @@ def guards(block: Block, element_only: bool = False) -> list[Expr]:
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """`block` as `free` run through their extents, with the variables that `outer` bounds held fixed.
+    """The iterations of `block` over the `free` loops, with the variables that `outer` bounds held fixed.
 
     Splits and fuses that lie wholly among the free loops are undone. That changes the order of the iterations, not the
-    set of them, and leaves arithmetic that isl can take.
+    set of them, and leaves affine arithmetic for isl.
     """
 
     block: Block
@@ -47,13 +47,14 @@ class Space:
     @staticmethod
     def of(block: Block, loops: Sequence[For], outer: Ranges, conditions: Sequence[Expr] = ()) -> Space:
         raw = Space(block, {loop.var: loop.stop for loop in loops}, outer, tuple(conditions))
-        return raw._undone() or raw
+        return raw._with_original_loops() or raw
 
     @staticmethod
     def below(site: Site, depth: int, outer: Ranges) -> Space:
         return Space.of(site.block, site.loops[depth:], outer)
 
-    def _undone(self) -> Space | None:
+    def _with_original_loops(self) -> Space | None:
+        """Replaces split and fused free loops by the loops that they came from. None if that is not possible."""
         structured = [node for node in postorder(self.block.exprs) if isinstance(node, SplitIndex | FusedIndex)]
         if not structured:
             return self
@@ -77,9 +78,9 @@ class Space:
             elif (whole := undone.get(node.whole, node.whole)) in live:
                 pair = [x for x in structured if isinstance(x, FusedIndex) and x.operands[:2] == node.operands[:2]]
                 extents = {True: live[whole] // node.stride, False: node.stride} | {x.is_high: x.extent for x in pair}
-                digits = {is_high: Var("ax") for is_high in extents}
-                undone.update({x: digits[x.is_high] for x in pair})
-                exchange([whole], [(digits[is_high], extent) for is_high, extent in extents.items()])
+                halves = {is_high: Var("ax") for is_high in extents}
+                undone.update({x: halves[x.is_high] for x in pair})
+                exchange([whole], [(halves[is_high], extent) for is_high, extent in extents.items()])
         rewrite = Rewriter(given=undone)
         extents_now = {var: rewrite(extent) for var, extent in free}
         space = Space(self.block.with_exprs(rewrite), extents_now, self.outer, tuple(map(rewrite, self.conditions)))
@@ -87,6 +88,7 @@ class Space:
         return space if consumed.isdisjoint(left) and space._is_well_ordered() else None
 
     def _is_well_ordered(self) -> bool:
+        """Whether the extent of each free loop depends only on the loops before it."""
         later = set(self.free)
         for var, extent in self.free.items():
             if not later.isdisjoint(extent.free):
@@ -95,7 +97,7 @@ class Space:
         return True
 
     def about(self, value: Expr) -> Space:
-        """Without the free loops that `value` does not depend on, so that nothing is inferred from their running."""
+        """Drops the free loops that `value` does not depend on, so that no proof assumes that they are non-empty."""
         needed = self.ranges.about(value).bounds
         return replace(self, free={var: extent for var, extent in self.free.items() if var in needed})
 

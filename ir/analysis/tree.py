@@ -36,6 +36,7 @@ class Site:
         return any(loop.var is var for loop in self.loops)
 
     def loops_feeding(self, *kinds: AxisKind) -> list[For]:
+        """The loops whose variables step through the block's axes of the given kinds."""
         used = stepping_vars(self.block.bindings_of(*kinds))
         return [loop for loop in self.loops if loop.var in used]
 
@@ -63,12 +64,15 @@ def common_depth(sites: Iterable[Site]) -> int:
 
 
 class Tree:
-    """Immutable. `updated` looks only at the nests that changed, so a step's cost does not grow with the module."""
+    """An immutable index.
+
+    `updated` reindexes only the changed nests, so a step's cost does not grow with the module.
+    """
 
     def __init__(self, module: Module) -> None:
         self.module = module
         self.sites: dict[str, Site] = {}
-        self.paths: dict[Var, Path] = {}  # for each loop, those around it and then itself
+        self.paths: dict[Var, Path] = {}  # for each loop, its enclosing loops and then itself
         self._writers: dict[Buffer, tuple[str, ...]] = {}
         self._readers: dict[Buffer, tuple[str, ...]] = {}
         self._add(module.body)
@@ -138,7 +142,7 @@ class Tree:
         return any(buffer in pair for pair in self.module.shares)
 
     def scope(self, buffer: Buffer) -> Path:
-        """The loops to whose iterations the buffer is private."""
+        """The loops that enclose the buffer's allocation: each of their iterations has a private copy."""
         writers = self.writers(buffer)
         readers = self.consumers(writers[0]) if writers else []
         if not readers or self.is_output(buffer) or self.is_shared_storage(buffer):
@@ -146,7 +150,7 @@ class Tree:
         return writers[0].loops[: common_depth([*writers, *readers])]
 
     def own_depth(self, site: Site) -> int:
-        """How many of the block's loops hold other blocks too."""
+        """The depth at which the block's own loops start: the loops above it contain other blocks too."""
         return max((depth for depth, loop in enumerate(site.loops, 1) if len(loop.body) > 1), default=0)
 
     def ranges(self, loops: Sequence[For] = ()) -> Ranges:

@@ -1,7 +1,7 @@
-"""Exact questions about quasi-affine index sets, put to isl.
+"""Exact queries on quasi-affine index sets, answered by isl.
 
-A term that isl cannot take becomes a variable of its own, held only by its interval bounds. If it depends on the point
-the set is then an over-estimate, which `Points.exact` records.
+A non-affine term becomes a fresh variable, constrained only by its bounds. If the term varies from point to point,
+the set is an over-approximation, and `Points.exact` is false.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from cinnpy.ir.support.locks import critical_section
 
 _MAX_CASE_SPLITS = 10  # each doubles the number of pieces that isl works on
 _MAX_TERMS = 100
-_lock = threading.RLock()  # isl's context is not safe for threads
+_lock = threading.RLock()  # isl's context is not thread-safe
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,10 @@ class Points:
 
 
 class _Translator:
-    """Names the atoms that depend on `free`, and collects what defines them. The others are left to `outer`."""
+    """Translates to isl text, with a name and a constraint for each atom that depends on `free`.
+
+    Other atoms go to `outer`.
+    """
 
     def __init__(self, ranges: Ranges, prefix: str, outer: _Translator | None = None, free: Collection[Var] = ()):
         self.ranges, self.prefix, self.outer, self.free = ranges, prefix, outer, frozenset(free)
@@ -123,7 +126,7 @@ class Model:
     def points(
         self, ranges: Ranges, free: Collection[Var], coordinates: Sequence[Expr], conditions: Sequence[Expr] = ()
     ) -> Points:
-        """The values of `coordinates` as `free` run through their `ranges`, where `conditions` hold."""
+        """The values that `coordinates` take as the `free` variables vary over `ranges`, where `conditions` hold."""
         inner = _Translator(ranges, "v", self._params, free)
         for var in ordered(free):
             inner.atom(var)
@@ -154,7 +157,7 @@ class Model:
             return self._example(some)
 
     def collision(self, points: Points, inputs: int) -> Example | None:
-        """The other coordinates of two points that differ in the first `inputs` coordinates alone."""
+        """Checks injectivity: an output that two points share. Their first `inputs` coordinates are the inputs."""
         with self._sets(points) as (graph,):
             import islpy
 
@@ -171,12 +174,12 @@ class Model:
             return int(value.to_python()) if value.is_int() else None
 
     def occurs_whenever(self, points: Points, others: Points) -> bool:
-        """Whether there are `points` for all sizes for which there are `others`."""
+        """Whether `points` is non-empty for all sizes for which `others` is."""
         with self._sets(points, others) as (some, rest):
             return bool(rest.params().is_subset(some.params()))
 
     def occurs_when(self, points: Points) -> Expr:
-        """The condition on the sizes for there to be any `points`."""
+        """The condition on the sizes under which `points` is non-empty."""
         atoms = list(self._params.names)
         with self._sets(points, Points((), (), (), True)) as (some, possible):
             sizes = some.params().gist(possible.params()).compute_divs().coalesce()
@@ -202,7 +205,7 @@ class Model:
 
 @lru_cache(maxsize=2048)
 def _projected(text: str, first: int, count: int) -> Any:
-    """Parsing takes most of isl's time, and since variables are numbered the same text comes up again and again."""
+    """Parses a set, with a cache. Parsing takes most of isl's time, and numbered variables make the same text recur."""
     import islpy
 
     return islpy.Set(text).project_out(islpy.dim_type.set, first, count)
@@ -215,7 +218,7 @@ class Example:
 
     @property
     def setting(self) -> str:
-        """The sizes and outer loops, as the end of a sentence."""
+        """The values of the sizes and outer loop variables, as a suffix for an error message."""
         values = ", ".join(f"{var.name} = {value}" for var, value in self.given.items())
         return f" (with {values})" if values else ""
 

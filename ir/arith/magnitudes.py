@@ -14,7 +14,10 @@ Polynomial = dict[tuple[Var, ...], float]
 
 
 class Magnitudes:
-    """A node has no magnitude if it depends on something unbounded, or if `fits` rejects that of any part of it."""
+    """Computes and caches magnitude bounds.
+
+    A node has none if it depends on something unbounded, or if `fits` rejects the bound of any subexpression.
+    """
 
     def __init__(self, sizes: Iterable[Var], fits: Callable[[Polynomial], bool]) -> None:
         self._sizes, self._fits = frozenset(sizes), fits
@@ -22,7 +25,7 @@ class Magnitudes:
         self._known = dict(self._assumed)
 
     def assume(self, node: Expr, magnitude: Polynomial | None) -> None:
-        """Gives the magnitude of a variable, or of another node that is not index arithmetic."""
+        """Declares the magnitude of a variable, or of another node that is not index arithmetic."""
         self._assumed[node] = magnitude
         if node in self._known and self._known[node] != magnitude:
             self._known = dict(self._assumed)
@@ -54,7 +57,7 @@ class Magnitudes:
             case IndexOp("mul"):
                 product = parts[0]
                 for part in parts[1:]:
-                    # A later factor may be 0, so the products on the way have to fit too.
+                    # A later factor may be 0, so the partial products must not overflow either.
                     product = larger(product, _times(product, part))
                 return product
             case IndexOp("floordiv" | "div", (_, divisor)):

@@ -1,4 +1,4 @@
-"""What is known about index variables at one point of a program, and what follows from it by interval reasoning."""
+"""Range analysis: the bounds of index variables at one point of a program, and proofs by interval arithmetic."""
 
 from __future__ import annotations
 
@@ -27,15 +27,15 @@ Interval = tuple[float, float]  # whole numbers, or infinite
 _UNBOUNDED: Interval = (-math.inf, math.inf)
 _PROOF_STEPS = 60
 _MAX_DEPTH = 100
-# A larger bound on a loaded value comes from its type or the limit on sizes, and is too large to size anything by.
+# A larger bound on a loaded value only reflects its type or the size limit, and is too large to size a buffer by.
 LONGEST_DATA_BOUND = 1 << 20
 
 
 class Ranges:
-    """Immutable: `within` and `assuming` give a new one. Every answer errs towards "not known".
+    """Immutable: `within` and `assuming` return a new object. Answers are conservative, and may be "not known".
 
-    An answer holds only where the ranges do: inside all their loops, which are therefore not empty, and under the guard
-    of each split that they mention. To prove a fact that will be kept, or used elsewhere, ask `about` first.
+    An answer is valid only inside all the loops in `bounds` (so it may assume that none is empty), and under the guard
+    of each split that they mention. To prove a fact that will be kept, or used elsewhere, call `about` first.
     """
 
     def __init__(self, sizes: Iterable[Var] = ()) -> None:
@@ -47,21 +47,21 @@ class Ranges:
         self._intervals: dict[Expr, Interval] = {}
         self._proved: dict[Expr, bool] = {}
         self._eliminated: dict[tuple[Expr, Var, bool], Expr | None] = {}
-        self.simplified: dict[Expr, Expr] = {}  # for the simplifier
+        self.simplified: dict[Expr, Expr] = {}  # the simplifier's cache
 
     def within(self, var: Var, stop: Expr, start: Expr = ZERO) -> Ranges:
-        """Inside a loop over `start <= var < stop`, which therefore is not empty."""
-        return _shared(Ranges._within, self, var, stop, start)
+        """The ranges inside a loop over `start <= var < stop`. They assume that the loop is not empty."""
+        return _cached(Ranges._within, self, var, stop, start)
 
     def _within(self, var: Var, stop: Expr, start: Expr) -> Ranges:
         inner = self._copy()
         inner.bounds = {**self.bounds, var: (start, stop - 1)}
-        inner._learn(stop - start - 1)
+        inner._add_fact(stop - start - 1)
         inner._intervals = {}
         return inner
 
     def assuming(self, condition: Expr) -> Ranges:
-        return _shared(Ranges._assuming, self, condition)
+        return _cached(Ranges._assuming, self, condition)
 
     def _assuming(self, condition: Expr) -> Ranges:
         facts = [part.value for part in conjuncts(condition) if isinstance(part, NonNegative)]
@@ -69,7 +69,7 @@ class Ranges:
             return self
         inner = self._copy()
         for fact in facts:
-            inner._learn(fact)
+            inner._add_fact(fact)
         inner._intervals = {}
         return inner
 
@@ -78,7 +78,7 @@ class Ranges:
         return self._entry or self
 
     def about(self, *values: Expr) -> Ranges:
-        """Only the loops that `values` depend on. Their ranges hold wherever the values can be evaluated at all.
+        """Keeps only the loops that `values` depend on. Their ranges hold wherever the values can be evaluated.
 
         Any other loop may be empty there: a reorder can move it inside, and a reduction is initialised outside it.
         """
@@ -98,7 +98,7 @@ class Ranges:
         other.bounds, other._limits, other._facts = self.bounds, dict(self._limits), self._facts
         return other
 
-    def _learn(self, fact: Expr) -> None:
+    def _add_fact(self, fact: Expr) -> None:
         coefficients, offset = index.terms(fact)
         if len(coefficients) != 1:
             self._facts += (fact,) if coefficients else ()
@@ -113,12 +113,12 @@ class Ranges:
         match atom:
             case IndexOp("min", operands):
                 for operand in operands:
-                    self._learn(operand - least)
+                    self._add_fact(operand - least)
             case IndexOp("floordiv", (value, Const(divisor))):
-                self._learn(value - least * divisor)
+                self._add_fact(value - least * divisor)
             case IndexOp("mul", operands) if least > 0 and all(self.interval(x)[0] >= 0 for x in operands):
                 for operand in operands:
-                    self._learn(operand - 1)
+                    self._add_fact(operand - 1)
 
     def interval(self, value: Expr, depth: int = 0) -> Interval:
         """Constant bounds on `value`, inclusive."""
@@ -156,7 +156,7 @@ class Ranges:
         return _UNBOUNDED
 
     def extreme(self, value: Expr, over: Collection[Var], upper: bool) -> Expr | None:
-        """A bound on `value` as the variables in `over` run through their ranges, in terms of the other variables."""
+        """An upper or lower bound on `value` over the ranges of the variables in `over`, in terms of the others."""
         result: Expr | None = value
         for var in reversed(self.bounds):
             if result is not None and var in result.free and var in over:
@@ -218,7 +218,7 @@ class Ranges:
         if low >= 0 or high < 0:
             return low >= 0
         if value not in self._proved:
-            self._proved[value] = False  # a proof may not lean on itself
+            self._proved[value] = False  # prevents circular proofs
             self._proved[value] = self._search(value, [_PROOF_STEPS])
         return self._proved[value]
 
@@ -244,7 +244,7 @@ class Ranges:
         for atom, weight in coefficients.items():
             match atom:
                 case IndexOp("floordiv" | "div", (dividend, divisor)) if self.proves(divisor - 1):
-                    # quotient * divisor lies within divisor - 1 below the dividend, and value is a whole number.
+                    # Uses dividend - divisor < quotient * divisor <= dividend, and that `value` is an integer.
                     least = dividend - divisor + 1 if weight > 0 else dividend
                     return self._search((value - atom * weight) * divisor + least * weight + divisor - 1, steps)
                 case IndexOp("mod" | "rem", (_, divisor)) if weight < 0 and self.proves(divisor - 1):
@@ -258,7 +258,7 @@ class Ranges:
 
 
 @lru_cache(maxsize=512)
-def _shared(make: Callable[..., Ranges], *arguments: object) -> Ranges:
+def _cached(make: Callable[..., Ranges], *arguments: object) -> Ranges:
     return make(*arguments)
 
 

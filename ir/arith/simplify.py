@@ -1,4 +1,4 @@
-"""The rules of index arithmetic that depend on the variables' ranges. The user's own arithmetic is left alone."""
+"""Simplifies index arithmetic using the variables' ranges. The user's own arithmetic is left alone."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def _divide_by_constant(dividend: Expr, divisor: int, ranges: Ranges) -> tuple[E
 
 
 def recombined(value: Expr, ranges: Ranges) -> Expr:
-    """Turns `x // d * d + x % d` back into `x`, as a fused loop over a dense buffer gives."""
+    """Folds `x // d * d + x % d` back into `x`. The pattern arises when a fused loop indexes a dense buffer."""
     coefficients, _ = index.terms(value)
     for atom, weight in coefficients.items():
         factors = index.factors(atom)

@@ -36,7 +36,7 @@ class DType(Enum):
         self.is_integer = kind in "iu"
         self.is_half = kind == "f" and bits == 16
 
-    __hash__ = object.__hash__  # Enum's own hashes the name in Python, and types are in every node's key
+    __hash__ = object.__hash__  # faster than Enum's Python-level hash, and every node's key has a type
 
     def __str__(self) -> str:
         return self.name

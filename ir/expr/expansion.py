@@ -13,7 +13,7 @@ from cinnpy.ir.expr.nodes import Expr
 
 @dataclass(frozen=True, eq=False)
 class ExpandedTerm(Term):
-    """Whatever is built from it is expanded at once."""
+    """A `Term` whose operations are expanded into primitives as they are built."""
 
     def _wrap(self, node: Expr) -> Term:
         return ExpandedTerm(node, self.prefers_libm)

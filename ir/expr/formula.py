@@ -1,4 +1,4 @@
-"""A block's expressions, with inlining put off until they are looked at.
+"""A block's expressions, with lazy inlining: producers are substituted only when `exprs` is read.
 
 Inlining a chain one stage at a time would otherwise rebuild the growing expression at every step.
 """

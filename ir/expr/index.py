@@ -11,11 +11,11 @@ from cinnpy.ir.expr.dtypes import BOOL, INT64
 from cinnpy.ir.expr.nodes import ONE, ZERO, Const, Expr, IndexOp, NonNegative, Sum
 from cinnpy.ir.expr.order import canonical
 
-# Sizes, and scalar arguments used in indices, are held below this on entry, which keeps indices from overflowing.
+# Sizes, and scalar arguments used in indices, are checked against this on entry, so that indices cannot overflow.
 SIZE_LIMIT = 1 << 40
 
-# Analyses build the same few expressions again and again, and drop them at once.
-_remembered = lru_cache(maxsize=4096, typed=True)
+# Analyses rebuild the same few short-lived expressions many times, and the weak intern table does not keep them.
+_memoised = lru_cache(maxsize=4096, typed=True)
 
 
 def of(value: Expr | int) -> Expr:
@@ -57,7 +57,7 @@ def combine(parts: Iterable[tuple[Expr | int, int]], offset: int = 0) -> Expr:
     return from_terms(total, offset)
 
 
-@_remembered
+@_memoised
 def add(a: Expr, b: Expr | int, weight: int = 1) -> Expr:
     return combine(((a, 1), (b, weight)))
 
@@ -66,7 +66,7 @@ def factors(atom: Expr) -> tuple[Expr, ...]:
     return atom.operands if isinstance(atom, IndexOp) and atom.name == "mul" else (atom,)
 
 
-@_remembered
+@_memoised
 def multiply(a: Expr, b: Expr | int) -> Expr:
     (left, left_offset), (right, right_offset) = terms(a), terms(b)
     parts: list[tuple[Expr | int, int]] = [(a, right_offset), (b, left_offset)]
@@ -96,7 +96,7 @@ def _cancel(value: Expr, divisor: int) -> tuple[Expr, int, int]:
     return reduced, common, offset % common
 
 
-@_remembered
+@_memoised
 def floordiv(a: Expr, b: Expr | int) -> Expr:
     b = of(b)
     if a is ZERO or b is ZERO:
@@ -116,7 +116,7 @@ def floordiv(a: Expr, b: Expr | int) -> Expr:
     return quotient + IndexOp("floordiv", (rest, Const(divisor)))
 
 
-@_remembered
+@_memoised
 def mod(a: Expr, b: Expr | int) -> Expr:
     b = of(b)
     if a is ZERO or b is ZERO:
@@ -148,7 +148,7 @@ def maximum(a: Expr | int, b: Expr | int) -> Expr:
     return _extreme("max", of(a), of(b))
 
 
-@_remembered
+@_memoised
 def _extreme(name: str, a: Expr, b: Expr) -> Expr:
     gap = as_int(a - b)
     if gap is not None:
@@ -161,7 +161,7 @@ def _extreme(name: str, a: Expr, b: Expr) -> Expr:
     return IndexOp(name, tuple(sorted((a, b), key=canonical)))
 
 
-@_remembered
+@_memoised
 def non_negative(value: Expr) -> Expr:
     coefficients, offset = terms(value)
     if not coefficients:

@@ -1,8 +1,9 @@
 """Expression nodes.
 
-Nodes are immutable and interned, so `a is b` is structural equality and a diamond is stored once. There are two
-arithmetics. `Op` is the user's: it wraps and rounds, and is never rearranged. `Sum`, `IndexOp` and `NonNegative` are
-index arithmetic: int64 that never overflows, kept in a canonical form. Python's operators on nodes build the latter.
+Nodes are immutable and interned (hash-consed), so `a is b` is structural equality and a common subexpression is stored
+once. There are two arithmetics. `Op` is the user's: it wraps and rounds, and is never rearranged. `Sum`, `IndexOp` and
+`NonNegative` are index arithmetic: int64 that never overflows, kept in a canonical form. Python's operators on nodes
+build the latter.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ class Buffer:
     dtype: DType
     strides: tuple[Var, ...] | None = None
     memory: Memory = "global"
-    double: bool = False  # a shared tile whose next iteration is to be fetched during this one
+    double: bool = False  # double-buffered: the next iteration's shared tile is fetched during this one
     tensor: Any = field(default=None, repr=False)  # the front end's link to the definition: never stored or read here
 
     @property
@@ -139,7 +140,7 @@ class Var(Expr):
 
 
 class Const(Expr):
-    """A number that `dtype` holds exactly. `operators.constant` rounds one that it may not."""
+    """A number that `dtype` holds exactly. `operators.constant` rounds any other number."""
 
     value: Any
     __match_args__ = ("value",)
@@ -203,7 +204,7 @@ class Load(Expr):
 
 
 class Fault(Expr):
-    """The value 0, whose evaluation makes the call end in an ArgumentError: the bad side of a checked index."""
+    """The out-of-range branch of a bounds check. It evaluates to 0, and makes the call raise ArgumentError."""
 
     message: str
 
@@ -264,10 +265,10 @@ class NonNegative(Expr):
 
 
 class SplitIndex(Expr):
-    """What a split loop's variable has become: `high * stride + low`. Iterations that reach `extent` are skipped.
+    """The variable of a split loop: `high * stride + low`. Iterations in which it reaches `extent` are skipped.
 
     As `high` and `low` run over their ranges it takes each value below `extent` once, which analyses can rely on even
-    where the arithmetic is not affine. That must not rest on any loop but those that `extent` depends on. `high` is 0
+    where the arithmetic is not affine. This must hold assuming only the loops that `extent` depends on. `high` is 0
     for a loop that was padded to a larger extent.
     """
 
@@ -281,9 +282,9 @@ class SplitIndex(Expr):
 
 
 class FusedIndex(Expr):
-    """What a fused loop's variable has become: `whole // stride` if it was the outer loop, else `whole % stride`.
+    """The variable of one of two fused loops: `whole // stride` for the outer, `whole % stride` for the inner.
 
-    It is below `extent` with no guard, so the range of `whole` never changes: it can only be split or padded.
+    No guard keeps it below `extent`, so no step may change the range of `whole`: it can only be split or padded.
     """
 
     whole: Expr

@@ -23,21 +23,21 @@ class Operator:
 
     name: str
     arity: int
-    kinds: str  # the kinds of operand type; if only "f", integers are converted to float32 first
+    kinds: str  # accepted `DType.kind`s; if only "f", integers are converted to float32 first
     reference: Callable[..., Any]  # on NumPy arrays or scalars of one type, never a half type
     symbol: str | None = None  # how it is printed, if not as a call
     is_test: bool = False  # the result is a bool
-    exact: bool = True  # `reference` gives the very bits that the back ends do, so constants may be folded
-    expand: Callable[..., Term | None] | None = None  # in terms of other operators; None for a type left to `libm`
+    exact: bool = True  # `reference` matches the back ends bit for bit, so constants may be folded
+    expand: Callable[..., Term | None] | None = None  # in terms of other operators; gives None to fall back to `libm`
     libm: str | None = None  # the C function for float64; float32 appends "f"
 
 
 def _formula(name: str, arity: int, kinds: str, formula: Callable[..., Any]) -> Operator:
-    """An operator that reads the same on NumPy's values and on terms."""
+    """An operator whose one formula is both its NumPy reference and its expansion."""
     return Operator(name, arity, kinds, formula, expand=formula)
 
 
-def _rounded(
+def _inexact(
     name: str,
     libm: str | None,
     reference: Callable[..., Any],
@@ -76,7 +76,7 @@ _ROWS = [
     Operator("bitwise_or", 2, "biu", np.bitwise_or, "|"),
     Operator("bitwise_xor", 2, "biu", np.bitwise_xor, "^"),
     Operator("invert", 1, "biu", np.invert, "~"),
-    # A count that is negative, or the width or more, gives 0 or the sign.
+    # A shift count that is negative, or at least the bit width, gives 0 (or -1 for a negative value shifted right).
     Operator("left_shift", 2, "iu", np.left_shift, "<<"),
     Operator("right_shift", 2, "iu", np.right_shift, ">>"),
     # The rest are not primitives.
@@ -102,26 +102,26 @@ _ROWS = [
     _formula("tanh_backward", 2, "f", lambda gradient, y: gradient * (1 - y * y)),
     Operator("rsqrt", 1, "f", lambda x: 1 / np.sqrt(x), expand=lambda x: 1 / x.apply("sqrt")),
     Operator("frac", 1, "f", lambda x: x - np.trunc(x), expand=lambda x: x - x.apply("trunc")),
-    _rounded("exp", "exp", np.exp, exponential.exp),
-    _rounded("exp2", "exp2", np.exp2, exponential.exp2),
-    _rounded("expm1", "expm1", np.expm1, exponential.expm1),
-    _rounded("sigmoid", None, values.sigmoid, exponential.sigmoid),
-    _rounded("sinh", "sinh", np.sinh),
-    _rounded("cosh", "cosh", np.cosh),
-    _rounded("tanh", "tanh", np.tanh, exponential.tanh),
-    _rounded("log", "log", np.log, logarithm.log),
-    _rounded("log2", "log2", np.log2, logarithm.log2),
-    _rounded("log10", "log10", np.log10),
-    _rounded("log1p", "log1p", np.log1p, logarithm.log1p),
-    _rounded("sin", "sin", np.sin, trigonometric.sin),
-    _rounded("cos", "cos", np.cos, trigonometric.cos),
-    _rounded("tan", "tan", np.tan),
-    _rounded("arcsin", "asin", np.arcsin),
-    _rounded("arccos", "acos", np.arccos),
-    _rounded("arctan", "atan", np.arctan),
-    _rounded("arctan2", "atan2", np.arctan2, arity=2),
-    _rounded("erf", "erf", values.each(math.erf), exponential.erf),
-    _rounded("erfc", "erfc", values.each(math.erfc)),
-    _rounded("lgamma", "lgamma", values.each(values.lgamma)),
+    _inexact("exp", "exp", np.exp, exponential.exp),
+    _inexact("exp2", "exp2", np.exp2, exponential.exp2),
+    _inexact("expm1", "expm1", np.expm1, exponential.expm1),
+    _inexact("sigmoid", None, values.sigmoid, exponential.sigmoid),
+    _inexact("sinh", "sinh", np.sinh),
+    _inexact("cosh", "cosh", np.cosh),
+    _inexact("tanh", "tanh", np.tanh, exponential.tanh),
+    _inexact("log", "log", np.log, logarithm.log),
+    _inexact("log2", "log2", np.log2, logarithm.log2),
+    _inexact("log10", "log10", np.log10),
+    _inexact("log1p", "log1p", np.log1p, logarithm.log1p),
+    _inexact("sin", "sin", np.sin, trigonometric.sin),
+    _inexact("cos", "cos", np.cos, trigonometric.cos),
+    _inexact("tan", "tan", np.tan),
+    _inexact("arcsin", "asin", np.arcsin),
+    _inexact("arccos", "acos", np.arccos),
+    _inexact("arctan", "atan", np.arctan),
+    _inexact("arctan2", "atan2", np.arctan2, arity=2),
+    _inexact("erf", "erf", values.each(math.erf), exponential.erf),
+    _inexact("erfc", "erfc", values.each(math.erfc)),
+    _inexact("lgamma", "lgamma", values.each(values.lgamma)),
 ]
 OPERATORS = {row.name: row for row in _ROWS}

@@ -1,4 +1,4 @@
-"""Builds the user's arithmetic from the rows of the operator table, and folds it where no bit can change."""
+"""Builds the user's arithmetic from the operator table, with constant folding where that is bit-exact."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def bitcast(value: Expr, dtype: DType) -> Expr:
         value = value.value
     if isinstance(value, Const):
         viewed = _from_numpy(np.asarray(to_numpy(value)).view(dtype.numpy)[()], dtype)
-        if viewed.value == viewed.value:  # a Const need not keep a NaN's payload
+        if viewed.value == viewed.value:  # not NaN: a Const may lose a NaN's payload
             return viewed
     return value if value.dtype is dtype else Cast(value, dtype, bits=True)
 

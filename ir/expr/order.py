@@ -1,7 +1,7 @@
 """The order of the operands of canonical forms.
 
-It follows from the nodes' structure and from the order in which their variables were made. When the other nodes were
-made depends on what else was alive at the time, and would make one program's code differ from build to build.
+The order depends only on the nodes' structure and on the creation order of their variables. The creation order of
+other nodes depends on which interned nodes were still alive, so using it would make builds non-deterministic.
 """
 
 from __future__ import annotations
@@ -41,7 +41,10 @@ _by_structure = cmp_to_key(_compare)
 
 
 def _head(node: Expr) -> tuple[Any, ...]:
-    """All but the operands. Its newest variable comes first, which puts the terms of outer loops before inner ones."""
+    """The sort key of a node, without its operands.
+
+    The newest variable comes first, so that the terms of outer loops sort before those of inner loops.
+    """
     newest = max([var.serial for var in node.free], default=-1)
     return newest, stored_name(type(node)), node.dtype.name, len(node.operands), _label(node)
 

@@ -1,4 +1,4 @@
-"""Under which conditions each load of an expression is evaluated."""
+"""Path conditions: under which `Select` conditions each load of an expression is evaluated."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MAX_PATHS = 8
 
 @dataclass(frozen=True)
 class Reach:
-    """A node is evaluated where all the conditions of some path hold, and unless not `exact`, everywhere they do."""
+    """When a node is evaluated: only if all the conditions of some path hold and, if `exact`, whenever they do."""
 
     paths: tuple[frozenset[Expr], ...]
     exact: bool = True
@@ -49,7 +49,7 @@ ALWAYS = Reach((frozenset(),))
 
 
 def reach(roots: Iterable[Expr]) -> dict[Expr, Reach]:
-    """The reach of each node that is, or holds, a load."""
+    """The path condition of each node that is, or contains, a load."""
     found = {root: ALWAYS for root in roots if root.has_load}
     for node in reversed(list(postorder(found, lambda node: not node.has_load))):
         here = found[node]

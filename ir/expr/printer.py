@@ -32,13 +32,13 @@ _COMPARE, _SUM, _PRODUCT, _UNARY, _ATOM = 1, 6, 7, 8, 10
 _PRECEDENCE = {"|": 2, "^": 3, "&": 4, "<<": 5, ">>": 5, "+": _SUM, "-": _SUM, "**": 9}
 _PRECEDENCE |= dict.fromkeys(("*", "/", "//", "%"), _PRODUCT) | dict.fromkeys(("<", "<=", "==", "!="), _COMPARE)
 _INDEX_SYMBOLS = {"mul": "*", "floordiv": "//", "div": "//", "mod": "%", "rem": "%"}
-_LONG_SHARED, _LONG = 40, 400  # texts past these get a line of their own
+_LONG_SHARED, _LONG = 40, 400  # a shared, or any, subexpression longer than this is assigned to a temporary
 
-Text = tuple[str, int]  # and the precedence of its outermost operator
+Text = tuple[str, int]  # the text, and the precedence of its outermost operator
 
 
 def identifier(name: str) -> str:
-    """`name` if Python would take it, else the nearest thing that it would."""
+    """`name`, changed as little as possible to be a valid Python identifier."""
     word = name if name.isidentifier() else re.sub(r"\W", "_", name, flags=re.ASCII)
     return f"_{word}" if keyword.iskeyword(word) or not word.isidentifier() else word
 
@@ -79,7 +79,10 @@ class ExprPrinter:
         return "; ".join([*lines, text])
 
     def texts(self, roots: Sequence[Expr]) -> tuple[list[str], list[str]]:
-        """Assignments for the long or shared parts of `roots`, so that text grows with the graph, and each root."""
+        """Assignments of the long or shared subexpressions to temporaries, and the text of each root.
+
+        The temporaries keep the text linear in the size of the graph.
+        """
         nodes = list(postorder(roots))
         uses = Counter(operand for node in nodes for operand in node.operands)
         lines: list[str] = []
@@ -104,7 +107,7 @@ class ExprPrinter:
                 element = f"{self.names.of(buffer)}[{', '.join(text for text, _ in parts[: len(indices)]) or '()'}]"
                 return (element, _ATOM) if node.mask is None else (f"{element} if {parts[-1][0]} else 0", 0)
             case Op(name) if (symbol := OPERATORS[name].symbol) is not None:
-                return _infix(symbol, parts) if len(parts) > 1 else (symbol + _wrapped(parts[0], _UNARY), _UNARY)
+                return _infix(symbol, parts) if len(parts) > 1 else (symbol + _parenthesised(parts[0], _UNARY), _UNARY)
             case IndexOp(name) if name in _INDEX_SYMBOLS:
                 return _infix(_INDEX_SYMBOLS[name], parts)
             case Op(name) | IndexOp(name):
@@ -129,7 +132,7 @@ def _text(root: Expr) -> str:
     return ExprPrinter().text(root)
 
 
-def _wrapped(part: Text, least: int) -> str:
+def _parenthesised(part: Text, least: int) -> str:
     return part[0] if part[1] >= least else f"({part[0]})"
 
 
@@ -139,14 +142,14 @@ def _call(name: str, parts: Sequence[Text]) -> Text:
 
 def _infix(symbol: str, parts: Sequence[Text]) -> Text:
     level = _PRECEDENCE.get(symbol, 0)
-    first = _wrapped(parts[0], level + (level == _COMPARE or symbol == "**"))
-    return f" {symbol} ".join([first, *[_wrapped(part, level + 1) for part in parts[1:]]]), level
+    first = _parenthesised(parts[0], level + (level == _COMPARE or symbol == "**"))
+    return f" {symbol} ".join([first, *[_parenthesised(part, level + 1) for part in parts[1:]]]), level
 
 
 def _sum(coefficients: dict[Expr, int], offset: int, done: dict[Expr, Text]) -> Text:
     terms = sorted(coefficients.items(), key=lambda term: (term[1] < 0, -abs(term[1]), -len(index.factors(term[0]))))
     signed = [
-        (weight < 0, _wrapped(done[atom], _PRODUCT) + ("" if abs(weight) == 1 else f" * {abs(weight)}"))
+        (weight < 0, _parenthesised(done[atom], _PRODUCT) + ("" if abs(weight) == 1 else f" * {abs(weight)}"))
         for atom, weight in terms
     ]
     if offset or not signed:

@@ -13,7 +13,7 @@ from cinnpy.ir.expr.operators import all_of, any_of, apply, cast, negate, select
 @dataclass(frozen=True)
 class _Row:
     combiner: str  # a row of the operator table
-    identity: float  # infinite for the type's limit on that side
+    identity: float  # an infinity stands for an integer type's least or greatest value
     update: str | None = None  # how it is printed, if as an augmented assignment
     is_arg: bool = False
 
@@ -71,10 +71,10 @@ class Reducer:
         return (Const(-1), Const(start, self.dtype)) if self.is_arg else (Const(start, self.dtype),)
 
     def combine(self, held: tuple[Expr, ...], new: tuple[Expr, ...], is_later: bool = False) -> tuple[Expr, ...]:
-        """The accumulators after taking in `new`.
+        """The accumulators `held`, updated with `new`.
 
-        None depends on an earlier one, so they can be stored one after the other. A sum of products gives the two
-        factors as `new`. With `is_later`, an index is held and the new one is no less, so it loses a tie.
+        No result reads an earlier accumulator, so they can be stored in order. For a sum of products, `new` is the two
+        factors. `is_later` promises that `held` has a valid index and the new index is no smaller, so it loses ties.
         """
         if self.is_arg:
             return self._combine_arg(held, new, is_later)

@@ -17,7 +17,7 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 
 def each(function: Callable[..., float]) -> Callable[..., Any]:
-    """A function of Python floats, on float64 arrays and scalars."""
+    """Applies a function of Python floats elementwise to float64 arrays and scalars."""
     ufunc = np.vectorize(function, otypes=[np.float64])
     return lambda *operands: ufunc(*operands)[()] if operands[0].ndim else np.float64(function(*operands))
 
@@ -93,14 +93,14 @@ def _fma_float64(a: float, b: float, c: float) -> float:
 
 
 def _to_odd(nearest: Any, error: Any) -> Any:
-    """The odd one of the floats on either side of `nearest + error`, which a coarser type can round rightly."""
+    """Rounds `nearest + error` to odd, which avoids double rounding in a later conversion to a narrower type."""
     is_even = np.asarray(nearest).view(f"i{nearest.itemsize}") & 1 == 0
     other = np.nextafter(nearest, np.copysign(np.inf, error).astype(nearest.dtype))
     return where(is_even & (np.abs(error) > 0), other, nearest)
 
 
 def _to_bfloat16(value: Any) -> Any:
-    """ml_dtypes rounds to float32 first, and so twice."""
+    """Converts with a single rounding. ml_dtypes goes through float32, and so rounds twice."""
     wide = value.astype(np.float64)
     if value.dtype.kind in "iu" and value.itemsize == 8:
         high, low = (value >> 32 << 32).astype(np.float64), (value & 0xFFFFFFFF).astype(np.float64)
@@ -110,7 +110,7 @@ def _to_bfloat16(value: Any) -> Any:
 
 
 def of_number(value: float, dtype: DType) -> Any:
-    """A Python number as a NumPy scalar, on its way to `dtype`."""
+    """A Python number as a NumPy scalar, ready for `convert` to `dtype`."""
     if not isinstance(value, int) or -(1 << 63) <= value < 1 << 64:
         return np.asarray(value)[()]
     if dtype.is_integer:

@@ -1,4 +1,4 @@
-"""Walks over expressions. They are iterative and visit a node once, so cost follows the graph and not its expansion."""
+"""Iterative traversals of expressions. Each visits a shared node once, so cost is linear in the size of the DAG."""
 
 from __future__ import annotations
 
@@ -75,10 +75,10 @@ def rebuild(node: Expr, operands: tuple[Expr, ...]) -> Expr:
 
 
 class Rewriter:
-    """Rewrites expressions from the leaves up, and remembers each node's result from one call to the next.
+    """Rewrites expressions bottom-up, and memoises each node's result across calls.
 
     A node in `given` is replaced outright, and one for which `keep` holds stays as it is. Any other is rebuilt from its
-    new operands and passed through `rule`. Rewriters that do the same may share their `memory`.
+    new operands and passed through `rule`. Equivalent rewriters may share their `memory`.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ def load_rewriter(rule: Callable[[Load], Expr]) -> Rewriter:
 
 
 def plain_rule(node: Expr) -> Expr:
-    """Turns the record of a split or a fuse into the arithmetic that it stands for."""
+    """Lowers a `SplitIndex` or a `FusedIndex` to plain index arithmetic."""
     match node:
         case SplitIndex():
             return node.high * node.stride + node.low
@@ -142,7 +142,7 @@ def free_vars(roots: Iterable[Expr]) -> frozenset[Var]:
 
 
 def stepping_vars(bindings: Iterable[Expr]) -> frozenset[Var]:
-    """The variables that move `bindings`, without those that only give the extent of a split or a fuse."""
+    """The variables that step through `bindings`, excluding those only in the stride or extent of a split or fuse."""
     seen: set[Expr] = set()
     pending = list(bindings)
     while pending:
@@ -154,5 +154,5 @@ def stepping_vars(bindings: Iterable[Expr]) -> frozenset[Var]:
 
 
 def ordered(variables: Iterable[Var]) -> list[Var]:
-    """In order of creation, since the order of a set changes from run to run."""
+    """Sorts by creation order, since the order of a set changes from run to run."""
     return sorted(variables, key=lambda var: var.serial)

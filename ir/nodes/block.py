@@ -18,7 +18,7 @@ BlockKind = Literal["assign", "reduce", "scan", "scatter", "extern"]
 
 @dataclass(frozen=True)
 class _Traits:
-    """What code may ask about a kind of block. `Block` documents each."""
+    """The properties of one kind of block. `Block` documents each."""
 
     description: str
     is_elementwise: bool = False
@@ -60,7 +60,7 @@ class Block(Stmt):
 
     - assign: `buffers[0][indices] = values[0]`.
     - reduce: `values` are combined by `reducer` over the reduce axes, and `reducer.final` goes to `buffers[indices]`.
-      With no point to combine, that is the identity's.
+      An empty reduction stores the result for the identity.
     - scan: the same over its ordered axis, but the running result is stored at every point.
     - scatter: where `condition` holds, `buffers[0][indices]` is set to `values[0]`, or with a `reducer` increased by
       it. An earlier block has filled the buffer.
@@ -77,17 +77,17 @@ class Block(Stmt):
     formula: Formula  # the indices, then the values, then a scatter's condition, in terms of the axes
     reducer: Reducer | None = None
     call: Call | None = None
-    where: Expr = TRUE  # on the axes: narrows the reduce axes of a factored reduction to the points that it had
-    idle: tuple[Expr, ...] = ()  # splits of loops around the block that its bindings do not use
+    where: Expr = TRUE  # a predicate on the axes: after rfactor, excludes points that the original lacked
+    idle: tuple[Expr, ...] = ()  # splits of enclosing loops that the bindings do not use, kept for their guards
 
     @property
     def description(self) -> str:
-        """The kind, to follow "is" in a message."""
+        """The kind as a phrase, for messages such as "C is a reduction"."""
         return _TRAITS[self.kind].description
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether each point computes one element, from nothing that another point has computed."""
+        """Whether each point computes one element, independently of the other points."""
         return _TRAITS[self.kind].is_elementwise
 
     @property
@@ -112,7 +112,7 @@ class Block(Stmt):
 
     @property
     def has_known_writes(self) -> bool:
-        """Whether its axes tell which element each point writes."""
+        """Whether the axes alone determine which element each point writes."""
         return _TRAITS[self.kind].has_known_writes
 
     @property
@@ -124,7 +124,7 @@ class Block(Stmt):
 
     @property
     def stored_axes(self) -> list[Axis]:
-        """The axes that tell the block's elements apart."""
+        """The axes that select an element: all but the reduce axes."""
         return self.axes_of("spatial", "ordered")
 
     @property
@@ -146,7 +146,7 @@ class Block(Stmt):
 
     @cached_property
     def extent_reads(self) -> tuple[Load, ...]:
-        """What the extents of ragged axes load."""
+        """The loads in the extents of ragged axes, and in `where`."""
         return tuple(loads([*[axis.extent for axis in self.axes], self.where]))
 
     @cached_property
@@ -156,7 +156,7 @@ class Block(Stmt):
 
     @cached_property
     def bind(self) -> Rule:
-        """Restates an expression of the axes in terms of the loops."""
+        """Rewrites an expression of the axes in terms of the loop variables."""
         return substituter({axis.var: binding for axis, binding in zip(self.axes, self.bindings, strict=True)})
 
     @cached_property

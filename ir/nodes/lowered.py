@@ -13,7 +13,7 @@ from cinnpy.ir.support.display import code_html
 
 @dataclass(frozen=True)
 class TempBuffer:
-    """Memory that a function has for itself. `tensors` names those that are stored in it, one after another."""
+    """A function's scratch buffer. `tensors` names the tensors that are stored in it, one after another."""
 
     name: str
     shape: tuple[int | Expr, ...]

@@ -14,7 +14,7 @@ from cinnpy.ir.support.display import code_html
 from cinnpy.ir.support.hooks import Hook
 from cinnpy.ir.target import Target
 
-functions_of: Hook[[Module], list[LoweredFunc]] = Hook()  # defined where storage has been planned
+functions_of: Hook[[Module], list[LoweredFunc]] = Hook()  # defined in ir/printing/functions.py
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Layout:
 
 @dataclass(frozen=True)
 class Storage:
-    """What a schedule has said about a temporary. None of it changes a value."""
+    """A schedule's storage choices for a temporary. None of them changes a value."""
 
     memory: Memory | None = None  # None leaves it to the compiler
     layout: Layout | None = None
     alignments: tuple[tuple[int, int, int], ...] = ()  # (axis, factor, offset): that axis's stride % factor == offset
     double: bool = False
-    window: Var | None = None  # the loop that holds the storage of a sliding window
+    window: Var | None = None  # the loop in which a sliding window's buffer is allocated
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class PrefetchHint:
 class Module:
     """The lowered form of a tensor group. `functions` lists its kernels, and printing it shows their IR.
 
-    Run one iteration after another, whatever their kind, its loops compute the program. A temporary is private to one
-    iteration of the innermost loop that is around all the blocks that use it.
+    Running every loop serially, whatever its kind, computes the program. A temporary is private to one iteration of
+    the innermost loop that encloses all the blocks that use it.
     """
 
     signature: Signature

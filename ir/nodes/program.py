@@ -14,7 +14,7 @@ from cinnpy.ir.target import Target
 
 @dataclass(frozen=True)
 class Failure:
-    """How a call ends when a `Check` fails."""
+    """The error that a call raises when a `Check` fails."""
 
     message: str
     error: type[Exception]

@@ -1,4 +1,4 @@
-"""How a module is called: its arguments, how sizes are read off them, and what must hold on entry."""
+"""How a module is called: its arguments, how sizes are inferred from their shapes, and its preconditions."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Signature:
     params: tuple[Argument, ...]  # in calling order
     size_rules: tuple[SizeRule, ...]
     requirements: tuple[Requirement, ...]
-    sizes: frozenset[Var]  # the scalars, listed or not, that shapes are made of: none is negative
+    sizes: frozenset[Var]  # the scalars that appear in shapes, whether arguments or inferred: none is negative
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -73,13 +73,13 @@ class Signature:
 
     @cached_property
     def scalars(self) -> tuple[Var, ...]:
-        """Every scalar that the code may use: the listed ones, the sizes read off arrays, then strides."""
+        """Every scalar that the code may use: scalar arguments, sizes inferred from shapes, then strides."""
         listed = [param.value for param in self.params if isinstance(param.value, Var)]
         strides = [stride for buffer in self.buffers for stride in buffer.strides or ()]
         return (*listed, *[rule.var for rule in self.size_rules], *strides)
 
     def entry_ranges(self) -> Ranges:
-        """What is known before any loop. Each step and pass of a module gets the same object, to share its proofs."""
+        """The ranges outside all loops. A module's steps and passes share one object, and so its cached proofs."""
         return _entry_ranges(self, threading.get_ident())
 
 

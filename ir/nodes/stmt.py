@@ -23,7 +23,7 @@ GPU_VARS = {axis: Var(axis) for axis in BLOCK_AXES + THREAD_AXES}
 class Stmt:
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        """The expressions in this statement itself. A place that it writes is given as a Load."""
+        """The expressions of this statement, not of its bodies. A store's destination is given as a Load."""
         return ()
 
     @property
@@ -96,7 +96,7 @@ class If(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Store(Stmt):
-    """Writes `value` to `place`, or with `atomic` adds it there, safely against other threads and lanes."""
+    """Writes `value` to `place`, or with `atomic` adds it there atomically across threads and vector lanes."""
 
     place: Load
     value: Expr
@@ -112,9 +112,9 @@ class Store(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Allocate(Stmt):
-    """Gives `body` uninitialised buffers of its own. Their shapes depend on sizes only, never on a loop variable.
+    """Allocates uninitialised buffers for `body`. Their shapes depend on sizes only, never on a loop variable.
 
-    Passes that copy code leave the same Buffer in several of these, never one inside another.
+    After a pass duplicates code, several `Allocate`s may hold the same Buffer, but those are never nested.
     """
 
     buffers: tuple[Buffer, ...]
@@ -130,7 +130,7 @@ class Allocate(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Check(Stmt):
-    """Where `failed` holds, makes the call end in the error `program.failures[code - 1]`. Execution goes on."""
+    """If `failed` holds, records the error `program.failures[code - 1]` for the call to raise. Execution continues."""
 
     failed: Expr
     code: int
@@ -204,7 +204,7 @@ class Barrier(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class ThreadReduce(Stmt):
-    """Combines the local `cells` of the threads that differ only in `axes`, and leaves the same result in each.
+    """An all-reduce: combines the local `cells` of the threads that differ only in `axes`, and gives each the result.
 
     Every thread of the GPU block runs it. `combined` is the combiner, in terms of the variables `ours` and `theirs`.
     """
@@ -230,14 +230,14 @@ def _as_place(node: Expr) -> Load:
 
 
 def guarded(condition: Expr, then: Body, otherwise: Body = ()) -> Body:
-    """An `If`, unless it is decided or empty."""
+    """An `If`, folded away if the condition is constant or both branches are empty."""
     if isinstance(condition, Const):
         return then if condition.value else otherwise
     return (If(condition, then, otherwise),) if then or otherwise else ()
 
 
 def descend(stmt: Stmt, ranges: Ranges, rule: Callable[[Body, Ranges], Body]) -> Stmt:
-    """Rewrites the bodies of `stmt`, given what is known inside each."""
+    """Rewrites the bodies of `stmt`, passing `rule` the ranges that hold inside each."""
     match stmt:
         case For():
             return replace(stmt, body=rule(stmt.body, ranges.within(stmt.var, stmt.stop, stmt.start)))

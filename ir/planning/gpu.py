@@ -16,7 +16,7 @@ from cinnpy.ir.support.caching import cached_property
 
 @dataclass(frozen=True, eq=False)
 class KernelPlan:
-    """The nests of one function. Off the GPU there is one, with no launch."""
+    """The loop nests of one kernel. A CPU module has a single plan, with an empty `launch`."""
 
     name: str
     body: Body
@@ -35,13 +35,14 @@ class KernelPlan:
             extent = invariant_bound(loop.stop, self.tree.ranges(around)) or ONE
             found[loop.kind] = index.maximum(found.get(loop.kind, extent), extent)
         for axis, extent in found.items():
-            # An empty loop must not cancel the launch for blocks that are outside it, or that initialise a reduction.
+            # Launch at least 1: if the loop is empty, blocks outside it must still run, and reductions be initialised.
             if not all(any(loop.kind == axis for loop in site.loops_feeding("spatial")) for site in self.final_sites):
                 found[axis] = index.maximum(extent, 1)
         return {axis: found[axis] for axis in GPU_VARS if axis in found}
 
     @cached_property
     def final_sites(self) -> list[Site]:
+        """The blocks whose buffers outlive the kernel."""
         return [site for site in self.sites if _outlives_kernel(self.tree, site.block.buffer)]
 
 
@@ -54,7 +55,7 @@ def _outlives_kernel(tree: Tree, buffer: Buffer) -> bool:
 
 
 def kernels_of(tree: Tree) -> list[KernelPlan]:
-    """One for each nest that writes global memory. Any other nest joins the first kernel that reads it."""
+    """One kernel for each nest that writes global memory. Any other nest joins the first kernel that reads it."""
     module = tree.module
     if not module.target.is_gpu:
         return [KernelPlan(module.name, module.body, tree)]
@@ -75,7 +76,7 @@ def kernels_of(tree: Tree) -> list[KernelPlan]:
 
 
 def loops_used(site: Site) -> frozenset[Var]:
-    """The loop variables on which the block's work, or how often a thread comes to it, depends."""
+    """The loop variables that the block's bindings, or the trip counts of the loops around it, depend on."""
     used = set(free_vars(site.block.bindings))
     for loop in reversed(site.loops):
         if loop.var in used or loop.kind not in GPU_VARS:
@@ -84,7 +85,10 @@ def loops_used(site: Site) -> frozenset[Var]:
 
 
 def driving_loops(site: Site) -> dict[str, For]:
-    """The innermost loop of each GPU axis. Where loops of one axis nest, the threads share out the inner one anew."""
+    """The innermost loop bound to each GPU axis.
+
+    If loops of one axis nest, the inner one is redistributed over the threads.
+    """
     return {loop.kind: loop for loop in bound_loops(site.loops)}
 
 
@@ -95,9 +99,9 @@ def reducing_axes(site: Site) -> list[str]:
 
 
 def thread_conditions(site: Site, owners: Collection[str], kernel: KernelPlan) -> dict[str, Expr]:
-    """Which threads run the block, if its buffer has a copy for each point of the axes `owners`.
+    """The predicate, per GPU axis, for a thread to run the block, whose buffer is replicated along `owners`.
 
-    Along an axis that the block does not use, every owner of a copy runs it, or else only the first of the sharers.
+    Along an unused axis, all threads run the block if each has its own copy. If they share one, only thread 0 does.
     """
     driving, used = driving_loops(site), loops_used(site)
     conditions = {}
@@ -111,7 +115,7 @@ def thread_conditions(site: Site, owners: Collection[str], kernel: KernelPlan) -
 
 
 def without_borrowed_guards(site: Site, owners: Collection[str]) -> Site:
-    """Drops the tail guards of bound loops that the block is inside of, but works for all iterations of."""
+    """Drops the tail guards of enclosing bound loops whose iterations all share the block's work."""
     driving, used = driving_loops(site), loops_used(site)
     ignored = {
         loop.var
@@ -125,34 +129,36 @@ def without_borrowed_guards(site: Site, owners: Collection[str]) -> Site:
 def thread_space(
     site: Site, depth: int, fixed: Collection[str], owners: Collection[str], kernel: KernelPlan, finished: bool
 ) -> Space:
-    """The block's iterations, with the GPU axes `fixed` and the unbound loops among the first `depth` standing still.
+    """The block's iterations for fixed values of the GPU axes `fixed` and of the unbound loops in the first `depth`.
 
-    `owners` are those of its own buffer. With `finished`, it is the result that is asked about, which after a reduction
-    across threads is the same in all of them.
+    `owners` are the GPU axes along which the block's buffer has separate copies. With `finished`, the space describes
+    the final result, which every thread holds after a cross-thread reduction.
     """
     site = without_borrowed_guards(site, owners)
     driving, used = driving_loops(site), loops_used(site)
     spread = reducing_axes(site) if finished else []
-    still = {loop.var: GPU_VARS[axis] for axis, loop in driving.items() if axis in fixed and axis not in spread}
+    pinned = {loop.var: GPU_VARS[axis] for axis, loop in driving.items() if axis in fixed and axis not in spread}
     free = [
         loop
         for position, loop in enumerate(site.loops)
-        if (loop.var in used and loop.var not in still if loop.kind in GPU_VARS else position >= depth)
+        if (loop.var in used and loop.var not in pinned if loop.kind in GPU_VARS else position >= depth)
     ]
     outer = kernel.tree.ranges()
     for axis in fixed:
         outer = outer.within(GPU_VARS[axis], kernel.launch[axis])
-    rename = Space(site.block, {loop.var: loop.stop for loop in site.loops[:depth]}, outer).renamed(still)
+    rename = Space(site.block, {loop.var: loop.stop for loop in site.loops[:depth]}, outer).renamed(pinned)
     for loop in site.loops[:depth]:
         if loop.kind not in GPU_VARS:
             outer = outer.within(loop.var, rename.free[loop.var])
     running = thread_conditions(site, owners, kernel)
-    conditions = [x for axis, x in running.items() if axis in fixed and axis not in spread and not _always(x, kernel)]
+    conditions = [
+        x for axis, x in running.items() if axis in fixed and axis not in spread and not _is_always_true(x, kernel)
+    ]
     conditions += [index.less(GPU_VARS[axis], 1) for axis in spread if axis in fixed and axis not in owners]
-    return Space.of(site.block, free, outer, conditions).renamed(still)
+    return Space.of(site.block, free, outer, conditions).renamed(pinned)
 
 
-def _always(condition: Expr, kernel: KernelPlan) -> bool:
+def _is_always_true(condition: Expr, kernel: KernelPlan) -> bool:
     return any(condition is index.less(GPU_VARS[axis], extent) for axis, extent in kernel.launch.items())
 
 

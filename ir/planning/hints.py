@@ -1,4 +1,4 @@
-"""What sliding windows and prefetches have in common: they annotate a loop tree, which may not be able to bear them."""
+"""The error for a sliding window or prefetch annotation that is not valid on the loop tree."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from cinnpy.ir.expr import Var
 
 
 class UnmetHint(ScheduleError):
-    """`culprit` is the variable of the loop, or the name of the block, that stands in the way."""
+    """`culprit` is the variable of the loop, or the name of the block, that makes the annotation invalid."""
 
     def __init__(self, problem: str, advice: str = "", culprit: Var | str | None = None) -> None:
         super().__init__(problem)

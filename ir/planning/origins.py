@@ -1,4 +1,4 @@
-"""Which blocks of a module the statements of its lowered program came from."""
+"""Maps the statements of a lowered program back to the blocks that they came from."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Blocks = tuple[str, ...]  # names, in the order of the program
 
 
 class Origins:
-    """Told by the names of the buffers that a statement writes, so blocks of one nest that share a name go together."""
+    """Matches by the names of the buffers written, so blocks of one nest whose buffers share a name match together."""
 
     def __init__(self, module: Module) -> None:
         self._plan = plan = StoragePlan(module)

@@ -1,4 +1,4 @@
-"""The statements that fetch, one cache line each, what a later iteration of a loop will read."""
+"""Generates the prefetches, one per cache line, of what a later iteration of a loop will read."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LINE_BYTES = 64
 
 
 def prefetches_of(tree: Tree, hint: PrefetchHint) -> Body:
-    """What goes at the top of the hint's loop. Raises UnmetHint if there is nothing to fetch there."""
+    """The statements for the top of the hint's loop. Raises UnmetHint if there is nothing to prefetch there."""
     site, buffer, name = tree.sites.get(hint.block), hint.buffer, hint.loop.name
     if site is None or not site.is_under(hint.loop) or buffer not in site.block.formula.reads:
         raise UnmetHint(f"{hint.block} does not read elements of {buffer.name} inside {name}", culprit=hint.loop)
@@ -28,12 +28,12 @@ def prefetches_of(tree: Tree, hint: PrefetchHint) -> Body:
     if tree.module.target.is_gpu:
         _check_gpu(tree, site, buffer, len(path))
     space = Space.below(site, len(path), tree.ranges(path))
-    # A bad index is reported when its own iteration comes.
+    # A prefetch skips bounds checks: a bad index is reported by the iteration that really loads it.
     unchecked = Rewriter(lambda node: Const(0, node.dtype) if isinstance(node, Fault) else node)
     neighbours: dict[object, list[list[Expr]]] = {}
     for read, _ in space.reads([buffer]):
         indices = [plain(unchecked(value)) for value in read]
-        _check_known(tree, site, space, indices, hint)
+        _check_indirect_indices(tree, site, space, indices, hint)
         neighbours.setdefault(tuple(x - index.terms(x)[1] for x in indices), []).append(indices)
     fetches = tuple(_fetch(hint, space, reads) for reads in neighbours.values() if hint.loop in free_vars(reads[0]))
     if not fetches:
@@ -51,8 +51,8 @@ def _check_gpu(tree: Tree, site: Site, buffer: Buffer, depth: int) -> None:
             raise UnmetHint(problem, "Choose a serial loop inside all the bound ones.", loop.var)
 
 
-def _check_known(tree: Tree, site: Site, space: Space, indices: Sequence[Expr], hint: PrefetchHint) -> None:
-    """An index that is loaded must be one value for the whole iteration, and be there before the loop starts."""
+def _check_indirect_indices(tree: Tree, site: Site, space: Space, indices: Sequence[Expr], hint: PrefetchHint) -> None:
+    """Checks that an indirect index is invariant within the iteration, and is computed before the loop nest starts."""
     for value in indices:
         is_late = any(writer.nest is site.nest for load in loads([value]) for writer in tree.writers(load.buffer))
         if value.has_load and (is_late or not value.free.isdisjoint(space.free)):
@@ -61,7 +61,7 @@ def _check_known(tree: Tree, site: Site, space: Space, indices: Sequence[Expr], 
 
 
 def _fetch(hint: PrefetchHint, space: Space, reads: Sequence[Sequence[Expr]]) -> Stmt:
-    """Covers some reads that differ only by constants."""
+    """The prefetch loops for a group of reads whose indices differ only by constants."""
     later = substituter({hint.loop: hint.loop + hint.distance})
     loops: dict[Var, Expr] = {}
     element = []
@@ -71,11 +71,11 @@ def _fetch(hint: PrefetchHint, space: Space, reads: Sequence[Sequence[Expr]]) ->
         is_dense = axis == len(reads[0]) - 1
         value = region.base
         for stride, count in region.steps:
-            together = max(_LINE_BYTES // (hint.buffer.dtype.itemsize * stride), 1) if is_dense else 1
-            if (lines := index.ceildiv(count, together)) is not ONE:
+            per_line = max(_LINE_BYTES // (hint.buffer.dtype.itemsize * stride), 1) if is_dense else 1
+            if (lines := index.ceildiv(count, per_line)) is not ONE:
                 var = Var("line" if is_dense else "row")
                 loops[var] = lines
-                value += var * (stride * together)
+                value += var * (stride * per_line)
         element.append(later(value))
     fetch: Stmt = Prefetch(Load(hint.buffer, tuple(element)))
     for var, count in reversed(loops.items()):

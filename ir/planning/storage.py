@@ -22,13 +22,13 @@ from cinnpy.ir.planning.prefetch import prefetches_of
 from cinnpy.ir.planning.window import window_of
 from cinnpy.ir.support.caching import cached_property
 
-_MAX_UNASKED_LOCAL = 256  # elements for each thread, past which a temporary is not put in registers unless asked
-_MAX_UNASKED_SHARED = 32 * 1024  # bytes
+_MAX_AUTO_LOCAL = 256  # elements per thread: a larger temporary goes in registers only if the schedule says so
+_MAX_AUTO_SHARED = 32 * 1024  # bytes
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """`buffer` is allocated in the last loop of `scope`, and the element `axes` of the tensor is at `indices` of it."""
+    """`buffer` is allocated in the innermost loop of `scope`, and holds the tensor's element `axes` at `indices`."""
 
     buffer: Buffer
     scope: Path
@@ -53,25 +53,25 @@ class StoragePlan:
             for buffer, storage in module.storage.items()
             if storage.window is not None and self.tree.writers(buffer)
         }
-        self.prefetches: dict[Var, Body] = {}  # for each loop, what goes at its top
+        self.prefetches: dict[Var, Body] = {}  # the prefetches at the top of each loop
         for hint in module.prefetches:
             self.prefetches[hint.loop] = self.prefetches.get(hint.loop, ()) + prefetches_of(self.tree, hint)
         self.placements: dict[Buffer, Placement] = {}
         for site in reversed(self.tree.all_sites()):  # a choice of memory depends on how the readers are run
             buffer = site.block.buffer
             if buffer not in self.placements and not self.tree.is_output(buffer) and buffer not in self._homes:
-                self.placements |= self._choose(site.block.buffers)
+                self.placements |= self._choose_memory(site.block.buffers)
         for buffer, home in self._homes.items():
             whole = tuple(Var("ax") for _ in buffer.shape)
             self.placements[buffer] = self.placements.get(home) or Placement(home, (), whole, whole)
 
     @cached_property
     def temporaries(self) -> list[Placement]:
-        """In the order in which they are computed."""
+        """The placements of the temporaries, in the order in which they are computed."""
         return [each for buffer, each in reversed(self.placements.items()) if buffer not in self._homes]
 
     def step(self, site: Site) -> int:
-        """Orders the parts of the program of which each is finished before the next starts."""
+        """The index of the block's kernel (GPU) or loop nest (CPU). Each finishes before the next starts."""
         if self.module.target.is_gpu:
             return self.kernels.index(self.kernel_of[site.name])
         return self.tree.nest_number(site)
@@ -91,7 +91,7 @@ class StoragePlan:
         return (*gpu.grid_axes(kernel), *[x.kind for x in scope if x.kind in THREAD_AXES and x.var in used])
 
     def foreign_read(self, buffer: Buffer) -> tuple[Site, coverage.Gap] | None:
-        """A reader that needs what only another thread, or another GPU block, has in its copy of the buffer."""
+        """A reader that needs an element from another thread's, or another GPU block's, copy of the buffer."""
         writers = self.tree.writers(buffer)
         kernel, owners = self.kernel_of[writers[0].name], self.owners(buffer)
         fixed = owners or gpu.grid_axes(kernel)
@@ -107,8 +107,8 @@ class StoragePlan:
                 return reader, gap
         return None
 
-    def _choose(self, buffers: Sequence[Buffer]) -> dict[Buffer, Placement]:
-        """One memory for all the buffers of a block, since the memory decides which threads run the block."""
+    def _choose_memory(self, buffers: Sequence[Buffer]) -> dict[Buffer, Placement]:
+        """Chooses one memory space for all of a block's buffers, since it decides which threads run the block."""
 
         def placed(memory: Memory) -> dict[Buffer, Placement]:
             return {buffer: self._place(buffer, memory) for buffer in buffers}
@@ -117,7 +117,7 @@ class StoragePlan:
         if asked or not scope or not self.module.target.is_gpu:
             return placed(asked or ("local" if scope else "global"))
         widest = max(buffer.dtype.itemsize for buffer in buffers)
-        limits: dict[Memory, int] = {"local": _MAX_UNASKED_LOCAL, "shared": _MAX_UNASKED_SHARED // widest}
+        limits: dict[Memory, int] = {"local": _MAX_AUTO_LOCAL, "shared": _MAX_AUTO_SHARED // widest}
         for memory, limit in limits.items():
             placements = placed(memory)
             sizes = [index.as_int(each.buffer.size) for each in placements.values()]
@@ -140,7 +140,7 @@ class StoragePlan:
         if scope or owners:
             space = self._footprint(writer, len(scope) + bool(window), owners, kernel)
             at = substituter(dict(zip(layout.axes, map(space.block.bind, space.block.indices), strict=True)))
-            spans = [_bounded(at(x), space, extent) for x, extent in zip(layout.indices, whole, strict=True)]
+            spans = [_invariant_span(at(x), space, extent) for x, extent in zip(layout.indices, whole, strict=True)]
         else:
             spans = [Span(ZERO, ((1, extent),)) for extent in whole]
         shape = [each.size for each in spans]
@@ -178,7 +178,7 @@ class StoragePlan:
         return [simplify(index.maximum(last + 1, 0), self.tree.ranges()) for last in lasts if last is not None]
 
 
-def _bounded(value: Expr, space: Space, extent: Expr) -> Span:
+def _invariant_span(value: Expr, space: Space, extent: Expr) -> Span:
     """The span of `value`, with a size that depends on no loop."""
     whole = Span(ZERO, ((1, extent),))
     # A reduction writes its initial value even where its own loops are empty.
@@ -193,14 +193,17 @@ def _bounded(value: Expr, space: Space, extent: Expr) -> Span:
 
 
 def _ring_size(moving: Span) -> Expr:
-    """Room for the span wherever it starts: a power of two if it can be, so that finding a slot takes no division."""
+    """The size of a circular buffer for the span.
+
+    A constant size is rounded up to a power of two, to avoid a division.
+    """
     size = index.combine([(count - 1, stride) for stride, count in moving.steps], 1)
     known = index.as_int(size)
     return index.maximum(size, 1) if known is None else index.of(1 << max(known - 1, 0).bit_length())
 
 
 def _align(shape: list[Expr], indices: list[Expr], axis: int, factor: int, offset: int) -> None:
-    """Merges the dimensions after `axis` into one, padded so that the axis's stride leaves `offset` over `factor`."""
+    """Merges the dimensions after `axis` into one, padded so that the axis's `stride % factor == offset`."""
     position = row_major(indices[axis + 1 :], shape[axis + 1 :])
     stride = index.product(shape[axis + 1 :])
     shape[axis + 1 :] = [stride + (offset - stride) % factor]

@@ -1,8 +1,8 @@
 """Sliding windows: which elements of a temporary an earlier iteration has left in its storage.
 
-The module still computes the whole tile in every iteration. What makes it safe to skip an element is how the storage
-is folded: an element's slot never changes, and no two elements that one iteration of the outermost sliding loop
-computes have the same slot. So whatever that iteration, or the one before it, has computed of this tile is still there.
+The module still computes the whole tile in every iteration. Storage folding makes it safe to skip an element: its slot
+in the circular buffer never changes, and no two elements that one iteration of the outermost sliding loop computes
+share a slot. So any element of this tile that was computed in that iteration, or the one before it, is still there.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from cinnpy.ir.planning.hints import UnmetHint
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """The storage is in the last loop of `scope`, and slides along the loops of `sliding`, which lie inside it."""
+    """The buffer is allocated in the innermost loop of `scope`, and slides along the `sliding` loops inside that."""
 
     scope: Path
     sliding: Path
@@ -34,10 +34,10 @@ class Window:
     def is_new(self, element: Sequence[Expr], ranges: Ranges) -> Expr:
         at = substituter(dict(zip(self.axes, map(plain, element), strict=True)))
         outer = {loop.var for loop in self.scope + self.sliding} | ranges.sizes
-        return all_of(_unless(simplify(at(kept), ranges), outer, ranges) for kept in self.kept)
+        return all_of(_negated(simplify(at(kept), ranges), outer, ranges) for kept in self.kept)
 
 
-def _unless(kept: Expr, outer: set[Var], ranges: Ranges) -> Expr:
+def _negated(kept: Expr, outer: set[Var], ranges: Ranges) -> Expr:
     """The negation of `kept`, if possible as one comparison, which later becomes the bound of a loop."""
     warm = all_of(part for part in conjuncts(kept) if part.free <= outer)
     match [part for part in conjuncts(kept) if not part.free <= outer]:
@@ -70,14 +70,14 @@ def window_of(tree: Tree, buffer: Buffer, holder: Var) -> Window:
 
 
 class _Tile:
-    """The box of elements that a block computes while the loops around its storage stand still."""
+    """The box of elements that a block computes in one iteration of the loops that it shares with its consumers."""
 
     def __init__(self, site: Site, space: Space) -> None:
         block = space.block
         self._space = space
         self._element = [plain(block.bind(value)) for value in block.indices]
         self.axes = tuple(Var("ax") for _ in self._element)
-        # Each of the block's own loops, as it must be for the block to be at the element `axes`.
+        # The value of each of the block's own loop variables when it computes the element `axes`.
         self._loops: dict[Var, Expr] = {var: ZERO for var, extent in space.free.items() if extent is ONE}
         self._limits: list[Expr] = []
         is_box = block.is_elementwise or block.is_reduction
@@ -108,14 +108,16 @@ class _Tile:
             if loop.stop.has_load or not loop.stop.free.isdisjoint(earlier):
                 return FALSE
             if any({first.var, loop.var} <= value.free for value in self._element):
-                earlier[loop.var] = loop.stop - 1  # they are parts of one split, and the window goes on from its end
-        now = conjuncts(self._holds({}))
-        then = all_of([index.less(0, first.var), *[x for x in conjuncts(self._holds(earlier)) if x not in now]])
+                earlier[loop.var] = loop.stop - 1  # two parts of one split: the previous tile is the inner loop's last
+        now = conjuncts(self._contains_element({}))
+        then = all_of(
+            [index.less(0, first.var), *[x for x in conjuncts(self._contains_element(earlier)) if x not in now]]
+        )
         at_element = substitute(then, dict(zip(self.axes, self._element, strict=True)))
         ranges = self._space.ranges.assuming(all_of(map(plain, self._space.guards)))
         if simplify(at_element, ranges) is FALSE:
             return FALSE
         return simplify(then, self._space.outer.assuming(all_of(x for x in now if x.free.isdisjoint(self.axes))))
 
-    def _holds(self, iteration: Mapping[Var, Expr]) -> Expr:
+    def _contains_element(self, iteration: Mapping[Var, Expr]) -> Expr:
         return substitute(substitute(plain(all_of(self._limits)), self._loops), iteration)

@@ -12,7 +12,7 @@ from itertools import pairwise
 from cinnpy.ir.expr import Buffer
 from cinnpy.ir.expr.printer import identifier
 
-# The nodes are opaque and the rest is mid-grey, since an image cannot tell what the page behind it is.
+# Nodes are opaque and the rest is mid-grey, so that the image is legible on both light and dark pages.
 _GREY = "#858c96"
 _FILLS = {"input": "#e9ecef", "temporary": "#d0e6ff", "output": "#c9f0cf"}
 _DASHES = {"data": "none", "control": "6 4", "storage": "2 3"}
@@ -69,7 +69,7 @@ class Diagram:
 
 
 class _Layout:
-    """Clusters go in rows, each below all that it needs. An edge that skips a row gets a lane of its own in it."""
+    """Lays clusters out in rows, each below its inputs. An edge that crosses a row gets its own lane in that row."""
 
     def __init__(self, diagram: Diagram) -> None:
         self._diagram = diagram

@@ -1,4 +1,4 @@
-"""A module seen as the functions that it will be compiled to."""
+"""Builds `Module.functions`: a `LoweredFunc` for each kernel that the module will be compiled to."""
 
 from __future__ import annotations
 

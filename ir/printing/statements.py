@@ -36,7 +36,7 @@ _INDENT = "  "
 
 
 class Printer:
-    """With a `plan`, temporaries are declared where they live and indexed as they are stored."""
+    """Prints statements. With a `plan`, temporaries are shown with their allocations and their physical indices."""
 
     def __init__(self, plan: StoragePlan | None = None, culprit: Var | str | None = None) -> None:
         self.lines: list[str] = []
@@ -180,7 +180,7 @@ def function_text(name: str, args: Sequence[Argument], body: Body, plan: Storage
 
 
 def excerpt(body: Body, ranges: Ranges, culprit: Var | str | None) -> str:
-    """Some nests, with one loop or block underlined."""
+    """The text of `body` for an error message, with the loop or block `culprit` underlined."""
     printer = Printer(culprit=culprit)
     printer.body(body, 2, ranges)
     return "\n".join(printer.lines)

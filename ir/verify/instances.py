@@ -1,4 +1,4 @@
-"""All the instances of a statement at once: the values of index expressions, as arrays with one element for each."""
+"""Evaluates expressions for all dynamic instances of a statement at once, as arrays with one element per instance."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ Indices = NDArray[np.int64]
 
 
 class BadAccess(Exception):
-    """What some instance does wrong, as a phrase."""
+    """An invalid access by some instance. The message is a phrase, which callers put in a sentence."""
 
 
 class Instances:
-    """The times that one body is entered. Instance `k` lies inside the instance `inside[k]` of `parent`.
+    """The dynamic executions of one body. Instance `k` runs inside the instance `inside[k]` of `parent`.
 
-    Memory is not modelled: a load gives a small number that follows from its address, and is often a bad index.
+    Memory is not modelled: a load gives a small hash of its address, which is often out of range as an index.
     """
 
     def __init__(self, known: Mapping[Expr, Any], parent: Instances | None = None, inside: Indices | None = None):
@@ -40,14 +40,14 @@ class Instances:
         return value if value.ndim else np.full(self.count, value)
 
     def number(self, name: str) -> Var:
-        """A new variable that tells the instances apart."""
+        """A new variable whose value is the number of the instance."""
         var = Var(name)
         self._known[var] = np.arange(self.count)
         return var
 
     @property
     def start(self) -> Indices:
-        """When each instance starts. Ask only once every `delay` is set."""
+        """The start time of each instance. It is cached, so read it only after every `delay` is set."""
         if self._start is None:
             self._start = self._inside if self._parent is None else self._parent.start[self._inside] + self.delay
         return self._start

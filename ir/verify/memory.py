@@ -45,12 +45,12 @@ _SAMPLES = 3
 _LARGEST_SIZE = 1 << 12
 _NEVER = np.iinfo(np.int64).max
 
-# How far the checks of this process reached: "whole", "in part" for a run over the budget, or "no valid sizes".
+# Counts this process's checks by outcome: "whole", "in part" for a run over the budget, or "no valid sizes".
 reached: Counter[str] = Counter()
 
 
 def verify_memory(program: Program) -> None:
-    """Checks the program at a few sizes, drawn from either side of its own constants."""
+    """Checks the program at a few sizes, sampled from around the constants that appear in it."""
     samples = list(_sample_scalars(program))
     reached["no valid sizes"] += not samples
     for scalars in samples:
@@ -58,7 +58,7 @@ def verify_memory(program: Program) -> None:
 
 
 def verify_memory_at(program: Program, scalars: Mapping[Var, Any]) -> None:
-    """`scalars` meet the program's requirements. Strided inputs are taken to be dense."""
+    """Checks the program at `scalars`, which must meet its requirements. Strided inputs are treated as dense."""
     known: dict[Expr, Any] = {var: var.dtype.numpy.type(value) for var, value in scalars.items()}
     for buffer in program.signature.buffers:
         for axis, stride in enumerate(buffer.strides or ()):
@@ -98,13 +98,13 @@ def _sample_scalars(program: Program) -> Iterator[dict[Var, int]]:
 
 @dataclass(eq=False)
 class _Storage:
-    """A buffer, in each of its lifetimes. `life` numbers those, and `depth` loops are around them."""
+    """A buffer, over all its lifetimes. `life` numbers the lifetimes, and `depth` loops enclose the allocation."""
 
     buffer: Buffer
     size: int
     life: Var | None = None
     depth: int = 0
-    is_given: bool = False  # by the caller, with its values
+    is_given: bool = False  # the caller passes it, already initialised
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class _Access:
     instances: Instances
     delay: int
     cells: Indices  # lifetime * size + address
-    chosen: Any = ...  # the instances that make it
+    chosen: Any = ...  # the instances that perform the access
 
     @property
     def times(self) -> Indices:
@@ -123,7 +123,7 @@ class _Access:
 
 @dataclass
 class _Record:
-    """`partial` are written in iterations that were left out, so only the range of their accesses is checked."""
+    """The accesses seen. Buffers in `partial` are written in skipped iterations, so they are only bounds-checked."""
 
     accesses: list[_Access] = field(default_factory=list)
     partial: set[_Storage] = field(default_factory=set)
@@ -145,8 +145,8 @@ class _Enumeration:
                 self._allocate(buffer)
         self._record = _Record()
         self._budget = 0
-        self._cut_depth = 0  # loops this far out run only their first and last iterations
-        self._cuts: list[bool] = []  # for each loop around the statement, whether it has lost iterations
+        self._cut_depth = 0  # the outermost this many loops run only their first and last iterations
+        self._cuts: list[bool] = []  # for each enclosing loop, whether iterations were skipped
         self._gpu_block: tuple[Var | None, int] = None, 0  # the lifetime and depth of shared memory
 
     def _allocate(self, buffer: Buffer, life: Var | None = None, depth: int = 0) -> _Storage:
@@ -154,7 +154,7 @@ class _Enumeration:
         return storage
 
     def run(self) -> bool:
-        """Whether every iteration was enumerated."""
+        """Runs the checks, and returns whether every iteration was enumerated."""
         whole, clock, is_whole = _Record(), 0, True
         for nest in self._program.nests:
             clock = self._nest(nest, clock)
@@ -166,9 +166,9 @@ class _Enumeration:
             by_storage.setdefault(access.storage, []).append(access)
         for storage, accesses in by_storage.items():
             if storage not in whole.partial and not storage.is_given:
-                _check_order(storage, accesses, storage.buffer in self._program.signature.outputs)
+                _check_initialised(storage, accesses, storage.buffer in self._program.signature.outputs)
         for slot in self._program.workspace:
-            _check_apart([by_storage.get(self._storage[buffer], []) for buffer in slot])
+            _check_disjoint_live_ranges([by_storage.get(self._storage[buffer], []) for buffer in slot])
         return is_whole
 
     def _nest(self, nest: Nest, clock: int) -> int:
@@ -236,7 +236,7 @@ class _Enumeration:
         self._cuts.append(bool(is_cut))
         duration = self._body(loop.body, inner, 0)
         self._cuts.pop()
-        # Lanes and threads run in lockstep, so none can count on a later statement of another.
+        # Lanes and threads are modelled in lockstep, so that none can rely on a later statement of another.
         period = duration if loop.kind in ("serial", "unroll") else 0
         inner.delay = clock + rank * period
         return clock + duration + period * max(int(kept.max()) - 1, 0)
@@ -288,7 +288,7 @@ def _loop_depth(body: Body) -> int:
     return max((_loop_depth(inner) + isinstance(stmt, For) for stmt in body for inner in stmt.bodies), default=0)
 
 
-def _check_order(storage: _Storage, accesses: list[_Access], is_output: bool) -> None:
+def _check_initialised(storage: _Storage, accesses: list[_Access], is_output: bool) -> None:
     name, none = storage.buffer.name, np.zeros(0, np.int64)
     cells = np.concatenate([none, *[x.cells for x in accesses]])
     times = np.concatenate([none, *[x.times for x in accesses]])
@@ -305,7 +305,7 @@ def _check_order(storage: _Storage, accesses: list[_Access], is_output: bool) ->
             raise BadAccess(f"the output element {name}[{np.sum(written == np.arange(len(written)))}] is never written")
 
 
-def _check_apart(sharers: list[list[_Access]]) -> None:
+def _check_disjoint_live_ranges(sharers: list[list[_Access]]) -> None:
     """The buffers of one workspace slot must not be in use at the same time."""
     spans = []
     for accesses in sharers if len(sharers) > 1 else ():

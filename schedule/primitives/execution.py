@@ -16,7 +16,7 @@ from cinnpy.schedule.refusal import Refusal, suggestion, whole_number
 class ExecutionSteps(ScheduleBase):
     @primitive
     def parallel(self, loop: Loop) -> None:
-        """Shares a loop's iterations out among the CPU's threads. It must not be a reduction loop.
+        """Distributes a loop's iterations over the CPU's threads. It must not be a reduction loop.
 
         Before:
 
@@ -36,7 +36,7 @@ class ExecutionSteps(ScheduleBase):
     def vectorize(self, loop: Loop, factor: int | None = None) -> list[Loop]:
         """Runs a loop of constant extent, at most 256, as the lanes of a vector. It must not be a reduction loop.
 
-        A factor splits the loop first. Returns the loop, or its outer and inner parts.
+        With a `factor`, the loop is split first. Returns the loop, or its outer and inner parts.
 
         Before:
 
@@ -59,7 +59,7 @@ class ExecutionSteps(ScheduleBase):
 
     @primitive
     def unroll(self, loop: Loop) -> None:
-        """Writes out each iteration of a loop of constant extent, up to 1024 copies of any one block.
+        """Fully unrolls a loop of constant extent, up to 1024 copies of any one block.
 
         Before:
 

@@ -39,14 +39,14 @@ class InliningSteps(ScheduleBase):
         edits += [(reader.block, replaced_by(_inlined(reader.block, site.block))) for reader in readers]
         ragged = [x.nest for x in readers if any(load.buffer is site.block.buffer for load in x.block.extent_reads)]
         edits += [(nest, _inlined_into_extents(site)) for nest in dict.fromkeys(ragged)]
-        # What a block in a nest of its own reads is complete before it starts, and so before its readers do.
+        # If the block has its own nest, its inputs are complete before any reader starts, so coverage needs no proof.
         is_plain = not ragged and tree.own_depth(site) == 0
         body = edited(tree, [site.nest, *[reader.nest for reader in readers]], edits)
         self._commit(body, [] if is_plain else [reader.name for reader in readers])
 
     @primitive
     def reverse_compute_inline(self, block: BlockLike) -> None:
-        """Folds an elementwise consumer into the one block whose result only it reads. That block's loops stay.
+        """Folds an elementwise consumer into a producer that has no other reader. The producer's loops are kept.
 
         Before:
 
@@ -122,7 +122,7 @@ def _inlined_into_extents(site: Site) -> Edit:
 
 
 def _merged(tree: Tree, producer: Site, consumer: Site) -> Block:
-    """The consumer, with the producer inlined, at the points of the producer's loops."""
+    """The consumer with the producer inlined into it, bound to the producer's loops."""
     _require_inlinable(tree, producer)
     if others := [site.name for site in tree.consumers(producer) if site is not consumer]:
         raise Refusal(f"{others[0]} reads {producer.name} too", "Use reverse_compute_at instead.", producer.name)

@@ -1,4 +1,4 @@
-"""Primitives that reshape loops. They keep the set of iterations, so are legal by construction, order apart."""
+"""Primitives that reshape loops. They preserve the set of iterations, so only a change of order can be illegal."""
 
 from __future__ import annotations
 
@@ -18,14 +18,16 @@ from cinnpy.schedule.handles import Loop
 from cinnpy.schedule.refusal import Refusal, whole_number
 from cinnpy.schedule.tiles import NewVar, digits
 
-_MAX_FACTORS = 1 << 31  # their product
+_MAX_FACTOR_PRODUCT = 1 << 31  # the limit on the product of a split's factors
 _MAX_ITERATIONS = 1 << 62
 
 
 class LoopSteps(ScheduleBase):
     @primitive
     def split(self, loop: Loop, factors: Sequence[int | None]) -> list[Loop]:
-        """Replaces a loop by one for each factor, outermost first. One may be -1, and they need not divide.
+        """Splits a loop into one loop per factor, outermost first.
+
+        One factor may be -1, to have it inferred. The factors need not divide the extent: the tail is guarded.
 
         Before:
 
@@ -45,7 +47,7 @@ class LoopSteps(ScheduleBase):
 
     @primitive
     def tile(self, a: Loop, b: Loop, fa: int, fb: int) -> list[Loop]:
-        """Splits `a` by `fa` and `b` by `fb`, and orders the parts as it returns them: both outer, then both inner.
+        """Splits `a` by `fa` and `b` by `fb`. The loops are nested, and returned, as both outer parts, then both inner.
 
         Before:
 
@@ -68,7 +70,7 @@ class LoopSteps(ScheduleBase):
 
     @primitive
     def fuse(self, loops: Sequence[Loop]) -> Loop:
-        """Replaces loops that lie directly inside each other, given outermost first, by one.
+        """Fuses perfectly nested loops, given outermost first, into one.
 
         Before:
 
@@ -86,17 +88,17 @@ class LoopSteps(ScheduleBase):
         if chain != [path[-1] for path in paths]:
             order = ", ".join(loop.var.name for loop in chain)
             raise Refusal(
-                f"the loops must be neighbours, given outermost first, but lie as {order}", "Reorder them first."
+                f"the loops must be neighbours, given outermost first, but are nested as {order}", "Reorder them first."
             )
         if len(chain) == 1:
             return loops[0]
-        kinds = {_unbound(loop).kind for loop in chain} - {"serial"}
+        kinds = {_require_unbound(loop).kind for loop in chain} - {"serial"}
         if len(kinds) > 1:
             raise Refusal(f"one loop cannot be both {' and '.join(sorted(kinds))}", "Fuse loops before marking them.")
         var = self._new_var("_".join(loop.var.name for loop in chain))
         parts, extent = _fused(self._tree, paths[0][:-1], chain, var)
         fused = For(var, extent, map_exprs(chain[-1].body, substituter(parts)), kinds.pop() if kinds else "serial")
-        # A loop that joins a reduction's own no longer has a say in which elements are started, so that is proved anew.
+        # Fusing a reduction loop with another kind can change which elements are initialised, so recheck coverage.
         sites = self._tree.sites_under(paths[-1])
         mixed = [x.name for x in sites if 0 < len(set(chain).intersection(x.loops_feeding("reduce"))) < len(chain)]
         self._commit(edited(self._tree, paths[0][:1], [(chain[0], replaced_by(fused))]), mixed)
@@ -120,7 +122,7 @@ class LoopSteps(ScheduleBase):
         """
         paths = [self._path(loop) for loop in loops]
         named = [path[-1] for path in paths]
-        # Loops that are in place already need not lie directly inside each other.
+        # Only the loops that move need to be perfectly nested.
         by_depth = sorted(paths, key=len)
         _chain(self._tree, paths, needs_perfect=False)
         moving = [path for path, now in zip(paths, by_depth, strict=True) if path is not now]
@@ -142,7 +144,7 @@ class LoopSteps(ScheduleBase):
 
 def split_loop(tree: Tree, path: Path, factors: object, new_var: NewVar) -> tuple[Body, list[Loop]]:
     """The module's body with the last loop of `path` split, and the new loops."""
-    old = _unbound(path[-1])
+    old = _require_unbound(path[-1])
     extents = _split_extents(tree, path, factors)
     variables = [new_var(f"{old.var.name}_{k}") for k in range(len(extents))]
     value: Expr = variables[-1]
@@ -156,7 +158,7 @@ def split_loop(tree: Tree, path: Path, factors: object, new_var: NewVar) -> tupl
     return edited(tree, path[:1], [(old, replaced_by(*body))]), [Loop(var) for var in variables]
 
 
-def _unbound(loop: For) -> For:
+def _require_unbound(loop: For) -> For:
     if loop.kind in GPU_VARS:
         raise Refusal(f"{loop.var.name} is bound to {loop.kind}", "Split and fuse loops before binding them.", loop.var)
     return loop
@@ -170,12 +172,12 @@ def _split_extents(tree: Tree, path: Path, factors: object) -> list[Expr]:
     known = [
         None
         if x is None or (type(x) is int and x == -1)
-        else whole_number(x, "a factor other than -1", 1, _MAX_FACTORS)
+        else whole_number(x, "a factor other than -1", 1, _MAX_FACTOR_PRODUCT)
         for x in factors
     ]
     product = math.prod(factor for factor in known if factor)
-    if known.count(None) > 1 or product > _MAX_FACTORS:
-        raise Refusal("at most one factor may be -1" if product <= _MAX_FACTORS else "the factors are too large")
+    if known.count(None) > 1 or product > _MAX_FACTOR_PRODUCT:
+        raise Refusal("at most one factor may be -1" if product <= _MAX_FACTOR_PRODUCT else "the factors are too large")
     if None not in known and not ranges.proves(product - loop.stop):
         problem = f"the factors give {product} iterations, but {loop.var.name} has {loop.stop}"
         raise Refusal(problem, "Make one of them -1, to have it worked out.", loop.var)
@@ -186,7 +188,7 @@ def _split_extents(tree: Tree, path: Path, factors: object) -> list[Expr]:
 
 
 def _fused(tree: Tree, around: Path, chain: Sequence[For], var: Var) -> tuple[dict[Var, Expr], Expr]:
-    """What each loop's variable becomes, and the extent of the new loop."""
+    """Each old loop variable in terms of the fused one, and the extent of the fused loop."""
     for loop in chain:
         if loop.stop.has_load or not loop.stop.free.isdisjoint(each.var for each in chain):
             problem = f"the extent of {loop.var.name} changes from one iteration to another"
@@ -200,7 +202,7 @@ def _fused(tree: Tree, around: Path, chain: Sequence[For], var: Var) -> tuple[di
 
 
 def _chain(tree: Tree, paths: Sequence[Path], needs_perfect: bool = True) -> list[For]:
-    """The loops from the outermost of some to the innermost."""
+    """The loops from the outermost of `paths` to the innermost. With `needs_perfect`, they must be perfectly nested."""
     if not paths:
         raise Refusal("expected at least one loop")
     deepest = max(paths, key=len)

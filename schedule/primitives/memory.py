@@ -49,7 +49,7 @@ class MemorySteps(ScheduleBase):
         cached = Buffer(name, source.shape, source.dtype)
         redirect = load_rewriter(lambda load: Load(cached, load.indices) if load.buffer is source else load)
         reader = replace(site.block, formula=Formula.of(*map(redirect, site.block.formula.exprs)))
-        copy = _copying(name, source, cached)
+        copy = _copy_block(name, source, cached)
         depth = max((common_depth([writer, site]) for writer in tree.writers(source)), default=0)
         if depth:
             nests = list(tiles_for(tree, copy, site.loops[:depth], [replace(site, block=reader)], self._new_var))
@@ -86,7 +86,7 @@ class MemorySteps(ScheduleBase):
         dtype = old.reducer.accumulator_types[0] if old.reducer else old.buffer.dtype
         cached = Buffer(self._new_name(f"{old.buffer.name}_{scope}"), old.buffer.shape, dtype)
         names = [axis.var.name for axis in old.axes if axis.kind != "reduce"]
-        copy = _copying(self._new_name(f"{site.name}_store"), cached, old.buffer, names)
+        copy = _copy_block(self._new_name(f"{site.name}_store"), cached, old.buffer, names)
         anchor, nest = right_after(self._tree, site, copy, self._new_var)
         edits = [(old, replaced_by(replace(old, buffers=(cached,)))), (anchor, followed_by(nest))]
         storage = {**self.module.storage, cached: Storage(scope)}
@@ -97,8 +97,8 @@ class MemorySteps(ScheduleBase):
     def set_buffer(self, block: BlockLike, memory: str) -> None:
         """Puts a temporary in "global", "shared" or "local" memory.
 
-        On the GPU, shared memory is common to the threads of a block, and local memory is one thread's. On the CPU the
-        three are the same: a temporary's size and the loop that holds it decide where it goes.
+        On the GPU, shared memory is common to the threads of a block, and local memory is private to a thread. On the
+        CPU the three are the same: a temporary's size and the loop that holds it decide where it goes.
 
         Before:
 
@@ -152,9 +152,9 @@ class MemorySteps(ScheduleBase):
 
     @primitive
     def storage_align(self, block: BlockLike, axis: int, factor: int, offset: int) -> None:
-        """Pads a temporary so that the stride of `axis`, in elements, leaves `offset` when divided by `factor`.
+        """Pads a temporary so that the stride of `axis`, in elements, satisfies `stride % factor == offset`.
 
-        A stride of 33 in place of 32 keeps a column of a shared tile out of one memory bank.
+        A stride of 33 in place of 32 avoids bank conflicts when a column of a shared tile is accessed.
 
         Before:
 
@@ -177,7 +177,7 @@ class MemorySteps(ScheduleBase):
 
     @primitive
     def double_buffer(self, block: BlockLike) -> None:
-        """Fetches the next iteration's shared tile while this one's is in use, in twice the memory.
+        """Fetches the next iteration's shared tile while the current one is in use. This doubles the tile's memory.
 
         The tile must be computed at a serial loop, from memory that the loop does not write.
 
@@ -204,7 +204,7 @@ def _memory(memory: object) -> Memory:
     raise Refusal(f"{memory!r} is not a kind of memory", suggestion(str(memory), choices))
 
 
-def _copying(name: str, source: Buffer, destination: Buffer, names: Sequence[str] = ()) -> Block:
+def _copy_block(name: str, source: Buffer, destination: Buffer, names: Sequence[str] = ()) -> Block:
     axes = own_axes(source.shape, names)
     point: tuple[Expr, ...] = tuple(axis.var for axis in axes)
     return Block(

@@ -20,7 +20,7 @@ class PlacementSteps(ScheduleBase):
     def compute_at(self, block: BlockLike, loop: Loop) -> None:
         """Moves a producer into a loop that holds all its consumers, to compute there just what one iteration reads.
 
-        Its buffer shrinks to match. It gets one new loop for each axis along which that is more than one element.
+        Its buffer shrinks to that region. It gets one new loop for each axis on which the region exceeds one element.
 
         Before:
 
@@ -58,7 +58,7 @@ class PlacementSteps(ScheduleBase):
 
     @primitive
     def reverse_compute_at(self, block: BlockLike, loop: Loop) -> None:
-        """Moves a consumer into a loop of its producer, to compute there what that iteration has made possible.
+        """Moves a consumer into a loop of its producer, to compute there the part whose inputs that iteration produces.
 
         Before:
 
@@ -93,8 +93,8 @@ class PlacementSteps(ScheduleBase):
     def simple_compute_at(self, block: BlockLike, loop: Loop) -> None:
         """Makes a block share `loop`, and the loops around it, with a sibling over the same range.
 
-        If the block's outer loops have the same extents it keeps its inner ones. Otherwise its axes follow the
-        sibling's, first with first.
+        If the block's outer loops have the same extents as those, it keeps its inner loops. Otherwise its axes are
+        matched with the sibling's by position.
 
         Before:
 
@@ -152,5 +152,7 @@ class PlacementSteps(ScheduleBase):
 
 def _require_analysable(site: Site) -> None:
     if not site.block.has_known_writes:
-        problem = f"{site.name} is {site.block.description}, so which part of its result is finished when is not known"
+        problem = (
+            f"{site.name} is {site.block.description}, so it is not known when each part of its result is finished"
+        )
         raise Refusal(problem, "Leave it, and its consumers, in nests of their own.", site.name)

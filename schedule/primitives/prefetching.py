@@ -1,4 +1,4 @@
-"""The primitive that asks for memory before it is needed."""
+"""The software prefetch primitive."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ _MAX_DISTANCE = 1 << 16
 class PrefetchSteps(ScheduleBase):
     @primitive
     def prefetch(self, block: BlockLike, tensor: BlockLike, loop: Loop, distance: int) -> None:
-        """At the top of `loop`, asks the cache for what `block` will read of `tensor` `distance` iterations later.
+        """At the top of `loop`, prefetches what `block` will read of `tensor` `distance` iterations later.
 
-        It follows a gather too, where one iteration reads one row. Asking past the end of the tensor is harmless.
+        This also works for a gather that reads one row per iteration. Prefetching past the tensor's end is harmless.
 
         Before:
 

@@ -1,4 +1,4 @@
-"""The primitive that turns part of a reduction into independent work."""
+"""`rfactor`, which splits a reduction into independent partial results and a block that combines them."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ class ReductionSteps(ScheduleBase):
     def rfactor(self, loop: Loop, axis: int = 0) -> BlockHandle:
         """Gives each iteration of a reduction loop a partial result of its own, stored as dimension `axis`.
 
-        Returns the block of partial results, which keeps the loops, with `loop` now spatial. The name stays with the
-        new block that combines them. On a `scatter_add`, each iteration gets a private copy of the buffer.
+        Returns the block of partial results, which keeps the loops, with `loop` now spatial. The original name goes to
+        the new block that combines them. On a `scatter_add`, each iteration gets a private copy of the buffer.
 
         Before:
 
@@ -48,7 +48,7 @@ class ReductionSteps(ScheduleBase):
         sites = [site for site in tree.sites_under(path) if path[-1] in site.loops_feeding("reduce")]
         if len(sites) != 1 or path[-1] in sites[0].loops_feeding("spatial"):
             problem = (
-                f"{loop.name} is the reduction loop of {len(sites) if sites[1:] else 'no'} blocks, and must be of one"
+                f"{loop.name} is the reduction loop of {len(sites) if sites[1:] else 'no'} blocks, not exactly one"
             )
             raise Refusal(problem, "Factor a reduction before other blocks come to share its loops.", loop.var)
         (site,) = sites
@@ -74,14 +74,14 @@ class ReductionSteps(ScheduleBase):
         anchor, nest = right_after(tree, site, combine, self._new_var)
         edits.append((anchor, followed_by(nest)))
         if old.updates_in_place:
-            zeroing = _zeroing(self._new_name(f"{partial.name}_base"), partial)
+            zeroing = _zero_fill_block(self._new_name(f"{partial.name}_base"), partial)
             edits.append((anchor, preceded_by(whole_nest(zeroing, self._new_var))))
         self._commit(edited(tree, [site.nest], edits), [partial.name, old.name])
         return BlockHandle(partial.name)
 
 
 def _padding(tree: Tree, site: Site, factored: For) -> list[tuple[Stmt, Edit]]:
-    """Gives the reduction's loops extents that depend on no other loop, as they are to become axes."""
+    """Edits that pad the reduction loops to loop-invariant extents, because those loops are about to become axes."""
     edits: list[tuple[Stmt, Edit]] = []
     for loop in site.loops_feeding("reduce"):
         bound = invariant_bound(loop.stop, tree.ranges(site.loops[: site.loops.index(loop)]))
@@ -96,9 +96,9 @@ def _padding(tree: Tree, site: Site, factored: For) -> list[tuple[Stmt, Edit]]:
 
 
 def _axes_for_loops(site: Site) -> dict[Expr, Expr]:
-    """Replacements that restate in the block's axes what depends on the loops only through them."""
+    """A substitution from loop variables to the block's axes, for expressions that use the loops only through those."""
     block, loops = site.block, {loop.var for loop in site.loops}
-    # A ragged extent stands in the loops just as it does in its axis, but bound.
+    # A ragged loop's extent is its axis's extent with the bindings substituted, so map it back.
     given = {block.bind(axis.extent): axis.extent for axis in block.axes if axis.extent.has_load}
     for axis, binding in zip(block.axes, block.bindings, strict=True):
         weights = index.terms(binding)[0] if axis.kind == "spatial" else {}
@@ -152,7 +152,7 @@ def _partial_block(tree: Tree, site: Site, factored: For, position: int, name: s
 
 
 def _implied_splits(block: Block) -> set[Expr]:
-    """Splits whose guard follows from that of an axis or of another split, and so needs no restating."""
+    """Splits whose guard is implied by that of an axis or of another split, and so need not be added to `where`."""
     bindings = zip(block.axes, block.bindings, strict=True)
     whole = {
         x for axis, x in bindings if isinstance(x, SplitIndex | FusedIndex) and x.extent is block.bind(axis.extent)
@@ -168,7 +168,7 @@ def _inserted(items: tuple[_Item, ...], position: int, item: _Item) -> tuple[_It
     return (*items[:position], item, *items[position:])
 
 
-def _zeroing(name: str, partial: Block) -> Block:
+def _zero_fill_block(name: str, partial: Block) -> Block:
     axes = own_axes(partial.buffer.shape)
     point = tuple(axis.var for axis in axes)
     nothing = Const(-0.0, partial.buffer.dtype)  # adding +0.0 would change a -0.0 of the base

@@ -1,4 +1,4 @@
-"""The primitive that keeps a temporary from one iteration to the next."""
+"""`store_at`: sliding windows, which reuse a temporary's elements from one iteration to the next."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from cinnpy.schedule.refusal import Refusal
 class WindowSteps(ScheduleBase):
     @primitive
     def store_at(self, block: BlockLike, loop: Loop) -> None:
-        """Stores a temporary at a loop around the one where it is computed, and computes only what is new to each tile.
+        """Allocates a temporary in an outer loop, and computes only the new elements of each tile (a sliding window).
 
-        The loops in between must be serial or unrolled. The storage is folded to a ring that holds one iteration of the
-        outermost of them. It is for the CPU.
+        The loops between `loop` and where the temporary is computed must be serial or unrolled. The storage is folded
+        to a circular buffer that holds one iteration of the outermost of them. It is for the CPU only.
 
         Before:
 
@@ -39,7 +39,7 @@ class WindowSteps(ScheduleBase):
         site, path = self._site(block), self._path(loop)
         if self.module.target.is_gpu:
             raise Refusal(
-                "on the GPU a tile lives for one iteration, which is what its barriers and its threads' shares rest on",
+                "on the GPU a tile lives for one iteration: barriers and the work of each thread depend on that",
                 'Compute a tile with its halo in "shared" memory, at a loop further out.',
             )
         self._commit(storage=with_storage(self._tree, site, window=path[-1].var))

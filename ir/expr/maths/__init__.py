@@ -1,1 +1,1 @@
-"""The operators that are written in terms of others: branch-free routines on a `Term`, which vectorize as they are."""
+"""Composite operators, written as branch-free routines on a `Term` so that they vectorize unchanged."""

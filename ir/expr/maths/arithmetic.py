@@ -51,7 +51,7 @@ def floor_divide(a: Term, b: Term) -> Term:
 
 
 def integer_power(base: Term, exponent: Term) -> Term:
-    """By squaring. A constant exponent folds all but the multiplications that it needs."""
+    """Exponentiation by squaring. With a constant exponent, the unneeded multiplications fold away."""
     result, square = base.like(1), base
     for bit in range(base.dtype.bits - (base.dtype.kind == "i")):
         result = ((exponent >> bit) & 1).equals(0).select(result, result * square)

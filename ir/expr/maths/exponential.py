@@ -1,6 +1,6 @@
-"""The exponentials, and the functions that level off like them.
+"""The exponentials, and the saturating functions sigmoid, tanh and erf.
 
-Each takes a whole n out of its argument, so that a polynomial covers the rest, and builds `2 ** n` from bits.
+Range reduction takes an integer n out of the argument, a polynomial covers the rest, and `2 ** n` is built from bits.
 """
 
 from __future__ import annotations
@@ -20,13 +20,14 @@ from cinnpy.ir.expr.maths.floats import (
 )
 from cinnpy.ir.expr.maths.term import Term
 
-# log(2) in two parts. The first is short, so that its product with n is exact, and rounded down, which keeps a -0.
+# log(2) in two parts (Cody-Waite). The first has few bits, so that its product with n is exact, and is rounded down,
+# which preserves -0.
 _LN2_32 = (0.693145751953125, 1.4286068203094173e-06)
 _LN2_64 = (0.6931471805598903, 5.497923018708371e-14)
 
 
 def _reduce(x: Term, offset: int, sign: int = 1) -> tuple[Term, Term, Term]:
-    """`x` as `sign * n * log(2) + r`: a float with `n + offset` in its low bits, n, and r."""
+    """Range reduction, `x = sign * n * log(2) + r`. Returns a float with `n + offset` in its low bits, n, and r."""
     rounded = x.times_plus(sign * LOG2_E, rounder(x, offset))
     whole = rounded - rounder(x, offset)
     high, low = _LN2_32 if is_single(x) else _LN2_64
@@ -34,7 +35,10 @@ def _reduce(x: Term, offset: int, sign: int = 1) -> tuple[Term, Term, Term]:
 
 
 def _scale(value: Term, rounded: Term) -> Term:
-    """`value * 2 ** n` in two halves, which reach subnormals and infinity. `rounded` holds n plus twice the bias."""
+    """`value * 2 ** n`, in two multiplications so that the result can be subnormal or infinite.
+
+    `rounded` holds n plus twice the bias.
+    """
     bits, shift = unsigned_bits(rounded), fraction_bits(value)
     first = bits >> 1 << shift
     return value * first.bitcast(value.dtype) * ((bits << shift) - first).bitcast(value.dtype)
@@ -64,14 +68,14 @@ def exp2(x: Term) -> Term:
 
 def expm1(x: Term) -> Term:
     rounded, whole, rest = _reduce(clamped(x, -40, 89 if is_single(x) else 710), bias(x) - 1)
-    # The largest 2 ** n is not a float, but its half is.
+    # The largest 2 ** n overflows, so compute with half of it.
     small, half = rest * rest.polynomial(_expm1_series(x)), two_to_the(rounded)
     halved = small.times_plus(half, half - 0.5)
     return whole.equals(0).select(small, halved + halved)
 
 
 def sigmoid(x: Term) -> Term:
-    """`1 / (1 + exp(-x))`, with both sides of the fraction scaled down so that subnormal results are in reach."""
+    """`1 / (1 + exp(-x))`, with numerator and denominator scaled down so that the result can be subnormal."""
     shift, low, high = (48, -120, 20) if is_single(x) else (100, -775, 40)
     rounded, _, rest = _reduce(clamped(x, low, high), bias(x) - shift, sign=-1)
     falling = rest.polynomial([c * (-1) ** k for k, c in enumerate(_exp_series(x))])
@@ -82,7 +86,7 @@ def tanh(x: Term) -> Term:
     """`e / (e + 1)`, where e is `expm1(2 * |x|) / 2`."""
     size, shift = abs(x).apply("clamp_max", 10 if is_single(x) else 20), rounder(x, bias(x))
     rounded = size.times_plus(2 * LOG2_E, shift)
-    # One part of log(2) is enough: tanh levels off faster than the error grows.
+    # One part of log(2) is enough: tanh saturates faster than the error grows.
     rest, scale = (rounded - shift).times_plus(-LN2 / 2, size), two_to_the(rounded)
     series = rest.polynomial([c * 2**k for k, c in enumerate(_expm1_series(x))])
     grown = series.times_plus(rest * scale, scale.times_plus(0.5, -0.5))

@@ -27,7 +27,7 @@ def unsigned_bits(x: Term) -> Term:
 
 
 def rounder(x: Term, offset: int = 0) -> float:
-    """Adding this rounds a number to a whole n, and leaves `n + offset` in the low bits of the sum."""
+    """The magic constant whose addition rounds to an integer n, and leaves `n + offset` in the sum's low bits."""
     return float((3 << fraction_bits(x) - 1) + offset)
 
 
@@ -37,12 +37,12 @@ def two_to_the(rounded: Term) -> Term:
 
 
 def clamped(x: Term, low: float, high: float) -> Term:
-    """Two instructions, which pass a NaN on."""
+    """Clamps `x` in two instructions, and propagates NaN."""
     return x.apply("clamp_min", low).apply("clamp_max", high)
 
 
 def with_sign_of(x: Term, magnitude: Term) -> Term:
-    """`copysign` for a magnitude whose sign is known to be clear."""
+    """`copysign` for a magnitude whose sign bit is known to be clear."""
     return (magnitude.bits | (x.bits & x.like(-0.0).bits)).bitcast(x.dtype)
 
 

@@ -9,7 +9,7 @@ _QUIET_NAN = 0x7FC0
 
 
 def convert(x: Term, dtype: DType) -> Term | None:
-    """None for a conversion that back ends do themselves."""
+    """`x` converted to `dtype`, or None for a conversion that back ends emit themselves."""
     if not (x.dtype.is_half or dtype.is_half) or {x.dtype, dtype} == {DType.float16, FLOAT32}:
         return None
     if x.dtype is DType.bfloat16:
@@ -25,7 +25,7 @@ def convert(x: Term, dtype: DType) -> Term | None:
 
 
 def _odd_float64(x: Term) -> Term:
-    """Rounding to the odd neighbour remembers that something was lost, so a later, coarser rounding is right."""
+    """Converts with round-to-odd, whose sticky bit avoids double rounding in a later, narrower conversion."""
     if x.dtype.is_float or x.dtype.bits < 64:
         return x.cast(FLOAT64)
     sticky = (x | ((x & 0x7FF) + 0x7FF)) >> 11 << 11

@@ -22,7 +22,7 @@ from cinnpy.ir.expr.maths.term import Term
 
 
 def _exponent(x: Term) -> Term:
-    """The n of a normal positive `x`, in the place of a float's exponent."""
+    """The n of a normal positive `x`, shifted into the exponent field of a float."""
     return (x.bits - x.like(math.sqrt(0.5)).bits) & -(1 << fraction_bits(x))
 
 
@@ -34,7 +34,7 @@ def _plus_exponent(value: Term, exponent: Term, unit: float) -> Term:
     """`value + n * unit`."""
     if is_single(value):
         return exponent.cast(FLOAT32).times_plus(unit * 2.0**-23, value)
-    # AVX2 neither converts an int64 nor shifts its sign in, so n goes into the low bits of a float.
+    # AVX2 has no int64-to-float conversion and no 64-bit arithmetic shift, so n goes into the low bits of a float.
     shifted = (unsigned_bits(exponent) >> 52) ^ unsigned_bits(value.like(rounder(value, 2048)))
     return (shifted.bitcast(FLOAT64) - rounder(value, 2048)).times_plus(unit, value)
 
@@ -48,8 +48,11 @@ def _log1p_near_zero(f: Term) -> Term:
     return (-ratio).times_plus(square.polynomial(coefficients.ATANH_64).times_plus(-square, f), f)
 
 
-def _for_any_argument(name: str, x: Term, ordinary: Term) -> Term:
-    """Code that only a libm call needs is skipped by vectors that have no lane for it. Only subnormals call it."""
+def _with_special_cases(name: str, x: Term, ordinary: Term) -> Term:
+    """Handles zero, negative, non-finite and subnormal arguments.
+
+    Only subnormals call libm, and a vector skips the code for that call if no lane needs it.
+    """
     smallest = 2.0 ** (1 - bias(x))
     special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
     rare = ((x > 0) & (x < smallest)).select(x.unexpanded(name), special)
@@ -58,18 +61,18 @@ def _for_any_argument(name: str, x: Term, ordinary: Term) -> Term:
 
 def log(x: Term) -> Term:
     exponent = _exponent(x)
-    return _for_any_argument("log", x, _plus_exponent(_log1p_near_zero(_fraction(x, exponent)), exponent, LN2))
+    return _with_special_cases("log", x, _plus_exponent(_log1p_near_zero(_fraction(x, exponent)), exponent, LN2))
 
 
 def log2(x: Term) -> Term:
     exponent = _exponent(x)
     f = _fraction(x, exponent)
     near = f * f.polynomial(coefficients.LOG2_32) if is_single(x) else _log1p_near_zero(f) * LOG2_E
-    return _for_any_argument("log2", x, _plus_exponent(near, exponent, 1))
+    return _with_special_cases("log2", x, _plus_exponent(near, exponent, 1))
 
 
 def log1p(x: Term) -> Term:
-    # f is taken from x, since x + 1 has lost digits. The order of the signs keeps a -0.
+    # f is computed from x, since x + 1 has lost digits. The negations are ordered so as to preserve -0.
     down = 0 - _exponent(x + 1)
     scale = (down + x.like(1).bits).bitcast(x.dtype)
     f = x.times_plus(scale, -(1 - scale))
@@ -101,7 +104,7 @@ def power(base: Term, exponent: Term) -> Term | None:
 
 
 def _wide_log2(x: Term) -> Term:
-    """Of a float32 that is not negative, as a float64 with 37 good bits."""
+    """log2 of a non-negative float32, as a float64 that is accurate to 37 bits."""
     is_subnormal = x < 2.0**-126
     # Converting a subnormal's bits normalises it, with no slow arithmetic on it.
     normal = is_subnormal.select(x.bits.cast(FLOAT32), x)

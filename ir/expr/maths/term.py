@@ -12,7 +12,10 @@ from cinnpy.ir.expr.nodes import Const, Expr
 
 @dataclass(frozen=True, eq=False)
 class Term(ABC):
-    """It is abstract so that the operator table can name these routines. A number takes the term's type."""
+    """A typed value. A Python number used as an operand takes the term's type.
+
+    The class is abstract so that the operator table can import these routines without an import cycle.
+    """
 
     node: Expr
     prefers_libm: bool = False
@@ -31,11 +34,11 @@ class Term(ABC):
 
     @abstractmethod
     def apply(self, name: str, *others: Term | float) -> Term:
-        """A row of the operator table, with this as its first operand."""
+        """Applies the operator `name`, with this term as its first operand."""
 
     @abstractmethod
     def unexpanded(self, name: str, *others: Term) -> Term:
-        """A primitive, or a call of the row's libm function."""
+        """Applies the operator without expanding it: as a primitive, or as a call of its libm function."""
 
     @abstractmethod
     def cast(self, dtype: DType) -> Term: ...

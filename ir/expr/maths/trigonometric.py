@@ -1,4 +1,4 @@
-"""Sine and cosine in float32. A multiple of pi is taken out, and the sine of the rest is a polynomial."""
+"""Sine and cosine in float32: range reduction by a multiple of pi, then a polynomial for the sine."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from cinnpy.ir.expr.maths import coefficients
 from cinnpy.ir.expr.maths.floats import clamped, is_single, rounder
 from cinnpy.ir.expr.maths.term import Term
 
-# pi in three parts. All are positive, which keeps a -0.
+# pi in three parts. All are positive, which preserves -0.
 _PI = (3.141592502593994, 1.5099578831723193e-07, 1.0780605906948477e-14)
-_LIMIT = 2.0**20  # beyond which three parts are too few, and libm is called
+_LIMIT = 2.0**20  # above this, three parts are not accurate enough, and libm is called
 
 
 def _sine_of_rest(name: str, x: Term, rounded: Term, turns: Term) -> Term:
@@ -19,7 +19,7 @@ def _sine_of_rest(name: str, x: Term, rounded: Term, turns: Term) -> Term:
     for part in _PI:
         rest = turns.fma(-part, rest)
     signed = (rest.bits ^ (rounded.bits << 31)).bitcast(x.dtype)
-    # Rounding can take the peak past 1, where arccos or sqrt(1 - y * y) would make a NaN of it.
+    # Rounding can push the result past 1, which would make arccos or sqrt(1 - y * y) NaN.
     sine = clamped(signed * (rest * rest).polynomial(coefficients.SIN_32), -1, 1)
     return (abs(x) > _LIMIT).select(x.unexpanded(name), sine)
 

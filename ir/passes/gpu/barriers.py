@@ -1,8 +1,8 @@
-"""Places a barrier wherever one thread of a GPU block may touch an element after another has, and either writes it.
+"""Inserts a barrier between accesses by different threads of a GPU block to one element, if either is a write.
 
-Inner bodies are settled first, and a barrier goes as late as it can, so that one often serves several hazards. This
-runs once storage is merged, so that a buffer is a piece of memory, and before indices are flattened, since `i * n + j`
-is beyond isl.
+Inner bodies are handled first, and a barrier goes as late as possible, so that one often covers several hazards. The
+pass runs after `reuse_shared`, so that distinct buffers do not alias, and before `flatten_indices`, since `i * n + j`
+is not affine.
 """
 
 from __future__ import annotations
@@ -34,38 +34,40 @@ from cinnpy.ir.passes.gpu.hazards import Access, conflict
 
 def place_barriers(program: Program) -> Program:
     fixed = frozenset([*program.signature.scalars, *[GPU_VARS[axis] for axis in BLOCK_AXES]])
-    nests = [replace(nest, body=_Placer(nest).settle(nest.body, _Scope(fixed))[0]) for nest in program.nests]
+    nests = [
+        replace(nest, body=_BarrierPlacer(nest).insert_barriers(nest.body, _Scope(fixed))[0]) for nest in program.nests
+    ]
     return replace(program, nests=tuple(nests))
 
 
 @dataclass(frozen=True)
 class _Scope:
-    fixed: frozenset[Var]  # what has one value throughout a run of the body, in every thread
+    fixed: frozenset[Var]  # variables that are uniform across threads and invariant in the body
     facts: tuple[Expr, ...] = ()
-    divergence: str | None = None  # what makes threads take different paths to here
+    divergence: str | None = None  # names the enclosing divergent loop or guard, if there is one
 
 
 @dataclass(frozen=True)
 class _Summary:
-    """The accesses that may run before the first barrier and after the last, and whether there always is one."""
+    """The accesses that may run before the first barrier and after the last, and whether every path has a barrier."""
 
     leading: tuple[Access, ...] = ()
     trailing: tuple[Access, ...] = ()
-    sealed: bool = False
+    has_barrier: bool = False
 
     def then(self, later: _Summary) -> _Summary:
         return _Summary(
-            self.leading if self.sealed else _union(self.leading, later.leading),
-            later.trailing if later.sealed else _union(self.trailing, later.trailing),
-            self.sealed or later.sealed,
+            self.leading if self.has_barrier else _union(self.leading, later.leading),
+            later.trailing if later.has_barrier else _union(self.trailing, later.trailing),
+            self.has_barrier or later.has_barrier,
         )
 
     def otherwise(self, other: _Summary) -> _Summary:
-        both_sealed = self.sealed and other.sealed
-        return _Summary(_union(self.leading, other.leading), _union(self.trailing, other.trailing), both_sealed)
+        both_have_barrier = self.has_barrier and other.has_barrier
+        return _Summary(_union(self.leading, other.leading), _union(self.trailing, other.trailing), both_have_barrier)
 
 
-_SEALED = _Summary(sealed=True)
+_BARRIER = _Summary(has_barrier=True)
 
 
 def _union(a: tuple[Access, ...], b: tuple[Access, ...]) -> tuple[Access, ...]:
@@ -76,28 +78,28 @@ def _facts(condition: Expr) -> tuple[Expr, ...]:
     return tuple(plain(part.value) for part in conjuncts(condition) if isinstance(part, NonNegative))
 
 
-class _Placer:
+class _BarrierPlacer:
     def __init__(self, nest: Nest) -> None:
         self._threads = {GPU_VARS[axis]: n for axis, n in nest.launch if axis in THREAD_AXES and n is not ONE}
         self._watched = {buffer for buffer in buffers_written(nest.body) if buffer.memory != "local"}
 
-    def settle(self, body: Body, scope: _Scope, loop: Var | None = None) -> tuple[Body, _Summary]:
-        """`body` with the barriers that it needs in itself and, if it is that of `loop`, between iterations."""
+    def insert_barriers(self, body: Body, scope: _Scope, loop: Var | None = None) -> tuple[Body, _Summary]:
+        """Inserts the barriers that `body` needs. If it is the body of `loop`, that includes loop-carried hazards."""
         steps: list[tuple[Stmt, _Summary]] = []
         whole = _Summary()
         for stmt in body:
             stmt, summary = self._statement(stmt, scope)
             if self._needs_barrier(whole.trailing, summary.leading, scope):
-                steps.append((Barrier(), _SEALED))
-                whole = whole.then(_SEALED)
+                steps.append((Barrier(), _BARRIER))
+                whole = whole.then(_BARRIER)
             steps.append((stmt, summary))
             whole = whole.then(summary)
         if loop is not None:
             for position, (_, summary) in enumerate(steps):
                 if self._needs_barrier(whole.trailing, summary.leading, scope, loop):
-                    steps.insert(position, (Barrier(), _SEALED))
+                    steps.insert(position, (Barrier(), _BARRIER))
                     break
-                if summary.sealed:
+                if summary.has_barrier:
                     break
             whole = _Summary()
             for _, summary in steps:
@@ -119,24 +121,24 @@ class _Placer:
         own = _Summary(accesses, accesses)
         match stmt:
             case Barrier():
-                return stmt, _SEALED
+                return stmt, _BARRIER
             case ThreadReduce():
                 _refuse_if_divergent(scope, f"The threads of a block combine {stmt.cells[0].buffer.name}")
             case For(var, stop, body):
                 bounds = (plain(var - stmt.start), plain(stop - 1 - var))
                 inner = self._enter(scope, stmt, bounds, f"the loop {var.name}")
-                body, summary = self.settle(body, replace(inner, fixed=scope.fixed | {var}), var)
+                body, summary = self.insert_barriers(body, replace(inner, fixed=scope.fixed | {var}), var)
                 if not Ranges().proves(stmt.extent - 1):
                     summary = summary.otherwise(_Summary())
                 return self._after_header(replace(stmt, body=body), own, summary, scope)
             case If(condition, then, otherwise):
-                then, taken = self.settle(then, self._enter(scope, stmt, _facts(condition), "a guard"))
-                otherwise, other = self.settle(
+                then, taken = self.insert_barriers(then, self._enter(scope, stmt, _facts(condition), "a guard"))
+                otherwise, other = self.insert_barriers(
                     otherwise, self._enter(scope, stmt, _facts(negate(condition)), "a guard")
                 )
                 return self._after_header(If(condition, then, otherwise), own, taken.otherwise(other), scope)
         if stmt.bodies:
-            body, summary = self.settle(stmt.bodies[0], scope)
+            body, summary = self.insert_barriers(stmt.bodies[0], scope)
             return stmt.with_bodies(lambda _: body), summary
         return stmt, own
 

@@ -1,10 +1,10 @@
-"""Refuses a GPU schedule that is unfinished: what no single step could be blamed for."""
+"""Rejects an incomplete GPU schedule at build time. These errors cannot be attributed to any single step."""
 
 from __future__ import annotations
 
 from typing import NoReturn
 
-from cinnpy.ir.analysis.aliasing import spoiled_reader
+from cinnpy.ir.analysis.aliasing import clobbered_reader
 from cinnpy.ir.analysis.region import invariant_bound
 from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.errors import ScheduleError
@@ -24,7 +24,7 @@ def check_gpu(plan: StoragePlan) -> None:
             for buffer in site.block.buffers:
                 _check_visible(plan, site, buffer)
     for old, new in plan.module.shares:
-        if reader := spoiled_reader(plan.tree, old, new, plan.step):
+        if reader := clobbered_reader(plan.tree, old, new, plan.step):
             problem = f"{reader.name} reads {old.name} in the kernel that stores {new.name} over it"
             _refuse(plan, reader, reader.name, problem, f'Keep {reader.name} in "global" memory.')
 
@@ -63,7 +63,7 @@ def _check_loops(plan: StoragePlan, site: Site) -> None:
                     site,
                     driving[loop.kind].var,
                     f"{site.name} depends on two loops that are bound to {loop.kind}",
-                    'Only a "shared" tile, which all threads have in common, can be shared out among them again.',
+                    'Only a "shared" tile, which all threads have in common, can be redistributed over them.',
                 )
     scope = plan.tree.scope(site.block.buffer)
     if plan.placements.get(site.block.buffer) and plan.placements[site.block.buffer].buffer.memory != "local":

@@ -35,7 +35,7 @@ from cinnpy.ir.nodes.stmt import (
 )
 
 # A thread's share of a tile is staged in registers up to this many elements, and beyond it copied directly.
-_MOST_STAGED = 64
+_MAX_STAGED = 64
 
 
 def double_buffer(program: Program) -> Program:
@@ -51,8 +51,8 @@ def _pipeline(loop: Stmt) -> Body:
     def fills(stmt: Stmt) -> bool:
         return isinstance(stmt, Store) and stmt.place.buffer in halves
 
-    fill = _only(loop.body, fills, lambda buffer: False)
-    use = _only(loop.body, lambda stmt: not fills(stmt), lambda buffer: buffer not in halves)
+    fill = _filtered(loop.body, fills, lambda buffer: False)
+    use = _filtered(loop.body, lambda stmt: not fills(stmt), lambda buffer: buffer not in halves)
     _check_independent(fill, loop)
 
     half = loop.var % 2
@@ -77,8 +77,8 @@ def _double_tiles(body: Body) -> Iterator[Buffer]:
             yield from _double_tiles(stmt.body)
 
 
-def _only(body: Body, keeps: Callable[[Stmt], bool], allocates: Callable[[Buffer], bool]) -> Body:
-    """`body` with only some of its simple statements and buffers, and without the structure that this empties."""
+def _filtered(body: Body, keeps: Callable[[Stmt], bool], allocates: Callable[[Buffer], bool]) -> Body:
+    """Filters the leaf statements and the allocations of `body`, and drops the loops and guards left empty."""
 
     def rule(stmt: Stmt) -> Body:
         if isinstance(stmt, Allocate):
@@ -120,7 +120,7 @@ def _fits_registers(fill: Body) -> bool:
             total += math.inf if trips is None else trips * inside
         return total
 
-    return count(fill) <= _MOST_STAGED
+    return count(fill) <= _MAX_STAGED
 
 
 def _stage(fill: Body, loops: tuple[For, ...], has_next: Expr, registers: list[Buffer]) -> tuple[Body, Body]:
@@ -144,7 +144,7 @@ def _stage(fill: Body, loops: tuple[For, ...], has_next: Expr, registers: list[B
             case If(condition, then, otherwise):
                 assert not otherwise, "guards have no other side before loops are partitioned"
                 early, late = _stage(then, loops, all_of([has_next, condition]), registers)
-                if condition.has_load:  # it may only be evaluated for an iteration that exists
+                if condition.has_load:  # its loads are in range only if there is a next iteration
                     early, late = (guarded(has_next, part) for part in (early, late))
                 fetch += early
                 commit += late

@@ -1,4 +1,4 @@
-"""Whether two accesses in a GPU kernel can reach one element from different threads of a block."""
+"""Data hazards: whether two accesses in a GPU kernel can touch one element from different threads of a block."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Access:
 def conflict(
     first: Access, second: Access, threads: Mapping[Var, Expr], fixed: Collection[Var], across: Var | None = None
 ) -> bool:
-    """Whether the order of the two may matter. Not knowing counts as yes.
+    """Whether the two accesses may race. The answer is conservative: True unless they are proved not to.
 
     `threads` gives the extent of each thread axis. The variables in `fixed` have one value in both accesses, and the
     second is in a later iteration of the loop over `across`.
@@ -49,7 +49,7 @@ def conflict(
 
 
 def _private_copy(fixed: Collection[Var]) -> Rewriter:
-    """Gives one access its own variables, and an unknown of its own for each value that it loads."""
+    """Gives one access fresh copies of the variables that are not `fixed`, and a fresh unknown for each load."""
 
     def rule(node: Expr) -> Expr:
         is_private = isinstance(node, Load) or (isinstance(node, Var) and node not in fixed)
@@ -59,7 +59,7 @@ def _private_copy(fixed: Collection[Var]) -> Rewriter:
 
 
 def _is_own_element(write: Access, other: Access) -> bool:
-    """Whether each thread only goes back to global elements that it writes itself.
+    """Whether `other` only touches global elements that the same thread writes in `write`.
 
     A legal schedule never has two threads make one store to the same element of a tensor. That holds where the
     indices are not affine too, but not for shared memory, which holds one tile after another.
@@ -74,7 +74,7 @@ def _is_own_element(write: Access, other: Access) -> bool:
 
 def _equal_if_same_element(a: Load, b: Load) -> list[tuple[Expr, Expr]]:
     pairs = [(plain(x), plain(y)) for x, y in zip(a.indices, b.indices, strict=True)]
-    # isl cannot divide by a size, so is told what follows from equal quotients and equal remainders.
+    # Division by a symbolic size is not affine, so add that equal quotients and remainders imply equal dividends.
     for x, y in pairs:
         match x, y:
             case IndexOp("mod", (left, divisor)), IndexOp("mod", (right, other)) if divisor is other:

@@ -1,4 +1,4 @@
-"""Replaces bound loops by the GPU's own indices, which leaves the program of one thread."""
+"""Replaces bound loops by `blockIdx` and `threadIdx`, which leaves the program that one thread runs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stores shared temporaries of one type that are never live together in the same memory."""
+"""Reuses shared memory: temporaries of one type whose live ranges do not overlap get the same storage."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cinnpy.ir.expr.walk import load_rewriter, loads
 from cinnpy.ir.nodes.program import Nest, Program
 from cinnpy.ir.nodes.stmt import Allocate, Body, For, Stmt, map_exprs, transform
 
-Span = tuple[float, float]  # positions in program order, inclusive
+LiveRange = tuple[float, float]  # positions in program order, inclusive
 
 
 def reuse_shared(program: Program) -> Program:
@@ -20,12 +20,12 @@ def reuse_shared(program: Program) -> Program:
 
 
 def _reuse(nest: Nest) -> Nest:
-    spans = _lifetimes(nest.body)
+    spans = _live_ranges(nest.body)
     slots: list[list[Buffer]] = []
     for buffer in sorted(spans, key=spans.__getitem__):
         free = [slot for slot in slots if slot[0].dtype is buffer.dtype and spans[slot[-1]][1] < spans[buffer][0]]
         if free:
-            min(free, key=lambda slot: _misfit(slot, buffer)).append(buffer)
+            min(free, key=lambda slot: _size_difference(slot, buffer)).append(buffer)
         else:
             slots.append([buffer])
     homes = {buffer: home for slot in slots if len(slot) > 1 for home in [_merge(slot)] for buffer in slot}
@@ -50,27 +50,30 @@ def _reuse(nest: Nest) -> Nest:
     return replace(nest, body=(Allocate(tuple(dict.fromkeys(homes.values())), body),))
 
 
-def _misfit(slot: list[Buffer], buffer: Buffer) -> float:
-    gap = index.as_int(_room(slot) - buffer.size)
+def _size_difference(slot: list[Buffer], buffer: Buffer) -> float:
+    gap = index.as_int(_slot_size(slot) - buffer.size)
     return math.inf if gap is None else abs(gap)
 
 
-def _room(slot: list[Buffer]) -> Expr:
+def _slot_size(slot: list[Buffer]) -> Expr:
     return reduce(index.maximum, [buffer.size for buffer in slot])
 
 
 def _merge(slot: list[Buffer]) -> Buffer:
     name = "_then_".join(buffer.name for buffer in slot[:2])
-    return Buffer(name, (_room(slot),), slot[0].dtype, memory="shared")
+    return Buffer(name, (_slot_size(slot),), slot[0].dtype, memory="shared")
 
 
-def _lifetimes(body: Body) -> dict[Buffer, Span]:
-    """From each shared buffer's first use to its last. A use in a loop that it outlives lasts the whole loop."""
-    spans: dict[Buffer, Span] = {}
+def _live_ranges(body: Body) -> dict[Buffer, LiveRange]:
+    """The live range of each shared buffer.
+
+    A use in a loop covers the whole loop, if the buffer is allocated outside.
+    """
+    spans: dict[Buffer, LiveRange] = {}
     clock = itertools.count()
 
     def visit(stmt: Stmt) -> list[Buffer]:
-        """Returns the shared buffers from outside `stmt` that it uses."""
+        """Returns the shared buffers that `stmt` uses and that are allocated outside it."""
         start = next(clock)
         own = [load.buffer for load in loads(stmt.exprs) if load.buffer.memory == "shared"]
         inside = [buffer for inner in stmt.bodies for child in inner for buffer in visit(child)]

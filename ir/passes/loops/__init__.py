@@ -1,1 +1,1 @@
-"""Passes that simplify, cut and unroll loops."""
+"""Passes that simplify, partition and unroll loops."""

@@ -1,4 +1,4 @@
-"""What the passes that cut loops have in common: solving conditions for a loop variable."""
+"""Solves conditions for a loop variable, for the passes that partition loops or tighten their bounds."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ def comparisons(condition: Expr) -> list[NonNegative]:
 
 
 def threshold(value: Expr, var: Var, weight: int) -> Expr:
-    """The first `var` at which `value >= 0` becomes true, for a positive slope `weight`, or else false."""
+    """The first `var` at which `value >= 0` turns true (if the slope `weight` is positive) or false (if negative)."""
     rest = value - var * weight
     return index.ceildiv(-rest, weight) if weight > 0 else rest // -weight + 1
 
 
 def narrowed(loop: For, values: Iterable[Expr]) -> For:
-    """The iterations in which each of `values` that is linear in the loop's variable is at least 0."""
+    """`loop` narrowed to the iterations in which each of `values` is at least 0. Non-linear values are ignored."""
     start, stop = loop.start, loop.stop
     for value in values:
         weight = constant_stride(value, loop.var) or 0

@@ -1,4 +1,4 @@
-"""Lifts guards out of the loops that they do not depend on, and joins neighbours that are the same."""
+"""Hoists loop-invariant guards out of loops, and merges adjacent guards with the same condition."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def merge_guards(program: Program) -> Program:
 def _merged(body: Body) -> Body:
     result: list[Stmt] = []
     for stmt in body:
-        for new in _lifted(stmt.with_bodies(_merged)):
+        for new in _hoisted(stmt.with_bodies(_merged)):
             last = result[-1] if result else None
             match last, new:
                 case If() as a, If() as b if a.condition is b.condition and not a.condition.has_load:
@@ -26,11 +26,11 @@ def _merged(body: Body) -> Body:
     return tuple(result)
 
 
-def _lifted(stmt: Stmt) -> Body:
+def _hoisted(stmt: Stmt) -> Body:
     match stmt:
         case For(body=(If(otherwise=()) as guard,)):
             parts = conjuncts(guard.condition)
-            fixed = [part for part in parts if stmt.var not in part.free and not part.has_load]
-            inside = guarded(all_of(part for part in parts if part not in fixed), guard.then)
-            return guarded(all_of(fixed), (replace(stmt, body=inside),))
+            invariant = [part for part in parts if stmt.var not in part.free and not part.has_load]
+            inside = guarded(all_of(part for part in parts if part not in invariant), guard.then)
+            return guarded(all_of(invariant), (replace(stmt, body=inside),))
     return (stmt,)

@@ -1,4 +1,4 @@
-"""Splits loops into a fast path, free of tail guards, padding tests and clamps, and an edge that keeps them."""
+"""Partitions loops into a fast path without tail guards, padding tests or clamps, and edge code that keeps them."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ Loops = tuple[For, ...]  # outermost first
 
 @dataclass
 class _FastPath:
-    """Where each of `values` is at least 0, some statements may take `shortcuts`.
+    """If all of `values` are at least 0, the replacements in `shortcuts` are valid.
 
-    Each holds only inside the loops that it was found in: the pieces of a loop that was cut share their variable, and
-    so their nodes, but not their range.
+    A replacement is valid only inside the loops that it is listed under: the pieces of a partitioned loop share its
+    variable, and so its expression nodes, but have different ranges.
     """
 
     shortcuts: dict[Loops, dict[Expr, Expr]] = field(default_factory=dict)
     values: dict[Expr, None] = field(default_factory=dict)
-    is_deeper: bool = False  # some condition can be settled only inside a loop of those statements
+    is_deeper: bool = False  # some condition can be decided only inside one of the statements' loops
 
     def of(self, body: Body, loops: Loops = ()) -> Body:
         around = [self.shortcuts.get(loops[:depth], {}) for depth in range(len(loops) + 1)]
@@ -67,7 +67,7 @@ class _Partitioner:
         if isinstance(stmt, For):
             fast = self._fast_path(stmt.body, ranges.within(stmt.var, stmt.stop, stmt.start))
             if not fast.is_deeper:
-                return _cut(stmt, fast)
+                return _partitioned(stmt, fast)
         return (descend(stmt, ranges, self.body),)
 
     def _is_rolled(self, stmt: Stmt) -> bool:
@@ -79,16 +79,20 @@ class _Partitioner:
 
     def _fast_path(self, body: Body, ranges: Ranges) -> _FastPath:
         fast = _FastPath()
-        self._survey(body, ranges, ranges, (), {}, fast)
+        self._collect(body, ranges, ranges, (), {}, fast)
         return fast
 
-    def _survey(
+    def _collect(
         self, body: Body, outer: Ranges, ranges: Ranges, loops: Loops, serial: dict[Var, bool], fast: _FastPath
     ) -> None:
-        """`loops` are those inside `outer`, and `serial` says of the ones not unrolled whether they are long."""
+        """Collects the fast path of `body` in `fast`.
+
+        `loops` are the enclosing loops inside `outer`. For those that are neither vectorized nor unrolled, `serial`
+        says whether they stay rolled.
+        """
         tile = [GPU_VARS[axis] for axis in THREAD_AXES if GPU_VARS[axis] in outer.bounds] + [x.var for x in loops]
         for stmt in body:
-            for node, shortcut, value in _likely(stmt, ranges):
+            for node, shortcut, value in _likely_replacements(stmt, ranges):
                 lengths = [is_long for var, is_long in serial.items() if var in value.free]
                 least = None if any(lengths) else ranges.extreme(value, tile, upper=False)
                 holds = FALSE if least is None else simplify(index.non_negative(least), outer)
@@ -100,14 +104,14 @@ class _Partitioner:
             if isinstance(stmt, For):
                 inner = ranges.within(stmt.var, stmt.stop, stmt.start)
                 own = {} if stmt.kind in ("vectorize", "unroll") else {stmt.var: self._is_rolled(stmt)}
-                self._survey(stmt.body, outer, inner, (*loops, stmt), serial | own, fast)
+                self._collect(stmt.body, outer, inner, (*loops, stmt), serial | own, fast)
             else:
                 for nested in stmt.bodies:
-                    self._survey(nested, outer, ranges, loops, serial, fast)
+                    self._collect(nested, outer, ranges, loops, serial, fast)
 
 
-def _likely(stmt: Stmt, ranges: Ranges) -> Iterator[tuple[Expr, Expr, Expr]]:
-    """Nodes that most iterations can replace, with the replacement and the value that is then at least 0."""
+def _likely_replacements(stmt: Stmt, ranges: Ranges) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Yields (node, replacement, value). The replacement is valid where `value >= 0`, which is the common case."""
     tests: list[NonNegative] = []
     if isinstance(stmt, If) and not stmt.otherwise:
         tests += comparisons(stmt.condition)
@@ -130,12 +134,14 @@ def _likely(stmt: Stmt, ranges: Ranges) -> Iterator[tuple[Expr, Expr, Expr]]:
 
 
 def _versioned(body: Body, fast: _FastPath) -> Body:
+    """Loop versioning: runs the fast path where its conditions hold, and otherwise the original `body`."""
     if not fast.shortcuts or not any(isinstance(stmt, For) for stmt in walk(body)):
         return body
     return guarded(all_of(map(index.non_negative, fast.values)), fast.of(body), body)
 
 
-def _cut(loop: For, fast: _FastPath) -> Body:
+def _partitioned(loop: For, fast: _FastPath) -> Body:
+    """Splits `loop` into a prologue, a steady state that takes the fast path, and an epilogue, or versions its body."""
     slopes = {value: constant_stride(value, loop.var) for value in fast.values}
     if loop.kind != "serial" or None in slopes.values():
         return (replace(loop, body=_versioned(loop.body, fast)),)

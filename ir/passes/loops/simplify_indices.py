@@ -1,4 +1,4 @@
-"""Simplifies index arithmetic with what the loops and guards around it imply, and removes what is then dead."""
+"""Simplifies index arithmetic using the enclosing loop bounds and guards, and removes the code that becomes dead."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _pruned(stmt: Stmt, ranges: Ranges) -> Body:
 
 
 def choose_divisions(program: Program) -> Program:
-    """Uses the machine's truncating division where it is the same as flooring."""
+    """Strength reduction: uses truncating division and remainder where they give the same result as flooring."""
 
     def rewritten(body: Body, ranges: Ranges) -> Body:
         def rule(node: Expr) -> Expr:

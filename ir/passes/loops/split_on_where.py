@@ -1,4 +1,4 @@
-"""Cuts a loop where a `where` on its index changes sides, as in a concatenation, so that no test is left inside."""
+"""Index-set splitting: cuts a loop where a `where` on its index flips, as in a concatenation, to remove the test."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Body, For, Stmt, descend
 from cinnpy.ir.passes.loops.loop_ranges import clamped, threshold
 from cinnpy.ir.passes.loops.simplify_indices import simplified
 
-_MAX_CUTS = 16  # for each nest, as each copies a loop
+_MAX_CUTS = 16  # per nest, to limit code growth: each cut duplicates a loop
 _MAX_STATEMENTS = 24
 _TILED = ("vectorize", "unroll")
 _THREADS = frozenset(GPU_VARS[axis] for axis in THREAD_AXES)
@@ -71,12 +71,12 @@ def _decided(body: Body, test: NonNegative, holds: bool) -> Body:
 
 
 def _tests(body: Body, ranges: Ranges, inner: tuple[For, ...]) -> Iterator[tuple[NonNegative, Expr, Expr]]:
-    """Each lone comparison that a `where` tests, with its bounds over the vectorized and unrolled loops around it."""
+    """Each `where` condition that is one comparison, with its bounds over the enclosing vector and unrolled loops."""
     tile: list[Var] = [loop.var for loop in inner if loop.kind in _TILED]
     rolled = _THREADS | {loop.var for loop in inner} - set(tile)
     for stmt in body:
         if isinstance(stmt, For):
-            # That a rolled loop is not empty holds only inside it, and a test is decided in the whole body.
+            # Do not assume that a rolled loop is non-empty: the test is replaced in the whole body, also outside it.
             within = ranges.within(stmt.var, stmt.stop, stmt.start) if stmt.kind in _TILED else ranges
             yield from _tests(stmt.body, within, (*inner, stmt))
         elif stmt.bodies:

@@ -1,4 +1,4 @@
-"""Shortens each loop to the iterations in which some guard inside it lets something happen."""
+"""Tightens loop bounds, to skip the iterations in which guards disable every side effect."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _tightened(loop: Stmt, ranges: Ranges) -> Stmt:
 
 
 def _needed(body: Body, ranges: Ranges, private: set[Buffer]) -> list[Expr] | None:
-    """Values that are all at least 0 whenever `body` has an effect beyond `private`. None if it never has."""
+    """Values that are all at least 0 whenever `body` has a side effect outside `private`. None if it has none."""
     common: list[Expr] | None = None
     for stmt in body:
         values = _needed_by(stmt, ranges, private)

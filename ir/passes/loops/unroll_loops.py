@@ -1,4 +1,4 @@
-"""Writes out each iteration of the loops that are marked to be unrolled."""
+"""Fully unrolls the loops that are marked "unroll"."""
 
 from __future__ import annotations
 

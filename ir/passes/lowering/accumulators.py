@@ -19,12 +19,12 @@ from cinnpy.ir.nodes.stmt import GPU_VARS, Allocate, Body, For, Store, ThreadRed
 from cinnpy.ir.planning import gpu
 from cinnpy.ir.planning.storage import StoragePlan
 
-_MAX_REGISTER_TILE = 512  # elements that are worth holding apart from the buffer that they are bound for
+_MAX_REGISTER_TILE = 512  # the most elements for which separate accumulators beat updating the output in place
 
 
 @dataclass(frozen=True)
 class LoweredReduction:
-    """`before` and `after` go round the block's outermost reduction loop, and `update` takes the block's place."""
+    """`before` and `after` surround the block's outermost reduction loop, and `update` replaces the block."""
 
     before: Body
     update: Body
@@ -37,8 +37,8 @@ class LoweredReduction:
         return (Allocate(private, whole),) if private else whole
 
 
-def as_run(plan: StoragePlan, site: Site) -> tuple[Block, dict[str, Expr]]:
-    """The block, and on the GPU which threads of each axis run it."""
+def predicated_block(plan: StoragePlan, site: Site) -> tuple[Block, dict[str, Expr]]:
+    """The block as it is executed and, on the GPU, the predicate per axis for a thread to run it."""
     if not plan.module.target.is_gpu:
         return site.block, {}
     owners, kernel = plan.owners(site.block.buffer), plan.kernel_of[site.name]
@@ -46,7 +46,7 @@ def as_run(plan: StoragePlan, site: Site) -> tuple[Block, dict[str, Expr]]:
 
 
 def lower_reduction(plan: StoragePlan, site: Site) -> LoweredReduction:
-    block, threads = as_run(plan, site)
+    block, threads = predicated_block(plan, site)
     assert block.reducer is not None
     reducer, places = block.reducer, written_places(block)
     reducing = site.loops_feeding("reduce", "ordered")
@@ -68,13 +68,13 @@ def lower_reduction(plan: StoragePlan, site: Site) -> LoweredReduction:
         held: tuple[Expr, ...] = places
         is_blocked = tile and any(len(loop.body) > 1 for loop in site.loops[start:])
         if is_blocked and not plan.module.target.is_gpu and _starts_at_zero(plan.tree, site, reducing):
-            # A pass of its own over the whole buffer would cost what blocking the reduction is meant to save.
+            # Initialise in the first iteration: a separate sweep over the buffer would cancel the gain from blocking.
             first = all_of(apply("equal", loop.var, ZERO) for loop in reducing)
             before = guarded(any_of(index.less(loop.stop, 1) for loop in reducing), before)
             held = tuple(select(first, *pair) for pair in zip(identity, places, strict=True))
         return LoweredReduction(before, guarded(runs, _stores(places, reducer.combine(held, values, is_later))), (), ())
 
-    # The accumulators are initialised with no guard, so also in a split's padding, where their size is no bound.
+    # Initialisation is unguarded and also runs in a split's padding, so clamp its loops to the accumulators' size.
     sizes = dict(zip(cells[0].indices, cells[0].buffer.shape, strict=True))
     tile = [replace(x, stop=index.minimum(x.stop, sizes[x.var])) if x.var in sizes else x for x in tile]
     before = _cloned(tile, _stores(cells, identity))
@@ -91,9 +91,9 @@ def lower_reduction(plan: StoragePlan, site: Site) -> LoweredReduction:
 
 
 def _first_position(tree: Tree, position: Expr, runs: Expr, site: Site, reducing: Sequence[For]) -> Expr | None:
-    """Where an argmax starts, or -1 if it has no point, provided that its positions only grow from there.
+    """The first position that an argmax visits, or -1 if it is empty. None unless the positions are increasing.
 
-    Starting from that index spares the loop the comparison of indices that breaks a tie.
+    With that as the initial index, the loop needs no index comparison to break ties.
     """
     ranges, reach = tree.ranges(site.loops), index.of(0)
     position, variables = simplify(position, ranges), {loop.var for loop in reducing}
@@ -106,7 +106,7 @@ def _first_position(tree: Tree, position: Expr, runs: Expr, site: Site, reducing
         if not step or not ranges.proves(step - reach - 1):
             return None
         reach += (loop.stop - 1) * step
-    # Simplifying took the loops not to be empty, which the start of this condition tests.
+    # The simplification above assumed that the loops are non-empty, so test for that first.
     starts = all_of([*[index.less(0, loop.stop) for loop in reducing], *limits])
     first = substitute(select(starts, position, index.of(-1)), dict.fromkeys(variables, ZERO))
     return None if first.has_load else first
@@ -124,7 +124,7 @@ def _starts_at_zero(tree: Tree, site: Site, reducing: Sequence[For]) -> bool:
 
 
 def _accumulators(plan: StoragePlan, site: Site, tile: Sequence[For], required: bool) -> tuple[Load, ...] | None:
-    """One element for each iteration of `tile`, or None if the block may as well accumulate in its own buffer."""
+    """Accumulators with one element per iteration of `tile`, or None to accumulate in the block's own buffer."""
     block = site.block
     assert block.reducer is not None
     dtypes = block.reducer.accumulator_types

@@ -15,7 +15,7 @@ from cinnpy.ir.nodes.stmt import Body, Check, Stmt, transform
 def check_faults(program: Program) -> Program:
     failures = [Failure(each.message, each.error) for each in program.requirements]
     codes: dict[str, int] = {}
-    without_faults = Rewriter(_harmless, keep=lambda node: not node.has_fault)
+    without_faults = Rewriter(_drop_fault, keep=lambda node: not node.has_fault)
 
     def rule(stmt: Stmt) -> Body:
         checks = []
@@ -29,7 +29,7 @@ def check_faults(program: Program) -> Program:
     return replace(program.with_bodies(lambda body, _: transform(body, rule)), failures=tuple(failures))
 
 
-def _harmless(node: Expr) -> Expr:
+def _drop_fault(node: Expr) -> Expr:
     if isinstance(node, Select):
         return _choose(*node.operands)
     return Const(0, node.dtype) if isinstance(node, Fault) else node
@@ -42,7 +42,7 @@ def _choose(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
 
 
 def _reached(roots: tuple[Expr, ...]) -> dict[str, Expr]:
-    """For each fault's message, the condition under which evaluating `roots` comes to it."""
+    """For each fault's message, the condition under which evaluating `roots` reaches that fault."""
     found: dict[Expr, dict[str, Expr]] = {}
 
     def merged(parts: list[dict[str, Expr]]) -> dict[str, Expr]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cinnpy.ir.analysis.aliasing import homes, spoiled_reader
+from cinnpy.ir.analysis.aliasing import clobbered_reader, homes
 from cinnpy.ir.analysis.space import guards
 from cinnpy.ir.analysis.tree import sites_in
 from cinnpy.ir.expr import TRUE, Buffer, Load, Var
@@ -12,7 +12,7 @@ from cinnpy.ir.expr.operators import all_of, apply
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.program import Nest, Program
 from cinnpy.ir.nodes.stmt import Body, For, IfDistinct, Stmt, Store, guarded
-from cinnpy.ir.passes.lowering.accumulators import LoweredReduction, as_run, lower_reduction, written_places
+from cinnpy.ir.passes.lowering.accumulators import LoweredReduction, lower_reduction, predicated_block, written_places
 from cinnpy.ir.planning.storage import StoragePlan
 
 
@@ -48,7 +48,7 @@ class _Expander:
             for new in signature.outputs
             for old in signature.buffers
             if old.dtype is new.dtype and old.strides is None and old not in signature.outputs
-            if not self._tree.is_shared_storage(new) and spoiled_reader(self._tree, old, new, plan.step) is None
+            if not self._tree.is_shared_storage(new) and clobbered_reader(self._tree, old, new, plan.step) is None
         )
         for site in self._tree.sites.values():
             if site.block.has_accumulator:
@@ -85,7 +85,7 @@ class _Expander:
             return reduction.update if site.loops_feeding("reduce", "ordered") else reduction.around(reduction.update)
         if stmt.call is not None:
             return (stmt.call,)
-        block, threads = as_run(self._plan, site)
+        block, threads = predicated_block(self._plan, site)
         place, value = written_places(block)[0], block.bind(block.values[0])
         is_atomic = any(loop.kind not in ("serial", "unroll") for loop in site.loops_feeding("reduce"))
         if block.reducer is not None and not is_atomic:

@@ -1,4 +1,4 @@
-"""Gives each access one index, counted in elements."""
+"""Flattens the indices of each access to one offset, in elements."""
 
 from __future__ import annotations
 

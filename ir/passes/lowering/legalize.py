@@ -1,7 +1,7 @@
-"""Leaves only what back ends emit: primitives and libm calls, none of them on a half type.
+"""Expands operators into what back ends emit: primitives and libm calls, none of them on a half type.
 
 Half types remain in loads, stores, selects, constants, bit casts, and casts between float16 and float32. An expansion
-may drop an operand or select between its uses, so loads must have their masks, and faults their checks, by now.
+may drop an operand or select between its uses, so `mask_loads` and `check_faults` must run first.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Masks each load that a `where` keeps in range, so that both sides of every select are safe to evaluate."""
+"""Masks each load that is in range only under a `where`, so that both sides of every select are safe to evaluate."""
 
 from __future__ import annotations
 
@@ -38,6 +38,6 @@ def _masked(stmt: Stmt, ranges: Ranges) -> Stmt:
         if mask is TRUE:
             continue
         if is_guarded and when.exact and len(when.paths) == 1 and len(when.paths[0]) <= _MAX_PATH_LENGTH:
-            mask = rewrite(when.condition)  # computed anyway, and gone wherever the `where` is decided
+            mask = rewrite(when.condition)  # computed anyway, and folds away together with the `where`
         done[plain] = Load(load.buffer, plain.indices, mask)
     return stmt.with_exprs(rewrite) if done else stmt

@@ -1,4 +1,4 @@
-"""Gives each lane of a vectorized loop its own column of the temporaries inside it."""
+"""Privatises the temporaries inside a vectorized loop: each gains a last dimension, indexed by the lane."""
 
 from __future__ import annotations
 
