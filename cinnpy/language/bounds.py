@@ -1,4 +1,4 @@
-"""Makes every access of a stage safe: proved in range, refused, checked on entry, or checked where it is used."""
+"""Bounds checking: each access is proved in range, rejected, checked on kernel entry, or checked when it runs."""
 
 from __future__ import annotations
 
@@ -48,19 +48,19 @@ class BoundsChecker:
     def _access(self, buffer: Buffer, indices: Sequence[Expr], when: Reach, verb: str) -> tuple[tuple[Expr, ...], Expr]:
         places, tests = [], []
         for axis, (value, extent) in enumerate(zip(indices, buffer.shape, strict=True)):
-            # Where the call is known to run with valid arrays, no extent is negative.
+            # The buffer's extent is not negative in any call that passes the entry checks.
             contexts = [self._ranges.assuming(all_of([path, index.non_negative(extent)])) for path in when.conditions]
             if value.has_load and not self._ranges.proves(value):
                 value = select(apply("less", value, ZERO), apply("add", value, extent), value)
             places.append(value)
             if all(simplify(in_range(value, extent), ranges) is TRUE for ranges in contexts):
                 continue
-            if value.has_load or not self._settled(Load(buffer, tuple(indices)), axis, when, verb):
+            if value.has_load or not self._needs_no_runtime_check(Load(buffer, tuple(indices)), axis, when, verb):
                 tests.append(apply("less", cast(value, UINT64), cast(extent, UINT64)))
         return tuple(places), all_of(tests)
 
-    def _settled(self, access: Load, axis: int, when: Reach, verb: str) -> bool:
-        """Whether the index needs no check where it is used: it is always in range, or is once the entry is checked."""
+    def _needs_no_runtime_check(self, access: Load, axis: int, when: Reach, verb: str) -> bool:
+        """Whether the index is always in range, or is made so by an entry check, which this method then adds."""
         value, extent = access.indices[axis], access.buffer.shape[axis]
         variables = [each.var for each in self._axes]
         model = Model(self._outside, [index.non_negative(size) for size in access.buffer.shape])

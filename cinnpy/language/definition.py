@@ -26,7 +26,7 @@ def accumulator_type(dtype: DType) -> DType:
 
 
 class BlockBuilder:
-    """The axes of one block as they are declared, and the checks on the expressions over them."""
+    """Collects the axes of one block, and bounds-checks the expressions over them."""
 
     def __init__(self, tensor: Tensor, roots: Sequence[Expr], extents: Sequence[Expr] = ()) -> None:
         self.tensor = tensor
@@ -45,7 +45,7 @@ class BlockBuilder:
     def _ragged(self, extent: Expr) -> Expr:
         (checked,) = self.checked([extent])
         if checked.has_fault:
-            # Loops evaluate their extents also in iterations that are skipped, so a check must live in a stage.
+            # A loop's extent is evaluated even in skipped iterations, so its bounds check needs a stage of its own.
             checked = Lifter(self.tensor.name, self.axes).stage_for(extent, f"{self.tensor.name}_extent")
         return apply("minimum", apply("maximum", checked, ZERO), Const(index.SIZE_LIMIT))
 
@@ -103,7 +103,7 @@ class Lifter:
         if reducer.is_arg:
             reducer = Reducer(reduction.kind, accumulator_type(value.dtype))
         if reducer.needs_a_value and not guarded:
-            _require_a_value(stage, reduction.kind)
+            _require_non_empty(stage, reduction.kind)
         formula = Formula.of(*variables, *stage.checked(_contributions(reducer, value, stage.axes)))
         tensor.blocks = (Block(name, "reduce", tuple(stage.axes), stage.point, (tensor.buffer,), formula, reducer),)
         return tensor
@@ -117,24 +117,24 @@ class Lifter:
         local: dict[Expr, Expr] = {}
         for node in reductions:
             when = reaches.get(node, ALWAYS)
-            if when.always or self._is_harmless(node):
+            if when.always or self._can_speculate(node):
                 if node not in self._lifted:
                     self._lifted[node] = self.stage_for(node, self._stage_name(node))
                 local[node] = self._lifted[node]
             else:
                 # A `where` around the reduction may be what keeps its loads in range.
-                guarded = _only_where(node, Rewriter(given=local)(when.condition))
+                guarded = _predicated(node, Rewriter(given=local)(when.condition))
                 local[node] = self.stage_for(guarded, self._stage_name(node), guarded=True)
         return list(map(Rewriter(given=local), roots))
 
     def _stage_name(self, node: Reduce) -> str:
         return node.name or f"{self._name}_{node.kind}"
 
-    def _is_harmless(self, node: Reduce) -> bool:
-        """Whether computing the reduction where it is not wanted can raise nothing."""
+    def _can_speculate(self, node: Reduce) -> bool:
+        """Whether the reduction is safe to speculate: computing it outside its `where` can raise no error."""
         if node in self._lifted:
             return True
-        if any(isinstance(inner, Reduce) and not self._nested_is_harmless(node, inner) for inner in _inside(node)):
+        if any(isinstance(inner, Reduce) and not self._can_speculate_nested(node, inner) for inner in _inside(node)):
             return False
         try:
             load = self.stage_for(node, self._stage_name(node))
@@ -146,12 +146,12 @@ class Lifter:
         self._lifted[node] = load
         return True
 
-    def _nested_is_harmless(self, outer: Reduce, inner: Reduce) -> bool:
+    def _can_speculate_nested(self, outer: Reduce, inner: Reduce) -> bool:
         self._extents.update(zip(outer.axes, outer.extents, strict=True))
-        return self._is_harmless(inner)
+        return self._can_speculate(inner)
 
     def stage_for(self, body: Expr, name: str, guarded: bool = False) -> Load:
-        """A stage that holds `body` over the indices that it uses."""
+        """Defines a stage that computes `body` over the indices that it uses, and returns the load from it."""
         used = set(body.free)
         for var in reversed(self._extents):
             if var in used:
@@ -172,7 +172,7 @@ class Lifter:
             indexer.add_axis(var, extent)
             ranges = ranges.within(var, extent)
         if inside and isinstance(body, Reduce):
-            body = _only_where(body, all_of(inside))
+            body = _predicated(body, all_of(inside))
         return Load(self.define(name, variables, shape, body, guarded).buffer, tuple(variables))
 
 
@@ -194,14 +194,14 @@ def _inside(node: Reduce) -> list[Expr]:
     return _outside_reductions(node.operands)
 
 
-def _only_where(node: Reduce, condition: Expr) -> Reduce:
+def _predicated(node: Reduce, condition: Expr) -> Reduce:
     value = select(condition, node.value, Const(0, node.value.dtype))
     extents = tuple(select(condition, extent, ZERO) if extent.has_load else extent for extent in node.extents)
     return Reduce(node.kind, value, node.axes, extents, node.dtype, node.name)
 
 
 def _contributions(reducer: Reducer, value: Expr, axes: Sequence[Axis]) -> list[Expr]:
-    """What one point hands to the combiner."""
+    """The values that one point passes to `Reducer.combine`."""
     if reducer.is_arg:
         position: Expr = ZERO
         for axis in axes:
@@ -214,8 +214,11 @@ def _contributions(reducer: Reducer, value: Expr, axes: Sequence[Axis]) -> list[
     return [cast(value, reducer.dtype)]
 
 
-def _require_a_value(stage: BlockBuilder, kind: str) -> None:
-    """Refuses an empty axis, as NumPy does. A ragged one may be empty in some rows, which get the identity."""
+def _require_non_empty(stage: BlockBuilder, kind: str) -> None:
+    """Rejects an empty reduction axis, as NumPy does.
+
+    A ragged axis may be empty in some rows, which get the identity.
+    """
     for axis in stage.axes:
         if axis.kind == "reduce" and not axis.extent.has_load and axis.extent.free.isdisjoint(stage.point):
             message = f"{stage.tensor.name} takes the {kind} over {axis.var.name}, which is empty"

@@ -26,6 +26,7 @@ __all__ = [
 
 
 def _unless_kind(unchanged: str, name: str, x: Operand) -> Value:
+    """Applies the operator `name`, or returns `x` as it is if its `DType.kind` is in `unchanged`."""
     node = as_node(x)
     return Value(node) if node.dtype.kind in unchanged else call(name, x)
 
@@ -41,7 +42,7 @@ def power(base: Operand, exponent: Operand) -> Value:
 
 @elementwise
 def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Value:
-    """`x` raised to `min` and then lowered to `max`. A bound that is None or NaN is ignored, and a NaN `x` stays."""
+    """`x` clamped first to `min` and then to `max`. A bound that is None or NaN is ignored, and a NaN `x` stays NaN."""
     bounds = {name: bound for name, bound in (("clamp_min", min), ("clamp_max", max)) if bound is not None}
     result = cast(x, common_type([unwrap(operand) for operand in (x, *bounds.values())]))
     for name, bound in bounds.items():
@@ -51,7 +52,7 @@ def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) ->
 
 @elementwise
 def abs(x: Operand) -> Value:
-    """The absolute value. That of a signed type's least integer is itself."""
+    """The absolute value. The least integer of a signed type wraps, and so is returned unchanged."""
     return _unless_kind("b", "abs", x)
 
 
@@ -69,7 +70,7 @@ def sign(x: Operand) -> Value:
 
 @elementwise
 def signbit(x: Operand) -> Value:
-    """Whether the sign is set, as it is for -0.0. False for every NaN."""
+    """Whether the sign bit is set, as it is for -0.0. False for every NaN."""
     return call("signbit", x)
 
 
@@ -231,7 +232,7 @@ def ceil(x: Operand) -> Value:
 
 @elementwise
 def round(x: Operand) -> Value:
-    """Rounds to the nearest whole number, and a tie to the even one. An integer stays as it is."""
+    """Rounds to the nearest whole number, with ties to even. An integer stays as it is."""
     return _unless_kind("biu", "round", x)
 
 
@@ -255,7 +256,7 @@ def floor_divide(a: Operand, b: Operand) -> Value:
 
 @elementwise
 def remainder(a: Operand, b: Operand) -> Value:
-    """`a % b`: what `floor_divide` leaves, with the sign of `b`."""
+    """`a % b`: the remainder of `floor_divide`, which has the sign of `b`."""
     return call("remainder", a, b)
 
 
@@ -273,13 +274,13 @@ def fmod(a: Operand, b: Operand) -> Value:
 
 @elementwise
 def minimum(a: Operand, b: Operand) -> Value:
-    """The lesser, or NaN if either is. -0.0 is below 0.0."""
+    """The lesser operand, or NaN if either is NaN. -0.0 counts as less than 0.0."""
     return call("minimum", a, b)
 
 
 @elementwise
 def maximum(a: Operand, b: Operand) -> Value:
-    """The greater, or NaN if either is. 0.0 is above -0.0."""
+    """The greater operand, or NaN if either is NaN. 0.0 counts as greater than -0.0."""
     return call("maximum", a, b)
 
 
@@ -363,25 +364,25 @@ def invert(x: Operand) -> Value:
 
 @elementwise
 def left_shift(x: Operand, count: Operand) -> Value:
-    """`x << count`. A count that is negative, or the width or more, gives 0."""
+    """`x << count`. A count that is negative, or at least the bit width, gives 0."""
     return call("left_shift", x, count)
 
 
 @elementwise
 def right_shift(x: Operand, count: Operand) -> Value:
-    """`x >> count`. A count that is negative, or the width or more, gives 0, or -1 for a negative `x`."""
+    """`x >> count`. A count that is negative, or at least the bit width, gives 0, or -1 for a negative `x`."""
     return call("right_shift", x, count)
 
 
 @elementwise
 def logical_and(a: Operand, b: Operand) -> Value:
-    """Whether both are nonzero. Both are read: only `where` guards a load."""
+    """Whether both are nonzero. It does not short-circuit: only `where` guards a load."""
     return call("bitwise_and", cast(a, BOOL), cast(b, BOOL))
 
 
 @elementwise
 def logical_or(a: Operand, b: Operand) -> Value:
-    """Whether either is nonzero. Both are read: only `where` guards a load."""
+    """Whether either is nonzero. It does not short-circuit: only `where` guards a load."""
     return call("bitwise_or", cast(a, BOOL), cast(b, BOOL))
 
 

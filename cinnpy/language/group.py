@@ -1,4 +1,4 @@
-"""The graph of tensors behind some outputs."""
+"""The dependence graph of the tensors that a set of outputs is computed from."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class TensorGroup:
         _add_tensors(self.graph, self.outputs)
 
     def topo_order(self) -> list[Tensor]:
-        """Every tensor after those it depends on, and otherwise in the order in which the outputs first need it."""
+        """The tensors in topological order. Ties go in the order in which the outputs first need them."""
         return _sorted(self.graph)
 
     def ctrl_depend(self, tensor: Tensor, after: Tensor) -> None:
@@ -58,7 +58,7 @@ class TensorGroup:
             self._update(self._orderings, [*self._shared, (a, b)])
 
     def allocate_buffers(self) -> dict[Tensor, TempBuffer]:
-        """The buffer of each tensor. Temporaries that are never live together have the same one."""
+        """The buffer of each tensor. Temporaries whose live ranges do not overlap share a buffer."""
         order = self.topo_order()
         step = {tensor: position for position, tensor in enumerate(order)}
         home = homes((old.buffer, new.buffer) for old, new in _overwrites(self.graph, self._shared))
@@ -109,12 +109,12 @@ class TensorGroup:
 
 
 def constraints_of(group: TensorGroup) -> tuple[list[tuple[Tensor, Tensor]], list[tuple[Tensor, Tensor]]]:
-    """The (first, second) pairs that are ordered, and the (old, new) pairs of which one is stored over the other."""
+    """The (first, second) pairs of `ctrl_depend`, and the (old, new) pairs in which `new` overwrites `old`."""
     return group._orderings, _overwrites(group.graph, group._shared)
 
 
 def with_outputs(group: TensorGroup, outputs: Iterable[Tensor]) -> TensorGroup:
-    """A group of other outputs under the same constraints."""
+    """A group with different outputs and the same constraints."""
     other = TensorGroup(outputs)
     other._update(group._orderings, group._shared)
     return other
@@ -151,7 +151,7 @@ def _checked(tensor: object) -> Tensor:
 
 
 def _add_tensors(graph: nx.DiGraph[Tensor], roots: Iterable[Tensor]) -> None:
-    """Adds each tensor after its inputs, which makes the order of the nodes the order of first need."""
+    """Adds each tensor after its inputs, so that the nodes are in the order in which the roots first need them."""
     stack = list(roots)[::-1]
     while stack:
         tensor = stack.pop()

@@ -1,4 +1,4 @@
-"""Moves the user's wrapping integer arithmetic into index arithmetic, wherever it certainly cannot overflow."""
+"""Converts the user's wrapping integer arithmetic to index arithmetic, wherever it provably cannot overflow."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ def _without_bit_operations(node: Expr) -> Expr:
 class Indexer:
     """Converts the extents, indices and index comparisons of one stage.
 
-    Each converted node has a magnitude: a polynomial in the sizes that bounds it. A linear one is safe because sizes
-    are limited, and any other is tested on entry.
+    Each converted node has a magnitude: a polynomial in the sizes that bounds it. A linear bound cannot overflow,
+    because sizes are limited. A non-linear one is checked on kernel entry.
     """
 
     def __init__(self, sizes: Iterable[Var] = ()) -> None:
@@ -62,7 +62,7 @@ class Indexer:
         self._magnitudes.assume(var, self._magnitudes.of(extent) or {(): index.SIZE_LIMIT})
 
     def index(self, value: Expr) -> Expr:
-        """`value` as index arithmetic, or as it was if that cannot be shown to be the same."""
+        """`value` as index arithmetic, or unchanged if the two cannot be proved equal."""
         if value.has_load:
             return value
         for node in postorder([value], lambda node: node in self._converted):
@@ -136,7 +136,7 @@ class Indexer:
         self._converted[node] = self._converted[converted] = converted
 
     def _is_small(self, products: list[tuple[int, tuple[Var, ...]]]) -> Expr:
-        """Whether a sum of products is far from overflowing. It is computed in floating point, where it cannot."""
+        """The condition that a sum of products is far from overflowing, computed in float64 so that it cannot wrap."""
         total: Expr = operators.cast(ZERO, FLOAT64)
         for weight, term in products:
             factors = [IndexOp("max", (var, -var)) if var in self._signed else var for var in term]

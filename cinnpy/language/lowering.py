@@ -1,4 +1,4 @@
-"""From a group of tensors to a module: one plain loop nest for each block."""
+"""Lowers a group of tensors to a module, with one unscheduled loop nest for each block."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def lower(
     """The module that computes the outputs among `args`.
 
     `args` lists placeholders, scalar `Var`s and outputs in calling order. `target` is "cpu", "x86", "cuda" or a
-    `Target`. `group` brings its control dependences and shared buffers.
+    `Target`. `group` supplies control dependences and shared buffers.
     """
     start_clock()
     target = _as_target(target)

@@ -1,19 +1,19 @@
-"""What NumPy's functions do when they are given a tensor or a symbolic value: nearly all name a replacement."""
+"""NumPy's functions on a tensor or a symbolic value: nearly all raise an error that names cinnpy's equivalent."""
 
 from __future__ import annotations
 
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.support.hooks import Hook
 
-public_names: Hook[[], dict[str, str]] = Hook()  # for each function of ours, how users spell it
+public_names: Hook[[], dict[str, str]] = Hook()  # maps a function's name to its public spelling, such as cn.exp
 
-# These only use a tensor's shape, subscripts and methods.
+# NumPy functions that work as they are, since they use only a tensor's shape, subscripts and methods.
 TAKE_TENSORS = frozenset([
     "shape", "ndim", "size", "transpose", "swapaxes", "moveaxis", "rollaxis", "squeeze", "flip", "split", "array_split",
     "hsplit", "vsplit", "dsplit",
 ])  # fmt: skip
 
-# Where the replacement does not have NumPy's name.
+# Equivalents whose name differs from NumPy's.
 _REPLACEMENTS = {
     "cn.abs": ["absolute", "fabs"],
     "cn.cast": ["astype"],

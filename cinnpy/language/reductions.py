@@ -25,10 +25,10 @@ Axes = Value | Sequence[Value]
 
 
 def reduce_axis(extent: Operand, name: str | None = None) -> Value:
-    """An index that a reduction runs over `0 <= r < extent`.
+    """A reduction index, which runs over `0 <= r < extent`.
 
-    Made inside the function of a `compute`, its extent may depend on the indices or on loaded integers. A negative
-    extent is empty.
+    If it is made inside the function of a `compute`, its extent may depend on the indices or on loaded integers. A
+    negative extent gives an empty reduction.
     """
     return ReduceAxis(as_index(extent, "The extent of a reduction axis"), name_or(name, "r"))
 
@@ -75,22 +75,22 @@ def reduce_prod(expr: Operand, axes: Axes, name: str | None = None, dtype: objec
 
 
 def reduce_max(expr: Operand, axes: Axes, name: str | None = None) -> Value:
-    """The greatest value, or NaN if there is one."""
+    """The greatest value, or NaN if any value is NaN."""
     return _reduce("max", expr, axes, name)
 
 
 def reduce_min(expr: Operand, axes: Axes, name: str | None = None) -> Value:
-    """The least value, or NaN if there is one."""
+    """The least value, or NaN if any value is NaN."""
     return _reduce("min", expr, axes, name)
 
 
 def reduce_any(expr: Operand, axes: Axes, name: str | None = None) -> Value:
-    """Whether any value is other than 0."""
+    """Whether any value is nonzero."""
     return _reduce("any", expr, axes, name)
 
 
 def reduce_all(expr: Operand, axes: Axes, name: str | None = None) -> Value:
-    """Whether every value is other than 0."""
+    """Whether every value is nonzero."""
     return _reduce("all", expr, axes, name)
 
 

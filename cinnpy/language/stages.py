@@ -42,7 +42,7 @@ def _axes_for(fn: Callable[..., object], extents: Sequence[Expr], name: str) -> 
     names = _axis_names(len(extents))
     try:
         signature = inspect.signature(fn)
-    except ValueError:  # a built-in that does not say
+    except ValueError:  # a built-in with no signature
         pass
     else:
         try:
@@ -72,12 +72,19 @@ def _own_axes(tensor: Tensor) -> list[Axis]:
 
 
 def scatter(base: Tensor, shape: Shape, fn: Callable[..., Any], name: str | None = None) -> Tensor:
-    """A copy of `base` with each `(index tuple, value)` that `fn` gives over `shape` assigned. The last one wins."""
+    """A copy of `base` with scattered writes.
+
+    At each point of `shape`, `fn` returns `(index tuple, value)`, and the value is stored at that index. If indices
+    collide, the last write wins.
+    """
     return _scatter(_checked_tensor(base, "The base of a scatter"), shape, fn, name_or(name, "scatter"), adds=False)
 
 
 def scatter_add(base: Tensor, shape: Shape, fn: Callable[..., Any], name: str | None = None) -> Tensor:
-    """A copy of `base`, plus each `(index tuple, value)` that `fn` gives over `shape`."""
+    """A copy of `base` with scattered additions.
+
+    At each point of `shape`, `fn` returns `(index tuple, value)`, and the value is added at that index.
+    """
     name = name_or(name, "scatter_add")
     dtype = _checked_tensor(base, "The base of a scatter_add").buffer.dtype
     if dtype is BOOL:

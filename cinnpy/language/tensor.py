@@ -33,7 +33,7 @@ from cinnpy.language.value import (
 
 Shape = Sequence[int | Value] | int | Value
 MAX_RANK = 32
-_VIEWS = ("slice", "transpose", "reshape", "squeeze", "expand_dims")  # the operators that in NumPy do not copy
+_VIEWS = ("slice", "transpose", "reshape", "squeeze", "expand_dims")  # the operators that return a view in NumPy
 
 
 def _method(name: str) -> Callable[..., Tensor]:
@@ -69,13 +69,14 @@ class Tensor(Arithmetic):
     that NumPy's arrays have make new ones, as `cn.ops` does.
     """
 
-    _truth: bool | None = None  # of `a == b` or `a != b` on two tensors, by identity, so that lists can be searched
+    # Set on the result of `a == b` or `a != b` on two tensors: the answer by identity, so that `a in some_list` works.
+    _truth: bool | None = None
 
     def __init__(self, name: str, shape: object, dtype: DType, strided: bool = False) -> None:
         extents, requirements = extents_of(shape, name)
         strides = tuple(expr.Var(f"{name}_stride{axis}") for axis in range(len(extents))) if strided else None
         self.buffer = Buffer(name, extents, dtype, strides, tensor=self)
-        self.blocks: tuple[Block, ...] = ()  # what computes it, with each axis bound to itself
+        self.blocks: tuple[Block, ...] = ()  # the blocks that compute it, with each axis bound to its own variable
         self.requirements: tuple[Requirement, ...] = requirements
 
     @property
@@ -107,9 +108,9 @@ class Tensor(Arithmetic):
 
     def __getitem__(self, key: Any) -> Any:
         indices = key if isinstance(key, tuple) else (key,)
-        cuts = any(x is None or x is Ellipsis or isinstance(x, slice | Tensor) for x in indices)
+        is_slicing = any(x is None or x is Ellipsis or isinstance(x, slice | Tensor) for x in indices)
         are_numbers = all(not isinstance(x, Value) or scalar_arguments(x.node) for x in indices)
-        if cuts or (0 < len(indices) < self.ndim and are_numbers):
+        if is_slicing or (0 < len(indices) < self.ndim and are_numbers):
             return tensor_operator("subscript")(self, indices)
         if len(indices) != self.ndim:
             example = ", ".join("ijklmnop"[: self.ndim]) or "()"
@@ -118,10 +119,10 @@ class Tensor(Arithmetic):
                 f"{'index' if len(indices) == 1 else 'indices'}. Give one for each axis, as in {self.name}[{example}]."
             )
         nodes = [as_index(value, f"An index of {self.name}") for value in indices]
-        if tracing.get() and are_numbers:  # as on the arrays that the function is written for
+        if tracing.get() and are_numbers:  # under jit, a negative index counts from the end, as in NumPy
             if all(isinstance(x, Const) for x in nodes) and any(Value(x) < 0 for x in nodes):
                 return tensor_operator("subscript")(self, tuple(map(python_number, indices)))[()]
-            nodes = list(map(_from_either_end, nodes, self.buffer.shape))
+            nodes = list(map(_wrap_negative, nodes, self.buffer.shape))
         return Value(Load(self.buffer, tuple(nodes)))
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
@@ -193,7 +194,7 @@ class Tensor(Arithmetic):
         return _method("reshape")(self, shape[0] if len(shape) == 1 else shape)
 
     def ravel(self) -> Tensor:
-        """The elements along one axis, in row-major order."""
+        """The tensor flattened to one axis, in row-major order."""
         return self.reshape(-1)
 
     def transpose(self, *axes: Any) -> Tensor:
@@ -202,12 +203,12 @@ class Tensor(Arithmetic):
 
     @property
     def T(self) -> Tensor:
-        """The axes reversed."""
+        """The tensor with its axes reversed."""
         return self.transpose()
 
     @property
     def mT(self) -> Tensor:
-        """The last two axes exchanged."""
+        """The tensor with its last two axes swapped."""
         return self.swapaxes(-2, -1)
 
     def __repr__(self) -> str:
@@ -215,7 +216,10 @@ class Tensor(Arithmetic):
 
 
 class _Incomparable(Arithmetic):
-    """`a == b` on tensors whose elements cannot be compared: good for searching a list, and an error elsewhere."""
+    """The result of `a == b` on tensors whose elements cannot be compared.
+
+    It works as a bool, for list searches, and any other use raises the error.
+    """
 
     def __init__(self, truth: bool, error: DefinitionError) -> None:
         self._truth, self._error = truth, error
@@ -246,24 +250,24 @@ def as_index(value: object, role: str) -> Expr:
             f"{role} must be an integer, but `{node}` is {node.dtype}. "
             'Divide with // rather than /, or convert it with cn.cast(x, "int64").'
         )
-    if node.dtype is UINT64:  # or a huge index would turn negative and count from the end
+    if node.dtype is UINT64:  # clamp, or a huge index would wrap to a negative one and count from the end
         node = operators.apply("minimum", node, Const(INT64.limits[1], UINT64))
     return operators.cast(node, INT64)
 
 
-def _from_either_end(position: Expr, extent: Expr) -> Expr:
+def _wrap_negative(position: Expr, extent: Expr) -> Expr:
     is_negative = operators.apply("less", position, expr.ZERO)
     return operators.select(is_negative, operators.apply("add", position, extent), position)
 
 
 def for_shape(value: object) -> object:
-    """Each variable in a shape is a size, so a scalar argument of `jit` that cannot be one gives its value."""
+    """Specialises `jit`'s scalar arguments to their values if one is negative or too large to be a size in a shape."""
     scalars = scalar_arguments(value.node) if isinstance(value, Value) else {}
     return value if all(0 <= each < index.SIZE_LIMIT for each in scalars.values()) else python_number(value)
 
 
 def extents_of(shape: object, owner: str) -> tuple[tuple[Expr, ...], tuple[Requirement, ...]]:
-    """A shape as index arithmetic on sizes, and what it requires of them."""
+    """A shape as index arithmetic on sizes, and the requirements that those sizes must meet."""
     given = list(shape) if isinstance(shape, Sequence) and not isinstance(shape, str) else [shape]
     given = list(map(for_shape, given))
     if len(given) > MAX_RANK:

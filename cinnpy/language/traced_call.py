@@ -1,4 +1,4 @@
-"""What the language knows of the call that `jit` is tracing, if there is one."""
+"""The state of the call that `jit` is tracing, if there is one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from cinnpy.ir.expr.evaluate import evaluate
 
 @dataclass
 class TracedCall:
-    """A NumPy scalar argument is symbolic, but Python may ask for its value. The trace is then tied to that value."""
+    """The NumPy scalar arguments of a call.
+
+    Each is symbolic, but if Python asks for its value, the trace is specialised on that value.
+    """
 
     scalars: dict[Var, Number] = field(default_factory=dict)
     specialised: set[Var] = field(default_factory=set)
@@ -29,7 +32,7 @@ def scalar_arguments(node: Expr) -> dict[Var, Number]:
 
 
 def specialise(node: Expr) -> Number | None:
-    """The value of `node` in this call, if the NumPy scalar arguments decide it."""
+    """The value of `node` in this call, if it depends only on NumPy scalar arguments. Specialises the trace on them."""
     call, scalars = tracing.get(), scalar_arguments(node)
     if call is None or not scalars:
         return None

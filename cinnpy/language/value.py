@@ -31,7 +31,7 @@ _OPERATOR_UFUNCS = (
 )  # fmt: skip
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
-scalar_vars = WeakSet()  # those made by `Var`, as against axes
+scalar_vars = WeakSet()  # the variables made by `Var`, as opposed to axis variables
 
 
 def _binary(name: str, swapped: bool = False) -> Callable[[_Self, Any], _Self]:
@@ -42,7 +42,7 @@ def _binary(name: str, swapped: bool = False) -> Callable[[_Self, Any], _Self]:
 
 
 class Arithmetic:
-    """Python's operators, as rows of the operator table."""
+    """A base class that maps Python's operators to rows of the operator table."""
 
     def __array_function__(self, function: Any, types: object, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
@@ -138,7 +138,7 @@ class Value(Arithmetic):
         return self._operate("not_equal", (self, other)) if _is_operand(other) else NotImplemented
 
     def __hash__(self) -> int:
-        number = specialise(self.node)  # so that it finds its entry in a dict
+        number = specialise(self.node)  # hashes like its number, so that it works as a dict key
         return hash(self.node if number is None else number)
 
     def __repr__(self) -> str:
@@ -181,7 +181,7 @@ class Value(Arithmetic):
 
 
 class Var(Value):
-    """A size, read off the arrays at each call, or a scalar argument where `lower` lists it."""
+    """A symbolic size, inferred from the arrays' shapes at each call, or a scalar argument if `lower` lists it."""
 
     node: expr.Var
 
@@ -195,7 +195,10 @@ class Var(Value):
 
 
 def as_size(extent: Expr) -> int | Value:
-    """An extent as users see it. One that is just a `Var` is one again, so that it can be listed or given a value."""
+    """An extent as users see it.
+
+    A bare variable comes back as a `Var`, so that it can be an argument or get a value.
+    """
     if isinstance(extent, Const):
         return int(extent.value)
     size = object.__new__(Var if extent in scalar_vars else Value)
@@ -204,13 +207,13 @@ def as_size(extent: Expr) -> int | Value:
 
 
 class PythonFloat(Value):
-    """Stands for a Python float that is given at each call, and behaves as a literal one would or raises an error.
+    """A symbolic Python float argument. It behaves as a float literal would, or raises an error where it cannot.
 
-    It takes the type of what it is combined with, and arithmetic with other Python numbers is done in float64.
+    It takes the type of the other operand, and arithmetic with other Python numbers is done in float64.
     """
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # so that a function that asks `isinstance` goes the way that it would for a float
+    def __class__(self) -> type:  # so that `isinstance(x, float)` holds in the traced function
         return float
 
     def _operate(self, name: str, operands: tuple[Any, ...]) -> Any:
@@ -224,13 +227,13 @@ class PythonFloat(Value):
 
 
 class UnknownFloat(float):
-    """What a `PythonFloat` unwraps to: a literal as far as promotion goes."""
+    """An unwrapped `PythonFloat`, which type promotion treats as a literal."""
 
     node: Expr
 
 
 def python_number(value: Any) -> Any:
-    """For where a number has to be known now: a NumPy scalar, or `jit`'s symbol for one, as Python's. Others stay."""
+    """Converts a NumPy scalar, or `jit`'s symbol for one, to a Python number. Any other value is returned unchanged."""
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         return float(value) if value.dtype.kind == "f" else value.item()
     number = specialise(value.node) if isinstance(value, Value) else None
@@ -268,7 +271,7 @@ def whole_tensor_error(tensor: object) -> DefinitionError:
     return DefinitionError(f"{tensor!r} is a whole tensor where one element is wanted. Index it, as in A[i, j].")
 
 
-# `cinnpy.ops` is built on this package, and defines this: the function behind a tensor's method or operator.
+# Looks up the function behind a tensor's method or operator. `cinnpy.ops`, a higher layer, defines it.
 tensor_operator: Hook[[str], Callable[..., Any]] = Hook()
 
 
@@ -346,7 +349,7 @@ def as_node(operand: object) -> Expr:
 
 
 def call(name: str, *operands: Operand) -> Value:
-    """A row of the operator table, applied after promotion."""
+    """Applies the operator `name`, after promoting the operands to a common type."""
     unwrapped = [unwrap(operand) for operand in operands]
     dtype = common_type(unwrapped)
     if dtype is BOOL:
@@ -365,7 +368,7 @@ def call(name: str, *operands: Operand) -> Value:
 
 
 def operate(name: str, *operands: Operand) -> Value:
-    """What one of Python's operators does."""
+    """Applies the operator `name` as Python's operator does: like `call`, but small constant powers are expanded."""
     return _power(*operands) if name == "power" else call(name, *operands)
 
 
@@ -374,7 +377,7 @@ def _power(base: Operand, exponent: Operand) -> Value:
     if isinstance(number, UnknownFloat):
         raise DefinitionError(f"How to raise to the power `{exponent}` depends on its value.")
     dtype = common_type([unwrap(base), number])
-    # This is settled here and not in a pass, where inlining a constant could change the bits of a result.
+    # Expand small powers here: in a pass, inlining a constant exponent could change the bits of the result.
     if dtype.is_float and isinstance(number, int | float) and number in _SMALL_POWERS:
         return cast(_SMALL_POWERS[number](cast(base, promote(dtype, FLOAT32))), dtype)
     return call("power", base, exponent)
@@ -395,7 +398,7 @@ def cast(x: Operand, dtype: object) -> Value:
 
 
 def const(value: Operand, dtype: object) -> Value:
-    """A number of a stated type. Unlike `cast`, it refuses one that an integer type cannot hold."""
+    """A constant of the given type. Unlike `cast`, it rejects a number that an integer type cannot hold."""
     number, wanted = unwrap(python_number(value)), as_dtype(dtype)
     if isinstance(number, Expr):
         raise DefinitionError(f"const takes a number, not `{number}`. Use cn.cast to convert a symbolic value.")

@@ -14,13 +14,16 @@ from cinnpy.ir.expr.dtypes import FLOAT32, DType
 from cinnpy.language.reductions import reduce_axis, reduce_sum
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value, cast
-from cinnpy.ops.shapes import Definition, promoted, stretched
+from cinnpy.ops.shapes import Definition, broadcast_indices, promoted
 
 Labelled = tuple[Tensor, str]  # a tensor, with one character for each axis
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`: products of the matrices in the last two axes. The other axes broadcast, and a vector has none."""
+    """`a @ b`: products of the matrices in the last two axes.
+
+    Leading axes broadcast, and a vector has no batch axes.
+    """
     op = Definition("matmul", a, b)
     left, right = a.buffer.shape, b.buffer.shape
     if not left or not right:
@@ -32,8 +35,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
     def element(*point: Value) -> Value:
         outer, inner = point[: len(batch)], point[len(batch) :]
-        x = a[*stretched(left[:-2], batch, outer), *inner[: len(rows)], r]
-        y = b[*stretched(right[:-2], batch, outer), r, *inner[len(rows) :]]
+        x = a[*broadcast_indices(left[:-2], batch, outer), *inner[: len(rows)], r]
+        y = b[*broadcast_indices(right[:-2], batch, outer), r, *inner[len(rows) :]]
         product = x * y
         return reduce_sum(product, r, dtype=product.dtype)
 
@@ -58,7 +61,7 @@ def einsum(subscripts: str, *operands: Tensor) -> Tensor:
         return "".join(dict.fromkeys(label for k in pair for label in terms[k][1] if label in later))
 
     def cost(pair: Sequence[int]) -> tuple[int, int]:
-        # Axes are counted, not elements, so that the order is the same for symbolic sizes.
+        # Count axes rather than elements, so that symbolic sizes get the same contraction order.
         return len({label for k in pair for label in terms[k][1]}), len(needed(pair))
 
     while len(terms) > 2:
@@ -78,7 +81,7 @@ def _contracted(
     def element(*point: Value) -> Value:
         at = dict(zip(output, point, strict=True)) | over
         factors = [
-            tensor[stretched(tensor.buffer.shape, tuple(extents[x] for x in labels), [at[x] for x in labels])]
+            tensor[broadcast_indices(tensor.buffer.shape, tuple(extents[x] for x in labels), [at[x] for x in labels])]
             for tensor, labels in terms
         ]
         product = reduce(operator.mul, [x if dtype.is_half else cast(x, dtype) for x in factors])
@@ -88,7 +91,7 @@ def _contracted(
 
 
 def _parsed(op: Definition, subscripts: str, operands: Sequence[Tensor]) -> tuple[list[Labelled], str]:
-    """The labels of each operand and of the result. The axes under `...` get labels that no user can write."""
+    """The labels of each operand and of the result. The axes under `...` get internal, non-ASCII labels."""
     term = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
     if not isinstance(subscripts, str) or not re.fullmatch(f"{term}(,{term})*(->{term})?", subscripts.replace(" ", "")):
         raise op.error(f'the subscripts must be like "ij,jk->ik", not {subscripts!r}')

@@ -14,9 +14,9 @@ from cinnpy.language.reductions import reduce_axis, reduce_sum
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value, cast, where
 from cinnpy.ops.elementwise import dropout
-from cinnpy.ops.normalization import below_greatest
+from cinnpy.ops.normalization import minus_row_max
 from cinnpy.ops.reductions import Rows
-from cinnpy.ops.shapes import Definition, Extents, count, stretched
+from cinnpy.ops.shapes import Definition, Extents, broadcast_indices, count
 
 
 def attention(
@@ -33,8 +33,9 @@ def attention(
 ) -> Tensor:
     """`softmax(query @ key.mT * scale + attn_mask) @ value`, as PyTorch's `scaled_dot_product_attention`.
 
-    A mask of bools is true where a key may be seen. With `is_causal`, query `i` sees only keys 0 to `i`. A query that
-    sees no key gives zeros. With `enable_gqa`, each head (axis -3) of `key` and `value` serves a run of query heads.
+    A bool mask is true where a query may attend to a key. With `is_causal`, query `i` attends only to keys 0 to `i`. A
+    fully masked query gives zeros. With `enable_gqa`, each head (axis -3) of `key` and `value` is shared by a group of
+    consecutive query heads.
     """
     op = Definition("attention", query, key, value)
     if min(query.ndim, key.ndim, value.ndim) < 2 + bool(enable_gqa):
@@ -53,8 +54,8 @@ def attention(
 
     def head(of: Extents, point: tuple[Value, ...]) -> tuple[Any, ...]:
         if not enable_gqa or of is q:
-            return stretched(of[:-2], batch, point[:-2])
-        return *stretched(of[:-3], batch[:-1], point[:-3]), Value(point[-3].node // (q[-3] // of[-3]))
+            return broadcast_indices(of[:-2], batch, point[:-2])
+        return *broadcast_indices(of[:-3], batch[:-1], point[:-3]), Value(point[-3].node // (q[-3] // of[-3]))
 
     if attn_mask is not None:
         op.fit(op.tensor(attn_mask).buffer.shape, shape, "attn_mask")
@@ -69,16 +70,16 @@ def attention(
     def score(*at: Value) -> Any:
         result = dots[at] * factor
         if attn_mask is not None:
-            mask = attn_mask[stretched(attn_mask.buffer.shape, shape, at)]
+            mask = attn_mask[broadcast_indices(attn_mask.buffer.shape, shape, at)]
             result = where(mask, result, -math.inf) if attn_mask.buffer.dtype is BOOL else result + cast(mask, work)
         return where(at[-1] <= at[-2], result, -math.inf) if is_causal else result
 
     dots = op.stage(shape, dot, "dots")
     scores = op.stage(shape, score, "scores")
     rows = Rows("attention", scores, -1)
-    # A row of -inf less itself would be NaN.
+    # Clamp the maximum: in a fully masked row, -inf - (-inf) would be NaN.
     lowest = float(np.finfo(work.numpy).min)
-    shifted = below_greatest(rows, scores, lambda top: top if attn_mask is None else maximum(top, lowest))
+    shifted = minus_row_max(rows, scores, lambda top: top if attn_mask is None else maximum(top, lowest))
     weights = op.stage(shape, lambda *at: exp(shifted(at)), "exp")
     total = rows.reduce(reduce_sum, weights.__getitem__, "sum")
     inverse = rows.each(lambda *row: where(total[row] == 0, 0, 1 / total[row]), "scale")

@@ -24,7 +24,7 @@ from cinnpy.language.value import (
     where,
     whole_tensor_error,
 )
-from cinnpy.ops.shapes import Definition, flat_index, stretched
+from cinnpy.ops.shapes import Definition, broadcast_indices, flat_index
 
 
 def apply(name: str, function: Callable[..., Operand], *args: Any, **keywords: Any) -> Tensor:
@@ -32,7 +32,7 @@ def apply(name: str, function: Callable[..., Operand], *args: Any, **keywords: A
     given = [*args, *keywords.values()]
     for each in given:
         if isinstance(each, Arithmetic) and not isinstance(each, Tensor | Value):
-            each._operate(name, args)  # a comparison that failed, and now says why
+            each._operate(name, args)  # an `_Incomparable`: this raises its deferred error
     tensors = [each for each in given if isinstance(each, Tensor)]
     if any(isinstance(each, Value) and not all(var in scalar_vars for var in each.node.free) for each in given):
         raise whole_tensor_error(tensors[0])  # it is inside the function of a `compute`
@@ -41,7 +41,7 @@ def apply(name: str, function: Callable[..., Operand], *args: Any, **keywords: A
 
     def element(*point: Value) -> Operand:
         def of(value: Any) -> Any:
-            return value[stretched(value.buffer.shape, shape, point)] if isinstance(value, Tensor) else value
+            return value[broadcast_indices(value.buffer.shape, shape, point)] if isinstance(value, Tensor) else value
 
         return function(*map(of, args), **{key: of(value) for key, value in keywords.items()})
 
@@ -50,7 +50,7 @@ def apply(name: str, function: Callable[..., Operand], *args: Any, **keywords: A
 
 @elementwise
 def gelu(input: Operand, approximate: str = "none") -> Value:
-    """`x` times the standard normal distribution function of `x`, or with "tanh" the usual approximation."""
+    """`x` times the standard normal CDF of `x`, or with "tanh" the usual approximation."""
     if approximate not in ("none", "tanh"):
         raise DefinitionError(f'gelu: approximate must be "none" or "tanh", not {approximate!r}.')
     dtype = as_node(input).dtype

@@ -15,11 +15,11 @@ from cinnpy.ir.expr.operators import all_of, any_of, in_range
 from cinnpy.language.stages import checked_axis
 from cinnpy.language.tensor import Shape, Tensor
 from cinnpy.language.value import Value, cast, python_number, where
-from cinnpy.ops.shapes import Axes, Definition, Extents, Size, flat_index, listed, picked, promoted, stretched
+from cinnpy.ops.shapes import Axes, Definition, Extents, Size, broadcast_indices, flat_index, listed, picked, promoted
 
 
 def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    """The axes in the order `axes`, or reversed."""
+    """The tensor with its axes permuted into the order `axes`, or by default reversed."""
     op = Definition("transpose", a)
     order = list(range(a.ndim))[::-1] if axes is None else op.axes(axes, a.ndim)
     if len(order) != a.ndim:
@@ -28,7 +28,7 @@ def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
-    """Two axes exchanged."""
+    """The tensor with two axes swapped."""
     order = list(range(Definition("swapaxes").tensor(a).ndim))
     first, second = checked_axis(axis1, a.ndim), checked_axis(axis2, a.ndim)
     order[first], order[second] = second, first
@@ -40,11 +40,11 @@ def broadcast_to(array: Tensor, shape: Shape) -> Tensor:
     op = Definition("broadcast_to", array)
     wanted = op.sizes(shape, "an extent")
     op.fit(array.buffer.shape, wanted, array.name)
-    return op.stage(wanted, lambda *point: array[stretched(array.buffer.shape, wanted, point)])
+    return op.stage(wanted, lambda *point: array[broadcast_indices(array.buffer.shape, wanted, point)])
 
 
 def expand_dims(a: Tensor, axis: int | Sequence[int]) -> Tensor:
-    """New axes of extent 1, at the positions `axis` of the result."""
+    """The tensor with new axes of extent 1, at the positions `axis` of the result."""
     op = Definition("expand_dims", a)
     rank = a.ndim + len(listed(axis))
     new, old = op.axes(listed(axis), rank), iter(a.buffer.shape)
@@ -53,7 +53,7 @@ def expand_dims(a: Tensor, axis: int | Sequence[int]) -> Tensor:
 
 
 def squeeze(a: Tensor, axis: Axes = None) -> Tensor:
-    """Without the given axes of extent 1, or all of them."""
+    """The tensor without the given axes of extent 1, or by default without all such axes."""
     op, shape = Definition("squeeze", a), a.buffer.shape
     gone = [k for k in op.axes(axis, a.ndim) if axis is not None or shape[k] is ONE]
     for k, extent in enumerate(shape):
@@ -96,7 +96,7 @@ def reshape(a: Tensor, shape: Shape) -> Tensor:
 
 
 def _quotient(dividends: Extents, divisors: Extents) -> Expr:
-    """One product of extents over another, with the symbolic factors that they share cancelled."""
+    """The product of `dividends` divided by that of `divisors`, with common symbolic factors cancelled."""
 
     def factored(extents: Extents) -> tuple[Counter[Expr], int]:
         found, weights = Counter[Expr](), []
@@ -114,7 +114,7 @@ def _quotient(dividends: Extents, divisors: Extents) -> Expr:
 
 
 def _matching_runs(old: Extents, new: Extents) -> list[tuple[slice, slice]]:
-    """Both shapes, cut wherever the later axes hold equally many elements, which spares most indices a division."""
+    """Splits both shapes into matching groups of axes with equal element counts, so most indices need no division."""
     cuts = [(len(old), len(new))]
     for here in range(len(old) - 1, 0, -1):
         size = index.product(old[here:])
@@ -125,7 +125,7 @@ def _matching_runs(old: Extents, new: Extents) -> list[tuple[slice, slice]]:
 
 
 def concatenate(arrays: Sequence[Tensor], axis: int | None = 0) -> Tensor:
-    """The tensors joined along `axis`, or flattened and joined."""
+    """The tensors joined along `axis`. With `axis=None`, they are flattened first."""
     op = Definition("concatenate")
     parts = _tensors(op, arrays)
     if axis is None:
@@ -158,22 +158,22 @@ def _tensors(op: Definition, arrays: object) -> list[Tensor]:
     return [op.tensor(each) for each in arrays]
 
 
-def _folded(at: Expr, period: Expr, turn: Expr) -> Expr:
+def _reflected(at: Expr, period: Expr, turn: Expr) -> Expr:
     return index.minimum(at % period, turn - at % period)
 
 
 _PAD_SOURCES: dict[str, Callable[[Expr, Expr], Expr]] = {
     "edge": lambda at, n: index.minimum(index.maximum(at, 0), n - 1),
     "wrap": lambda at, n: at % n,
-    "reflect": lambda at, n: _folded(at, 2 * n - 2, 2 * n - 2),
-    "symmetric": lambda at, n: _folded(at, 2 * n, 2 * n - 1),
+    "reflect": lambda at, n: _reflected(at, 2 * n - 2, 2 * n - 2),
+    "symmetric": lambda at, n: _reflected(at, 2 * n, 2 * n - 1),
 }
 
 
 def pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
-    """More elements around each axis. `pad_width` is one width, one (before, after), or one such pair for each axis.
+    """Pads each axis. `pad_width` is one width, one (before, after) pair, or one such pair for each axis.
 
-    `mode` is "constant", "edge", "reflect", "symmetric" or "wrap". `constant_values` has the forms of `pad_width`.
+    `mode` is "constant", "edge", "reflect", "symmetric" or "wrap". `constant_values` takes `pad_width`'s forms.
     """
     op, old = Definition("pad", array), array.buffer.shape
     if mode not in ("constant", *_PAD_SOURCES):

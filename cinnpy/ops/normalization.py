@@ -19,8 +19,8 @@ from cinnpy.ops.shapes import Definition, listed, picked
 Term = Callable[[tuple[Value, ...]], Value]
 
 
-def below_greatest(rows: Rows, tensor: Tensor, floor: Callable[[Value], Value] = lambda top: top) -> Term:
-    """Each element less `floor` of its row's maximum, in at least float32."""
+def minus_row_max(rows: Rows, tensor: Tensor, floor: Callable[[Value], Value] = lambda top: top) -> Term:
+    """Each element minus its row's maximum, in at least float32. `floor` is applied to the maximum first."""
     work = rows.floating(tensor)
     if ZERO in picked(rows.shape, rows.along):
         return lambda point: cast(tensor[point], work)
@@ -36,9 +36,9 @@ def _softmax_rows(name: str, input: Tensor, dim: int, axis: int | None, dtype: o
 
 
 def softmax(input: Tensor, dim: int = -1, dtype: object = None, *, axis: int | None = None) -> Tensor:
-    """`exp(x)` over its sum along `dim`, which may also be given as `axis`. `dtype` converts the input first."""
+    """`exp(x)` divided by its sum along `dim`, which may also be given as `axis`. `dtype` converts the input first."""
     rows, x = _softmax_rows("softmax", input, dim, axis, dtype)
-    shifted = below_greatest(rows, x)
+    shifted = minus_row_max(rows, x)
     weights = rows.stage(rows.shape, lambda *point: exp(shifted(point)), "exp")
     total = rows.reduce(reduce_sum, weights.__getitem__, "sum")
     scale = rows.each(lambda *row: 1 / total[row], "scale")
@@ -46,9 +46,9 @@ def softmax(input: Tensor, dim: int = -1, dtype: object = None, *, axis: int | N
 
 
 def log_softmax(input: Tensor, dim: int = -1, dtype: object = None, *, axis: int | None = None) -> Tensor:
-    """The logarithm of `softmax`, which stays accurate where that is tiny."""
+    """The logarithm of `softmax`, computed so that it stays accurate for tiny probabilities."""
     rows, x = _softmax_rows("log_softmax", input, dim, axis, dtype)
-    shifted = below_greatest(rows, x)
+    shifted = minus_row_max(rows, x)
     total = rows.reduce(reduce_sum, lambda point: exp(shifted(point)), "sum")
     offset = rows.each(lambda *row: log(total[row]), "log")
     return rows.stage(rows.shape, lambda *point: cast(shifted(point) - offset[rows.row(point)], x.dtype))
@@ -64,7 +64,10 @@ def layer_norm(
 
 
 def rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-    """`x / sqrt(mean(x * x) + eps) * weight` over the last axes. `eps` defaults to that of the type computed in."""
+    """`x / sqrt(mean(x * x) + eps) * weight` over the last axes.
+
+    `eps` defaults to the machine epsilon of the type that it is computed in.
+    """
     rows, work = _last_axes("rms_norm", input, normalized_shape, weight=weight)
     eps = float(np.finfo(work.numpy).eps) if eps is None else eps
     return _normalized(rows, input, lambda point: cast(input[point], work), weight, None, eps)

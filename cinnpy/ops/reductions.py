@@ -30,7 +30,7 @@ class Rows(Definition):
         return count(picked(self.shape, self.along), dtype)
 
     def row(self, point: tuple[Value, ...]) -> tuple[Any, ...]:
-        """Where a stage made by `each` has the row that `point` is in."""
+        """The index of the row of `point`, in a stage made by `each`."""
         return tuple(0 if k in self.along else point[k] for k in self._kept)
 
     def each(self, fn: Callable[..., Operand], part: str = "") -> Tensor:
@@ -48,7 +48,7 @@ class Rows(Definition):
         return self.each(element, part)
 
     def greatest(self, term: Callable[[tuple[Value, ...]], Value]) -> Tensor:
-        """The maximum of each row, for an operator that has no use for it where rows are empty."""
+        """The maximum of each row. Empty rows are allowed, so the caller must not use their maximum."""
         stage = self.reduce(reductions.reduce_max, term, "max")
         filled = [index.less(0, self.shape[k]) for k in self.along]
         stage.requirements = tuple(each for each in stage.requirements if each.condition not in filled)
@@ -59,12 +59,12 @@ class Rows(Definition):
         return self.each(lambda *row: cast(total[row] / self.length(work), result), part)
 
     def centre(self, tensor: Tensor, work: DType) -> Tensor:
-        """The mean to take from each row. That of a constant row is exact, which its sum over its length is not."""
+        """The mean to subtract from each row. The sum is shifted, so that a constant row's mean is exact."""
         if ZERO in picked(self.shape, self.along):
             return self.mean(tensor, work, work, "mean")
 
         def nearest_to_zero(*row: Value) -> Any:
-            """The number between the row's two ends that is nearest to 0, so that one outlier costs no precision."""
+            """0 clamped between the row's first and last elements, so that one outlier costs no precision."""
             at = dict(zip(self._kept, row, strict=True))
             start = tuple(0 if k in self.along else at[k] for k in range(len(self.shape)))
             end = tuple(Value(extent - 1) if k in self.along else at[k] for k, extent in enumerate(self.shape))
@@ -88,7 +88,7 @@ def _reduce(name: str, a: Tensor, axis: Axes, keepdims: bool, **options: object)
 
 
 def sum(a: Tensor, axis: Axes = None, dtype: object = None, *, keepdims: bool = False) -> Tensor:
-    """The sum. That of bools or integers is an int64 (uint64 if they are unsigned), unless `dtype` says otherwise."""
+    """The sum. For bools or integers it is an int64 (uint64 if they are unsigned), unless `dtype` says otherwise."""
     return _reduce("sum", a, axis, keepdims, dtype=dtype)
 
 
@@ -98,12 +98,12 @@ def prod(a: Tensor, axis: Axes = None, dtype: object = None, *, keepdims: bool =
 
 
 def max(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The greatest element, or NaN if there is one."""
+    """The greatest element, or NaN if any element is NaN."""
     return _reduce("max", a, axis, keepdims)
 
 
 def min(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The least element, or NaN if there is one."""
+    """The least element, or NaN if any element is NaN."""
     return _reduce("min", a, axis, keepdims)
 
 
@@ -118,12 +118,12 @@ def argmin(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Ten
 
 
 def any(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """Whether any element is other than 0."""
+    """Whether any element is nonzero."""
     return _reduce("any", a, axis, keepdims)
 
 
 def all(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """Whether every element is other than 0."""
+    """Whether every element is nonzero."""
     return _reduce("all", a, axis, keepdims)
 
 
@@ -136,22 +136,22 @@ def _statistic_types(rows: Rows, a: Tensor, dtype: object) -> tuple[DType, DType
 
 
 def mean(a: Tensor, axis: Axes = None, dtype: object = None, *, keepdims: bool = False) -> Tensor:
-    """The mean. That of bools or integers is a float64, and that of no elements is NaN."""
+    """The mean. For bools or integers it is a float64. The mean of no elements is NaN."""
     rows = Rows("mean", a, axis, keepdims)
     return rows.mean(a, *_statistic_types(rows, a, dtype))
 
 
 def var(a: Tensor, axis: Axes = None, dtype: object = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
-    """The sum of squared distances from the mean, over their number less `ddof`."""
-    return _spread(Rows("var", a, axis, keepdims), a, dtype, ddof, lambda variance: variance)
+    """The variance: the sum of squared deviations from the mean, divided by the number of elements minus `ddof`."""
+    return _variance(Rows("var", a, axis, keepdims), a, dtype, ddof, lambda variance: variance)
 
 
 def std(a: Tensor, axis: Axes = None, dtype: object = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
-    return _spread(Rows("std", a, axis, keepdims), a, dtype, ddof, functions.sqrt)
+    return _variance(Rows("std", a, axis, keepdims), a, dtype, ddof, functions.sqrt)
 
 
-def _spread(rows: Rows, a: Tensor, dtype: object, ddof: float, finish: Callable[[Value], Value]) -> Tensor:
+def _variance(rows: Rows, a: Tensor, dtype: object, ddof: float, finish: Callable[[Value], Value]) -> Tensor:
     work, result = _statistic_types(rows, a, dtype)
     centre = rows.centre(a, work)
     squares = rows.squares(lambda point: cast(a[point], work) - centre[rows.row(point)])

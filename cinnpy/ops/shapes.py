@@ -25,7 +25,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 
 class Definition:
-    """One use of an operator. It gathers what the sizes must satisfy, and makes the stages."""
+    """One call of an operator. It collects the requirements on the sizes, and makes the stages."""
 
     def __init__(self, name: str, *tensors: object) -> None:
         self.name = name
@@ -43,19 +43,19 @@ class Definition:
         return DefinitionError(f"{self.name}: {problem.removesuffix('.')}.")
 
     def require(self, condition: Expr, problem: str) -> None:
-        """Refuses the definition if `condition` is false, and the call if that depends on the sizes."""
+        """Raises now if `condition` is false. If it depends on the sizes, it is checked at each kernel call."""
         if condition is FALSE:
             raise self.error(problem)
         if condition is not TRUE:
             self._requirements.append(Requirement(condition, f"{self.name}: {problem}"))
 
     def same(self, a: Expr, b: Expr, problem: str) -> Expr:
-        """The extent that both must be."""
+        """Requires two extents to be equal, and returns one of them, preferring a constant."""
         self.require(all_of([index.less_equal(a, b), index.less_equal(b, a)]), problem)
         return a if b.free else b
 
     def broadcast(self, shapes: Sequence[Extents]) -> Extents:
-        """The shape that all stretch to. Only a constant 1 stretches."""
+        """The broadcast of `shapes`. Only a constant extent of 1 is broadcast, never a symbolic one."""
         result: list[Expr] = [ONE] * max(map(len, shapes))
         for shape in shapes:
             for axis, extent in enumerate(shape, len(result) - len(shape)):
@@ -67,7 +67,7 @@ class Definition:
         return tuple(result)
 
     def fit(self, shape: Extents, wanted: Extents, role: str) -> None:
-        """Requires that `shape` stretches to `wanted`."""
+        """Requires that `shape` broadcasts to `wanted`."""
         problem = f"{role} has shape {shape}, which does not broadcast to {wanted}"
         self.require(TRUE if len(shape) <= len(wanted) else FALSE, problem)
         for extent, due in zip(shape[::-1], wanted[::-1], strict=False):
@@ -98,7 +98,7 @@ class Definition:
         return self.position(value, role)
 
     def position(self, value: object, role: str) -> Expr:
-        """As `size`, but an int that is beyond every axis is clamped."""
+        """Like `size`, but an int past the size limit is clamped rather than rejected."""
         if not isinstance(value, Value):
             return index.of(max(-index.SIZE_LIMIT, min(self.integer(value, role), index.SIZE_LIMIT)))
         node = as_index(value, f"{self.name}: {role}")
@@ -120,14 +120,14 @@ class Definition:
         return found
 
     def floating(self, tensor: Tensor) -> DType:
-        """The type in which to compute on a tensor that has to be of floats."""
+        """Requires a floating-point tensor, and returns the type to compute in: at least float32."""
         if not tensor.buffer.dtype.is_float:
             raise self.error(f"{tensor.name} is {tensor.dtype}, not a floating-point type. Convert it with astype")
         return promote(tensor.buffer.dtype, FLOAT32)
 
     def stage(self, shape: Iterable[Expr], fn: Callable[..., Operand], part: str = "") -> Tensor:
         tensor = compute([Value(extent) for extent in shape], fn, f"{self.name}_{part}" if part else self.name)
-        # Ours go first, as they say more than the bounds checks that follow from them.
+        # The operator's requirements go first: their messages are clearer than those of the bounds checks.
         tensor.requirements = (*self._requirements, *tensor.requirements)
         return tensor
 
@@ -140,8 +140,8 @@ def picked(values: Sequence[Any], axes: Iterable[int]) -> tuple[Any, ...]:
     return tuple(values[axis] for axis in axes)
 
 
-def stretched(shape: Extents, to: Extents, point: Sequence[Size]) -> tuple[Size, ...]:
-    """The indices, in a tensor of `shape`, of what is at `point` once it is broadcast to the shape `to`."""
+def broadcast_indices(shape: Extents, to: Extents, point: Sequence[Size]) -> tuple[Size, ...]:
+    """The indices into a tensor of `shape` for the element `point` of its broadcast to the shape `to`."""
     pairs = zip(shape, to[len(to) - len(shape) :], point[len(to) - len(shape) :], strict=True)
     return tuple(0 if extent is ONE and due is not ONE else at for extent, due, at in pairs)
 

@@ -23,7 +23,7 @@ def subscript(a: Tensor, key: tuple[Any, ...]) -> Tensor:
     known = Ranges(sizes_in(a.buffer.shape))
     shape: list[Expr] = []
     sources: list[tuple[Expr | Tensor, int, int]] = []  # for each axis of `a`: (start, step, axis of the result)
-    for each in _spelled_out(op, a, key):
+    for each in _expanded_key(op, a, key):
         if each is None:
             shape.append(ONE)
             continue
@@ -54,8 +54,8 @@ def subscript(a: Tensor, key: tuple[Any, ...]) -> Tensor:
     return op.stage(shape, element)
 
 
-def _spelled_out(op: Definition, a: Tensor, key: tuple[Any, ...]) -> list[Any]:
-    """The key with an entry for every axis."""
+def _expanded_key(op: Definition, a: Tensor, key: tuple[Any, ...]) -> list[Any]:
+    """The key with `...` and missing axes expanded to full slices."""
     gaps = [position for position, each in enumerate(key) if each is Ellipsis]
     used = sum(each is not None and each is not Ellipsis for each in key)
     if len(gaps) > 1:
@@ -63,7 +63,7 @@ def _spelled_out(op: Definition, a: Tensor, key: tuple[Any, ...]) -> list[Any]:
     if used > a.ndim:
         raise op.error(f"{a.name} has {a.ndim} axes, but was given {used} indices")
     if tensors := sum(isinstance(each, Tensor) for each in key):
-        # NumPy moves the picked axes to the front when an int stands apart from the array.
+        # Reject an int that is separated from the array by a slice: NumPy would move the indexed axes to the front.
         picks = [k for k, each in enumerate(key) if not (each is None or each is Ellipsis or isinstance(each, slice))]
         if tensors > 1 or picks[-1] - picks[0] >= len(picks):
             raise op.error("one tensor may index at a time, with any ints next to it. For more, use cn.compute")
@@ -91,7 +91,7 @@ def _range_of(op: Definition, part: slice, extent: Expr, known: Ranges) -> tuple
         high = _by_sign(bound, index.minimum(bound, high), extent + bound, known)
     whole = lower is None and upper is None and abs(step) == 1
     length = extent if whole else simplify(index.maximum(index.ceildiv(high - low, abs(step)), 0), known)
-    # A huge step times an index would not pass for index arithmetic, and one element needs none.
+    # A one-element slice gets step 1, since a huge step times an index could overflow index arithmetic.
     return low if step > 0 else high, 1 if length is ONE else step, length
 
 
@@ -104,7 +104,7 @@ def take(a: Tensor, indices: Tensor | Size, axis: int | None = None) -> Tensor:
 
 
 def split(ary: Tensor, indices_or_sections: int | Sequence[Size], axis: int = 0) -> list[Tensor]:
-    """A number of equal parts, or the parts between the given positions."""
+    """Splits along `axis` into a number of equal parts, or at the given positions."""
     op = Definition("split", ary)
     along = checked_axis(axis, ary.ndim)
     if isinstance(indices_or_sections, Sequence):

@@ -19,7 +19,7 @@ Pair: TypeAlias = int | Sequence[int]
 
 
 @dataclass(frozen=True)
-class _Slide:
+class _WindowAxis:
     """How a window of `taps` elements moves along an axis of `extent`."""
 
     extent: Expr
@@ -38,11 +38,12 @@ class _Slide:
 
     @property
     def stops(self) -> Expr:
+        """The number of window positions, which is the output's extent."""
         stops = self.room // self.stride + 1
         return index.minimum(stops, index.ceildiv(self.before + self.extent, self.stride)) if self.overhangs else stops
 
     def covered(self, stop: Value, with_padding: bool) -> Expr:
-        """How many elements are under the window."""
+        """How many elements the window covers at the output position `stop`."""
         start = stop.node * self.stride - self.before
         if with_padding:
             return index.minimum(self.taps, self.extent + self.after - start) if self.overhangs else self.taps
@@ -50,7 +51,7 @@ class _Slide:
 
 
 class _Window:
-    def __init__(self, op: Definition, input: Tensor, slides: Sequence[_Slide], fill: float) -> None:
+    def __init__(self, op: Definition, input: Tensor, slides: Sequence[_WindowAxis], fill: float) -> None:
         for slide in slides:
             op.require(index.less(0, slide.taps), "the window is empty")
             op.require(index.less(0, slide.extent), f"{input.name} has no rows or no columns")
@@ -64,7 +65,7 @@ class _Window:
         self.taps = [reduce_axis(Value(slide.taps), name) for slide, name in zip(slides, ("ry", "rx"), strict=True)]
 
     def __getitem__(self, point: tuple[Value, ...]) -> Any:
-        """The element under the taps, when the window is at the last two indices."""
+        """The padded input's element at the reduction axes `taps`, for the output position in the last two indices."""
         moves = zip(self.slides, point[-2:], self.taps, strict=True)
         return self._padded[*point[:-2], *[Value(at.node * x.stride + tap.node * x.dilation) for x, at, tap in moves]]
 
@@ -115,7 +116,7 @@ def conv2d(
         taps = weight.buffer.shape[axis]
         both = (taps - 1) * dilations[axis] if padding == "same" else index.of(2 * margins[axis])
         slides.append(
-            _Slide(input.buffer.shape[axis], taps, strides[axis], dilations[axis], both // 2, both - both // 2)
+            _WindowAxis(input.buffer.shape[axis], taps, strides[axis], dilations[axis], both // 2, both - both // 2)
         )
     window, c = _Window(op, input, slides, 0), reduce_axis(Value(depth), "rc")
     dtype = promoted([input, weight] if bias is None else [input, weight, bias])
@@ -141,14 +142,14 @@ def _pool_slides(
     padding: Pair,
     dilation: Pair,
     ceil_mode: bool,
-) -> list[_Slide]:
+) -> list[_WindowAxis]:
     taps = _pair(op, kernel_size, "kernel_size", 1)
     strides = taps if stride is None else _pair(op, stride, "stride", 1)
     margins, dilations = _pair(op, padding, "padding", 0), _pair(op, dilation, "dilation", 1)
     if any(2 * margin > size for margin, size in zip(margins, taps, strict=True)):
         raise op.error(f"padding may be at most half of kernel_size, not {padding} of {kernel_size}")
     return [
-        _Slide(extent, index.of(size), step, gap, index.of(margin), index.of(margin), bool(ceil_mode))
+        _WindowAxis(extent, index.of(size), step, gap, index.of(margin), index.of(margin), bool(ceil_mode))
         for extent, size, step, gap, margin in zip(
             input.buffer.shape[-2:], taps, strides, dilations, margins, strict=True
         )
@@ -163,7 +164,7 @@ def max_pool2d(
     dilation: Pair = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The maximum of each window. `stride` defaults to `kernel_size`, and padding never wins."""
+    """The maximum of each window. `stride` defaults to `kernel_size`, and padding counts as the type's least value."""
     op, dtype = _images("max_pool2d", input), input.buffer.dtype
     slides = _pool_slides(op, input, kernel_size, stride, padding, dilation, ceil_mode)
     window = _Window(op, input, slides, -math.inf if dtype.is_float else dtype.limits[0])
