@@ -22,11 +22,12 @@ from cinnpy.jit.equivalence import bindings
 from cinnpy.language.value import Arithmetic, Var
 from cinnpy.scheduling import Schedule, auto_schedule
 
-Run = Callable[..., Any]  # takes the values of a call's arguments, those given by keyword last
+Run = Callable[..., Any]  # takes a call's argument values: the positional ones, then the keyword ones
 _Item = TypeVar("_Item")
 
-_MOST_CALLS, _MOST_FAMILIES, _MOST_KERNELS = 4096, 256, 32
-# A schedule that was made for small arrays has no threads and small tiles, so much larger ones get their own.
+_MAX_CALLS, _MAX_FAMILIES, _MAX_KERNELS = 4096, 256, 32
+# A schedule made for small arrays is serial and has small tiles. So a kernel is reused only for arrays of up to _GROWTH
+# times the elements that it was built for, counted as at least _SMALL.
 _SMALL, _GROWTH = 1 << 10, 32
 
 
@@ -34,7 +35,7 @@ _SMALL, _GROWTH = 1 << 10, 32
 class _Built:
     traced: Traced
     kernel: Kernel
-    largest: int  # the most elements that its schedule suits
+    largest: int  # the largest total element count for which the kernel is reused
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Jitted:
         self._lock = PerProcessLock()
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        # Every warm call pays for these lines.
+        # The hot path: this runs on every call, so the common cases of key_of are inlined.
         key: tuple[Any, ...] = ()
         values = args
         if keywords:
@@ -78,7 +79,7 @@ class Jitted:
         if run is None:
             if any(isinstance(leaf, Arithmetic) for leaf in leaves(values)):
                 return self._function(*args, **keywords)
-            run = self._remembered(self._runs, key, values, tuple(keywords), frozenset())
+            run = self._cached_run(self._runs, key, values, tuple(keywords), frozenset())
         return run(*values)
 
     def lower(self, /, *args: Any, **keywords: Any) -> Module:
@@ -98,7 +99,7 @@ class Jitted:
         is_global = getattr(sys.modules.get(self.__module__), name, None) is self
         return name if is_global else (Jitted, (self._function,))
 
-    def _remembered(
+    def _cached_run(
         self,
         runs: dict[Hashable, Run],
         key: Hashable,
@@ -107,16 +108,19 @@ class Jitted:
         fixed: frozenset[int],
     ) -> Run:
         with self._lock():
-            return runs.get(key) or _stored(runs, key, self._prepare(values, names, fixed), _MOST_CALLS)
+            return runs.get(key) or _insert_bounded(runs, key, self._prepare(values, names, fixed), _MAX_CALLS)
 
     def _prepare(self, values: tuple[Any, ...], names: tuple[str, ...], known: frozenset[int]) -> Run:
-        """What runs calls like this one, where the scalars at `known` have these values."""
+        """Builds the callable for calls with this one's signature and the same values of the scalars at `known`.
+
+        If more scalars have to be compile-time constants, the callable dispatches on their values.
+        """
         split = len(values) - len(names)
         call = Call(self._function, values[:split], dict(zip(names, values[split:], strict=True)))
         traced, fixed = _trace_floats(call, known)
         fixed |= known | traced.specialised
         is_flat = all(children(value) is None for value in values)
-        run = _adapted(self._kernel_for(call, traced, fixed), traced, len(values) if is_flat else None)
+        run = _wrap_kernel(self._kernel_for(call, traced, fixed), traced, len(values) if is_flat else None)
         if fixed == known:
             return run
         positions = sorted(fixed - known)
@@ -129,69 +133,73 @@ class Jitted:
 
         def by_value(*values: Any) -> Any:
             key = key_for(values)
-            return (runs.get(key) or self._remembered(runs, key, values, names, fixed))(*values)
+            return (runs.get(key) or self._cached_run(runs, key, values, names, fixed))(*values)
 
         return by_value
 
     def _kernel_for(self, call: Call, exact: Traced, fixed: frozenset[int]) -> Kernel:
         key = call.family(fixed)
-        family = self._families.get(key) or _stored(self._families, key, _Family(call.extents), _MOST_FAMILIES)
+        family = self._families.get(key) or _insert_bounded(self._families, key, _Family(call.extents), _MAX_FAMILIES)
         for built in reversed(family.built):
             if call.elements <= built.largest and bindings(built.traced, exact, call.leaves) is not None:
                 return built.kernel
         family.varying.update(place for place, size in call.extents.items() if size != family.first[place])
-        # An extent of 1 broadcasts, which a symbol does not. Equal extents share a symbol.
+        # An extent of 1 stays constant, because it broadcasts and a symbol does not. Equal extents share a symbol.
         sizes = {place: size for place, size in call.extents.items() if place in family.varying and size > 1}
         symbols = {size: Var(f"n{number}") for number, size in enumerate(dict.fromkeys(sizes.values()))}
-        general = sizes and _general(call, exact, fixed, {place: symbols[size] for place, size in sizes.items()})
+        general = sizes and _try_generalize(call, exact, fixed, {place: symbols[size] for place, size in sizes.items()})
         hints = {var: size for size, var in symbols.items()} if general else {}
         kernel = build(auto_schedule(call.lower(general or exact), hints))
         family.built.append(_Built(general or exact, kernel, max(call.elements, _SMALL) * _GROWTH))
-        del family.built[:-_MOST_KERNELS]
+        del family.built[:-_MAX_KERNELS]
         return kernel
 
 
 def jit(function: Callable[..., Any]) -> Jitted:
     """Makes a function of tensors callable on arrays. It is traced, scheduled, built, and cached by type and shape.
 
-    Floats and NumPy scalars are arguments of the kernel. Each value of an int, bool, string or None gets a kernel of
-    its own, as does that of a scalar that Python has to know. From the second shape on, sizes that vary are symbolic.
-    The function must depend on its arguments alone: whatever else it reads is fixed when it is traced.
+    Floats and NumPy scalars are run-time arguments of the kernel. The kernel is specialised on each value of an int,
+    bool, string or None, and of any scalar whose value the Python code needs, as in an `if`. From the second shape on,
+    sizes that vary are symbolic. The function must depend on its arguments alone: whatever else it reads is fixed when
+    it is traced.
     """
     return Jitted(function)
 
 
-def _stored(table: dict[Hashable, _Item], key: Hashable, item: _Item, limit: int) -> _Item:
+def _insert_bounded(table: dict[Hashable, _Item], key: Hashable, item: _Item, limit: int) -> _Item:
     if len(table) >= limit:
         del table[next(iter(table))]
     table[key] = item
     return item
 
 
-def _general(call: Call, exact: Traced, fixed: Iterable[int], symbols: Mapping[Place, Var]) -> Traced | None:
-    """The trace with more left open than in `exact`, if the function takes that and it is the same program."""
+def _try_generalize(call: Call, exact: Traced, fixed: Iterable[int], symbols: Mapping[Place, Var]) -> Traced | None:
+    """Retraces with more floats or extents symbolic than in `exact`. None if that fails or changes the program."""
     try:
         traced = call.trace(frozenset(fixed), symbols)
-    except Exception:  # it needs a number, and may say so in any way
+    except Exception:  # the function needs a concrete value, and could raise anything for a symbol
         return None
     is_same = traced.specialised == exact.specialised and bindings(traced, exact, call.leaves) is not None
     return traced if is_same else None
 
 
 def _trace_floats(call: Call, known: frozenset[int]) -> tuple[Traced, frozenset[int]]:
-    """The trace with constant sizes and as many floats as possible left open, and the positions of the others."""
+    """Traces with constant sizes and as many floats symbolic as possible. Also returns the other floats' positions."""
     traced = exact = call.trace(call.floats, {})
     fixed, optional = call.floats, sorted(call.floats - known)
-    if optional and (general := _general(call, exact, known, {})):
+    if optional and (general := _try_generalize(call, exact, known, {})):
         return general, known
     for position in optional if len(optional) > 1 else ():
-        if general := _general(call, exact, fixed - {position}, {}):
+        if general := _try_generalize(call, exact, fixed - {position}, {}):
             traced, fixed = general, fixed - {position}
     return traced, fixed
 
 
-def _adapted(kernel: Kernel, traced: Traced, count: int | None) -> Run:
-    """The kernel, called and returning as the function does. `count` is of the arguments, unless one is a container."""
+def _wrap_kernel(kernel: Kernel, traced: Traced, count: int | None) -> Run:
+    """Wraps the kernel to take the function's arguments and return its structure of results.
+
+    `count` is the number of arguments, or None if any of them is a container.
+    """
     positions, form, outputs = list(traced.params), traced.form, len(traced.outputs)
     run: Run = kernel
     if len(positions) != count:

@@ -1,4 +1,4 @@
-"""What a traced function may be given, and what of each argument its kernel depends on."""
+"""Classifies the arguments of a jit function, and computes their cache keys."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from cinnpy.language.value import Arithmetic
 
 FLOAT = object()  # the key of any Python float
 PLAIN_TYPES: frozenset[type] = frozenset([int, bool, str, types.NoneType])
-_UNCHANGING = (int, str, bytes, enum.Enum, np.dtype, type, types.NoneType, types.EllipsisType, types.FunctionType)
-_KEYS: dict[type, Callable[[Any], Any]] = {
+_IMMUTABLE = (int, str, bytes, enum.Enum, np.dtype, type, types.NoneType, types.EllipsisType, types.FunctionType)
+_KEY_FUNCTIONS: dict[type, Callable[[Any], Any]] = {
     np.ndarray: attrgetter("dtype", "shape"),
     float: lambda value: FLOAT,
     **dict.fromkeys(PLAIN_TYPES, lambda value: (type(value), value)),
@@ -39,7 +39,7 @@ class Array:
 
 @dataclass(frozen=True)
 class Scalar:
-    """A NumPy scalar or, with no type, a Python float."""
+    """A NumPy scalar, or a Python float if `dtype` is None."""
 
     dtype: DType | None
     may_be_size: bool = False
@@ -53,7 +53,7 @@ def children(value: Any) -> Iterator[tuple[Any, Any]] | None:
 
 
 def mapped(fn: Callable[[str, Any], Any], value: Any, name: str = "") -> Any:
-    """`value` with `fn(name, leaf)` in place of everything inside its tuples, lists and dicts."""
+    """A tree map: replaces each leaf of nested tuples, lists and dicts with `fn(name, leaf)`."""
     if (pairs := children(value)) is None:
         return fn(name, value)
     items = {key: mapped(fn, item, f"{name}_{key}") for key, item in pairs}
@@ -74,11 +74,11 @@ def structure(value: Any, key_of_leaf: Callable[[Any], Hashable]) -> Hashable:
 
 
 def key_of(value: Any) -> Any:
-    """Something cheap that is equal for two arguments only if `describe` says the same of them."""
-    return (_KEYS.get(type(value)) or _learn(value))(value)
+    """A cheap cache key. Two arguments have equal keys only if `describe` gives equal results for them."""
+    return (_KEY_FUNCTIONS.get(type(value)) or _register_key_function(value))(value)
 
 
-def _learn(value: Any) -> Callable[[Any], Any]:
+def _register_key_function(value: Any) -> Callable[[Any], Any]:
     key: Callable[[Any], Any] = partial(describe, "An argument")
     if children(value) is not None:
         key = partial(structure, key_of_leaf=key_of)
@@ -90,7 +90,7 @@ def _learn(value: Any) -> Callable[[Any], Any]:
         key = attrgetter("dtype", "shape", "is_cuda")
     elif all(hasattr(type(value), name) for name in ("dtype", "__dlpack_device__")) and hasattr(value, "shape"):
         key = lambda each: (type(each), each.dtype, tuple(each.shape), each.__dlpack_device__())  # noqa: E731
-    _KEYS[type(value)] = key
+    _KEY_FUNCTIONS[type(value)] = key
     return key
 
 
@@ -101,7 +101,7 @@ def describe(name: str, value: Any) -> Any:
         return Scalar(dtype, dtype.is_integer and 0 <= value.item() < SIZE_LIMIT)
     if isinstance(value, float):
         return Scalar(None)
-    if isinstance(value, _UNCHANGING) or hasattr(type(value), "_is_jitted"):
+    if isinstance(value, _IMMUTABLE) or hasattr(type(value), "_is_jitted"):
         return type(value), value
     if isinstance(value, np.ndarray):
         view = view_of(name, value)
@@ -119,7 +119,7 @@ def describe(name: str, value: Any) -> Any:
 
 
 def bits_of(scalar: float | np.generic) -> Hashable:
-    """A key for its value, which tells 0.0 from -0.0 and finds a NaN again."""
+    """A cache key for the scalar's value. Unlike `==`, it distinguishes 0.0 from -0.0, and matches NaN with NaN."""
     return scalar.hex() if isinstance(scalar, float) else scalar.tobytes()
 
 

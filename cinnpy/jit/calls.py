@@ -1,4 +1,4 @@
-"""Runs a function on placeholders in place of its arrays."""
+"""Tracing: runs a jit function with placeholders substituted for its array arguments."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ Place = tuple[int, int]  # (leaf, axis)
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    params: dict[int, Tensor | Var]  # what stands for each leaf that the kernel is given, by its position
+    params: dict[int, Tensor | Var]  # the placeholder or Var for each leaf passed to the kernel, by leaf position
     outputs: list[Tensor]
-    form: Any  # what the function returned, with each output's position in its place
-    specialised: frozenset[int]  # the positions of the NumPy scalars whose values Python asked for
+    form: Any  # the structure that the function returned, with each tensor replaced by its index in `outputs`
+    specialised: frozenset[int]  # leaf positions of the NumPy scalars whose concrete values the function used
 
 
 class Call:
@@ -48,7 +48,7 @@ class Call:
 
     def _mapped(self, fn: Callable[[str, Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         names = [f"arg{position}" for position in range(len(self._args))]
-        with contextlib.suppress(ValueError):  # a built-in that does not say
+        with contextlib.suppress(ValueError):  # a built-in with no signature
             parameters = inspect.signature(self._function).parameters.values()
             known = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
             names[: len(known)] = known
@@ -56,13 +56,13 @@ class Call:
         return args, {name: mapped(fn, arg, name) for name, arg in self._keywords.items()}
 
     def family(self, fixed: Collection[int]) -> Hashable:
-        """All that the kernel depends on, but for the extents of arrays."""
+        """The cache key of the kernel family: everything that the kernel depends on, except array extents."""
         kinds = [(x.dtype, len(x.shape), x.on_gpu) if isinstance(x, Array) else x for x in self.kinds]
         values = [(k, bits_of(self.leaves[k])) for k in sorted(fixed)]
         return structure((self._args, self._keywords), lambda leaf: None), tuple(kinds), tuple(values)
 
     def trace(self, fixed: Collection[int], symbols: Mapping[Place, Var]) -> Traced:
-        """The floats at `fixed` are passed as they are, and the extents at `symbols` are symbolic."""
+        """Traces the function. The floats at `fixed` stay constants, and the extents in `symbols` become symbolic."""
         params: dict[int, Tensor | Var] = {}
         kinds, call = enumerate(self.kinds), TracedCall()
 
@@ -104,12 +104,12 @@ class Call:
 
     def lower(self, traced: Traced) -> Module:
         target = "cuda" if any(array.on_gpu for array in self.arrays.values()) else "cpu"
-        # This may be a call on arrays from inside another traced function.
+        # Clear the tracing state: another function that is being traced may have called this one on real arrays.
         return _context(None).run(lower, self.name, [*traced.params.values(), *traced.outputs], target)
 
 
 def _context(call: TracedCall | None) -> contextvars.Context:
-    """A copy of the current context, so that nothing has to be reset after an interrupt."""
+    """A copy of the current context with `tracing` set. With a copy, an interrupt leaves nothing to reset."""
     context = contextvars.copy_context()
     context.run(tracing.set, call)
     return context

@@ -1,4 +1,4 @@
-"""Whether a trace with symbols is, for given values of them, the very program that a trace with constants is."""
+"""Checks that a symbolic trace, with values substituted for its symbols, is the same program as a constant trace."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from cinnpy.language.tensor import Tensor
 
 
 def bindings(general: Traced, special: Traced, leaves: Sequence[Any]) -> dict[Var, Expr] | None:
-    """What each symbol of `general` is in `special`, if it then gives the same bits. None errs on the safe side.
+    """The substitution that turns `general` into `special`, or None if bit-identical results cannot be shown.
 
-    Python can treat a symbol and a number differently in too many ways to list, so the two results are compared.
+    Python code can treat a symbol and a number differently in too many ways to list, so the traces are compared.
     """
     values: dict[Var, Expr] = {}
-    twins: dict[Buffer, Buffer] = {}
+    counterparts: dict[Buffer, Buffer] = {}
     for position, param in general.params.items():
         other: Any = special.params.get(position)
         if isinstance(param, Tensor):
-            twins[param.buffer] = other.buffer
+            counterparts[param.buffer] = other.buffer
             for extent, size in zip(param.buffer.shape, other.buffer.shape, strict=True):
                 if (values.setdefault(extent, size) if isinstance(extent, Var) else extent) is not size:
                     return None
@@ -32,40 +32,44 @@ def bindings(general: Traced, special: Traced, leaves: Sequence[Any]) -> dict[Va
             values[param.node] = Const(leaves[position], param.node.dtype) if other is None else other.node
     if structure(general.form, int) != structure(special.form, int):
         return None
-    pairs = _paired(list(zip(general.outputs, special.outputs, strict=True)), twins)
-    return values if pairs is not None and all(_same_tensor(*pair, values, twins) for pair in pairs) else None
+    pairs = _pair_stages(list(zip(general.outputs, special.outputs, strict=True)), counterparts)
+    return values if pairs is not None and all(_same_tensor(*pair, values, counterparts) for pair in pairs) else None
 
 
-def _paired(pending: list[tuple[Tensor, Tensor]], twins: dict[Buffer, Buffer]) -> list[tuple[Tensor, Tensor]] | None:
-    """Each stage with the one in the same position of the other graph, which are also added to `twins`."""
+def _pair_stages(
+    pending: list[tuple[Tensor, Tensor]], counterparts: dict[Buffer, Buffer]
+) -> list[tuple[Tensor, Tensor]] | None:
+    """Pairs up the corresponding stages of two graphs, also in `counterparts`. None if the structures differ."""
     pairs = []
     while pending:
         a, b = pair = pending.pop()
-        if a.buffer not in twins:
+        if a.buffer not in counterparts:
             if not a.blocks or len(a.blocks) != len(b.blocks) or len(a.inputs) != len(b.inputs):
                 return None
-            twins[a.buffer] = b.buffer
+            counterparts[a.buffer] = b.buffer
             pairs.append(pair)
             pending += zip(a.inputs, b.inputs, strict=True)
-        elif twins[a.buffer] is not b.buffer:
+        elif counterparts[a.buffer] is not b.buffer:
             return None
     return pairs
 
 
-def _same_tensor(a: Tensor, b: Tensor, values: Mapping[Var, Expr], twins: Mapping[Buffer, Buffer]) -> bool:
-    def unchecked(node: Expr) -> Expr:
-        # One side may have proved an index in range where the other tests it.
+def _same_tensor(a: Tensor, b: Tensor, values: Mapping[Var, Expr], counterparts: Mapping[Buffer, Buffer]) -> bool:
+    def without_checks(node: Expr) -> Expr:
+        # Ignore bounds checks: one trace may have proved an index in range that the other checks at run time.
         match node:
             case Select(_, value, Fault()):
                 return value
-            case Load(buffer, indices) if buffer in twins:
-                return Load(twins[buffer], indices, node.mask)
+            case Load(buffer, indices) if buffer in counterparts:
+                return Load(counterparts[buffer], indices, node.mask)
         return node
 
     def contents(block: Block, rewrite: Rewriter) -> list[object]:
         exprs = [*block.buffer.shape, *[axis.extent for axis in block.axes], *block.formula.exprs]
         passed = (
-            [twins.get(x, x) if isinstance(x, Buffer) else rewrite(x) for x in block.call.inputs] if block.call else []
+            [counterparts.get(x, x) if isinstance(x, Buffer) else rewrite(x) for x in block.call.inputs]
+            if block.call
+            else []
         )
         function = block.call and id(block.call.function.pointer)
         kinds = block.kind, block.reducer, block.buffer.dtype, [axis.kind for axis in block.axes]
@@ -73,7 +77,7 @@ def _same_tensor(a: Tensor, b: Tensor, values: Mapping[Var, Expr], twins: Mappin
 
     for x, y in zip(a.blocks, b.blocks, strict=True):
         axes = {mine.var: theirs.var for mine, theirs in zip(x.axes, y.axes, strict=False)}
-        if contents(x, Rewriter(unchecked, given={**values, **axes})) != contents(y, Rewriter(unchecked)):
+        if contents(x, Rewriter(without_checks, given={**values, **axes})) != contents(y, Rewriter(without_checks)):
             return False
     specialised = Rewriter(given=values)
     shared = {each.condition for each in b.requirements}
