@@ -1,4 +1,4 @@
-"""Schedules by measurement: a search over the decisions that the rules leave open."""
+"""The autotuner: searches the auto-scheduler's tunable decisions, and times the candidates."""
 
 from cinnpy.tuning.tuner import tune
 

@@ -1,4 +1,4 @@
-"""Checks a candidate's result against the rule's, and times the two side by side."""
+"""Checks a candidate's result against the baseline (the rule-based schedule), and times the two side by side."""
 
 from __future__ import annotations
 
@@ -24,16 +24,16 @@ from cinnpy.schedule import Trace
 from cinnpy.scheduling import Schedule
 
 _ROUND_SECONDS = 0.005
-_HOPELESS = 2  # times the rule's time
+_GIVE_UP_RATIO = 2  # stop timing a candidate whose best round is this many times slower than the baseline
 _POISON = 0xA5
 
 
 @dataclass(frozen=True)
 class Problem:
-    """All that another process needs in order to measure."""
+    """Everything that a worker process needs to measure candidates."""
 
     module: str  # serialised
-    rule: str  # the JSON of a trace
+    rule: str  # the baseline schedule's trace, as JSON
     args: tuple[Any, ...]
     threads: int
     timeout: float | None
@@ -41,7 +41,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A candidate's time over the rule's, or why it has none."""
+    """A candidate's time divided by the baseline's, or the reason why it failed."""
 
     ratio: float = math.inf
     failure: str | None = None
@@ -52,27 +52,27 @@ class Bench:
         set_num_threads(problem.threads)
         self._module = serialize.loads(problem.module)
         self._binding = bind(self._module.signature, problem.args)
-        rule, self._timed_args = self._built(problem.rule), self._fresh_args()
+        rule, self._timed_args = self._build(problem.rule), self._fresh_args()
         self._expected = self._results(rule)
         self._time_rule = self._timer(rule)
 
     def measure(self, trace: str, rounds: int) -> Outcome:
-        kernel = self._built(trace)
+        kernel = self._build(trace)
         if not all(map(agrees, self._results(kernel), self._expected)):
             return Outcome(failure="its result differs from the rule's")
-        # In turns, so that a machine that speeds up or slows down favours neither.
+        # Interleave the timings, so that drift in the machine's speed favours neither.
         time_candidate, ratios = self._timer(kernel), list[float]()
-        while len(ratios) < rounds and (not ratios or min(ratios) < _HOPELESS):
+        while len(ratios) < rounds and (not ratios or min(ratios) < _GIVE_UP_RATIO):
             ratios.append(time_candidate() / self._time_rule())
         return Outcome(statistics.median(ratios))
 
-    def _built(self, trace: str) -> Kernel:
+    def _build(self, trace: str) -> Kernel:
         schedule = Schedule(self._module)
         Trace.from_json(trace).apply(schedule)
         return build(schedule)
 
     def _fresh_args(self) -> list[Any]:
-        """The arguments, with outputs of their own that no earlier run has left its result in."""
+        """The arguments, with new, poisoned output arrays, so that an earlier run's result cannot pass the check."""
         args: list[Any] = []
         for param in self._module.signature.params:
             value = param.value
@@ -100,7 +100,7 @@ class Bench:
 
 
 def agrees(result: Array, expected: Array) -> bool:
-    """Whether they are the same, but for what another order of a floating-point sum can change."""
+    """Whether the arrays are equal, up to the rounding differences of a reordered floating-point sum."""
     if expected.dtype.kind in "biu":
         return bool(np.array_equal(result, expected))
     with critical_section():
@@ -108,6 +108,6 @@ def agrees(result: Array, expected: Array) -> bool:
 
     tolerance = math.sqrt(ml_dtypes.finfo(expected.dtype).eps)  # type: ignore[no-untyped-call]
     result, expected = (x.astype(np.promote_types(x.dtype, np.float32), copy=False) for x in (result, expected))
-    # A sum that cancels is as inexact as its neighbours that do not.
+    # Use an absolute tolerance: a sum that cancels has as much absolute error as the largest results.
     scale = float(np.abs(expected).max(initial=0, where=np.isfinite(expected)))
     return bool(np.allclose(result, expected, rtol=0, atol=tolerance * scale, equal_nan=True))

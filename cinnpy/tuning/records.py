@@ -1,6 +1,6 @@
-"""What tuning has found, as a file with one JSON object on each line. Every later version must read version 1.
+"""Tuning records, stored as JSON Lines. Every later version of cinnpy must be able to read format version 1.
 
-A line is added by one write to the end, so processes can share a file, and one that is cut short loses only itself.
+Each line is appended with a single write, so processes can share a file, and a torn write damages only that line.
 """
 
 from __future__ import annotations
@@ -23,17 +23,17 @@ from cinnpy.ir.errors import ArgumentError, CinnError
 from cinnpy.ir.support import settings
 
 FORMAT, VERSION = "cinnpy.tuning", 1
-_VALUE_START = re.compile(r"[^\s\[\],]")  # skips the punctuation of a list, so one that is cut short can be read
+_VALUE_START = re.compile(r"[^\s\[\],]")  # skips a list's brackets and commas, so a truncated list can be read
 
 
 @dataclass(frozen=True)
 class Record:
-    """One measured schedule. The one that ends a search is its result, and has the `budget` that the search had."""
+    """One measured schedule. Only the final result of a search has a `budget`: the search's time limit in seconds."""
 
     trace: str
     choices: Mapping[str, Any]
-    rule: str  # the digest of the trace that it was timed beside
-    ratio: float  # its time over that one's: infinite if it failed
+    rule: str  # the digest of the baseline trace that it was timed against
+    ratio: float  # its time divided by the baseline's, or infinity if it failed
     failure: str | None = None
     budget: float | None = None
 
@@ -43,12 +43,12 @@ def digest(text: str) -> str:
 
 
 def canonical(trace: str) -> str:
-    """The JSON of a trace, spelled as it is once it has been stored and read."""
+    """A trace's JSON in normalised form, so that it compares equal after being stored and read back."""
     return json.dumps(json.loads(trace))
 
 
 class Records:
-    """The records with one `key`, in the user's file or else in one of their own in the cache folder."""
+    """The records for one `key`, kept in the user's file or, by default, in a file per key in the cache folder."""
 
     def __init__(self, key: Mapping[str, Any], path: str | os.PathLike[str] | None) -> None:
         if not isinstance(path, str | os.PathLike | None):
@@ -72,18 +72,18 @@ class Records:
             self._path = None
 
     def read(self) -> list[Record]:
-        """Warns of whatever cannot be read. After this, `add` leaves alone a file that is not one record a line."""
+        """Reads the records, and warns of any that are unreadable. If the file is not JSON Lines, `add` is disabled."""
         try:
             content = self._path.read_bytes() if self._path else b""
         except OSError as error:
             warnings.warn(f"The tuning records in {self._path} cannot be read: {error.strerror}.", stacklevel=3)
             self._path = None
             return []
-        values, unit = _lines(content), "line"
+        values, unit = _parse_lines(content), "line"
         if values is None:
-            values, unit = _document(content), "item"
+            values, unit = _parse_document(content), "item"
             self._why_read_only = "it is not UTF-8 text with one record on each line"
-        records = {number: _record(value) for number, value in values.items()}
+        records = {number: _parse_record(value) for number, value in values.items()}
         if bad := [str(number) for number, record in records.items() if record is None]:
             places = f"{unit}{'s' * (len(bad) > 1)} {', '.join(bad[:5])}{', ...' * (len(bad) > 5)}"
             warnings.warn(
@@ -112,8 +112,8 @@ class Records:
         self._path = None
 
 
-def _lines(content: bytes) -> dict[int, Any] | None:
-    """The JSON value on each line, or None for one with none. None altogether if the file has some other layout."""
+def _parse_lines(content: bytes) -> dict[int, Any] | None:
+    """Parses JSON Lines by line number, with None for an invalid line. Returns None if the file is not JSON Lines."""
     lines = {k: x for k, line in enumerate(content.splitlines(), 1) if (x := line.removeprefix(BOM_UTF8).strip())}
     values: dict[int, Any] = dict.fromkeys(lines)
     for number, line in lines.items():
@@ -122,11 +122,11 @@ def _lines(content: bytes) -> dict[int, Any] | None:
     start = json.dumps({"format": FORMAT})[:-1].encode()
     is_only_torn = all(len(line) > 1 and start.startswith(line[: len(start)]) for line in lines.values())
     is_list = content.removeprefix(BOM_UTF8).lstrip().startswith(b"[")
-    return values if is_only_torn or (not is_list and any(map(_record, values.values()))) else None
+    return values if is_only_torn or (not is_list and any(map(_parse_record, values.values()))) else None
 
 
-def _document(content: bytes) -> dict[int, Any]:
-    """The values in a file that was saved as UTF-16, indented or made a list. None stands for the rest, if damaged."""
+def _parse_document(content: bytes) -> dict[int, Any]:
+    """Parses a file that was re-saved as UTF-16, indented, or as a list. A final None marks a damaged remainder."""
     text = content.decode(json.detect_encoding(content), errors="replace")
     decoder, values, end = json.JSONDecoder(), list[Any](), 0
     while found := _VALUE_START.search(text, end):
@@ -139,8 +139,8 @@ def _document(content: bytes) -> dict[int, Any]:
     return dict(enumerate(values, 1))
 
 
-def _record(value: Any) -> Record | None:
-    """None for a value that is damaged, or of a later version."""
+def _parse_record(value: Any) -> Record | None:
+    """The record in a JSON value, or None if it is damaged or from a later format version."""
     match value:
         case {
             "version": 1,

@@ -1,4 +1,4 @@
-"""Chooses what to measure next: the best schedule so far with one decision changed, and then with several."""
+"""Local search: proposes the best schedule so far with one decision changed, and then random mutations."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from cinnpy.scheduling import schedule_with
 from cinnpy.tuning.records import Record, canonical
 
 _PARENTS = 4
-_MUTATIONS = 200  # that give nothing new, after which the space counts as exhausted
+_MUTATIONS = 200  # after this many mutations with no new schedule, the search space counts as exhausted
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Candidate:
 class Search:
     def __init__(self, module: Module, sizes: Mapping[Var, int], seed: int) -> None:
         self._module, self._sizes, self._random = module, sizes, random.Random(seed)
-        self._offered: dict[str, dict[str, list[Any]]] = {}  # by the JSON of each set of choices that has been tried
+        # The options, keyed by the JSON of each set of choices tried.
+        self._offered: dict[str, dict[str, list[Any]]] = {}
         self.schedule = schedule_with(module, choices := Choices({}), sizes)
         self._offered["{}"] = choices.offered
         self.rule = Candidate(canonical(self.schedule.trace.to_json()), {})
@@ -42,11 +43,11 @@ class Search:
         return self._ranked[0][0]
 
     def leaders(self, count: int) -> list[Candidate]:
-        """The best of those that seem to beat the rule."""
+        """The fastest candidates, at most `count`, of those that measured faster than the baseline."""
         return [candidate for ratio, candidate in self._ranked[:count] if ratio < 1]
 
     def learn(self, record: Record) -> None:
-        """Takes in a measurement, which replaces any earlier one of that schedule."""
+        """Records a measurement, replacing any earlier one of the same schedule."""
         if record.trace != self.rule.trace:
             self._seen.add(record.trace)
             self._ranked = [entry for entry in self._ranked if entry[1].trace != record.trace]
@@ -54,11 +55,11 @@ class Search:
             self._ranked.sort(key=lambda entry: entry[0])
 
     def propose(self, deadline: float) -> Candidate | None:
-        """A schedule that is unlike any before, unless there is no more time or none is left."""
+        """A schedule not seen before, or None if the deadline has passed or the search space is exhausted."""
         for choices in itertools.chain(self._neighbours(self._ranked[0][1].choices), self._mutants()):
             if time.monotonic() >= deadline:
                 break
-            trace = None if _text(choices) in self._offered else self._trace(choices)
+            trace = None if _choices_key(choices) in self._offered else self._trace(choices)
             if trace is not None and trace not in self._seen:
                 self._seen.add(trace)
                 return Candidate(trace, choices)
@@ -71,15 +72,15 @@ class Search:
         except CinnError:
             return None
         finally:
-            self._offered[_text(overrides)] = choices.offered
+            self._offered[_choices_key(overrides)] = choices.offered
 
     def _options(self, choices: Mapping[str, Any]) -> dict[str, list[Any]]:
-        if _text(choices) not in self._offered:  # they come from a record
+        if _choices_key(choices) not in self._offered:  # choices from a stored record
             self._trace(choices)
-        return {key: options for key, options in self._offered[_text(choices)].items() if len(options) > 1}
+        return {key: options for key, options in self._offered[_choices_key(choices)].items() if len(options) > 1}
 
     def _neighbours(self, choices: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """Every decision's nearest alternative comes before any decision's next one."""
+        """The choices with one decision changed: every decision's first alternative, then every second, and so on."""
         offered = self._options(choices)
         for rank in range(max(map(len, offered.values()), default=0)):
             for key, options in offered.items():
@@ -94,5 +95,5 @@ class Search:
             yield {**parent, **{key: self._random.choice(offered[key]) for key in keys}}
 
 
-def _text(choices: Mapping[str, Any]) -> str:
+def _choices_key(choices: Mapping[str, Any]) -> str:
     return json.dumps(choices, sort_keys=True)

@@ -1,4 +1,4 @@
-"""`tune`: the search, its measurements and its records, put together."""
+"""`tune`: the driver that connects the search, the measurements and the stored records."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ from cinnpy.tuning.worker import Worker, measure_batch
 
 _SEARCH_ROUNDS, _FINAL_ROUNDS = 3, 15
 _FINALISTS = 3
-_CLEAR_WIN = 0.98  # a smaller gain may be noise
-_BATCH = 4  # candidates in a task of an executor, which shares the cost of starting a process
+_MAX_WINNING_RATIO = 0.98  # a smaller gain may be noise
+_BATCH = 4  # candidates per executor task, to amortize starting a worker process
 
 
 def tune(
@@ -47,7 +47,7 @@ def tune(
 
     Candidates are checked and timed in a worker process, with `timeout` seconds each, or in up to `jobs` tasks of
     `executor` at a time. Measurements go to the file `records`, by default in the cache folder. A search that was
-    interrupted goes on from them, and one that had at least as many seconds is not repeated. `args` are not written.
+    interrupted resumes from them, and a finished one with at least as many seconds is reused. `args` are not modified.
     """
     _check_options(module, seconds, executor, jobs, timeout)
     seconds, jobs, timeout, seed = map(python_number, (seconds, jobs, timeout, seed))
@@ -57,7 +57,7 @@ def tune(
     rule, past = digest(search.rule.trace), store.read()
     results = [record for record in past if record.budget is not None]
     if results and results[-1].rule == rule and (results[-1].budget or 0) >= seconds:
-        schedule = _replayed(module, results[-1].trace)
+        schedule = _replay(module, results[-1].trace)
         if schedule is not None:
             return schedule
     for record in past:
@@ -71,7 +71,7 @@ def tune(
         outcomes = (
             (worker.measure(x, rounds) for x in traces)
             if executor is None
-            else _spread(executor, problem, traces, rounds)
+            else _measure_on_executor(executor, problem, traces, rounds)
         )
         for candidate, outcome in zip(candidates, outcomes, strict=True):
             record = Record(candidate.trace, candidate.choices, rule, outcome.ratio, outcome.failure)
@@ -91,13 +91,13 @@ def tune(
 
         bar = tqdm(total=seconds, desc=f"Tuning {module.name}", bar_format=layout, disable=not (progress and seconds))
     try:
-        # What won under other rules is still a schedule of this program, and may still be the best.
+        # A winner measured against a different baseline is still a valid schedule, and may still be the best.
         batch = [Candidate(x.trace, x.choices) for x in results[-1:] if x.rule != rule and x.trace != search.rule.trace]
         while batch := batch or _proposals(search, 1 if executor is None else jobs * _BATCH, began + seconds):
             list(measure(batch, _SEARCH_ROUNDS))
             batch = []
-        # The best of many noisy measurements flatters its schedule, so the leaders are timed afresh and for longer.
-        winners = [x for x in measure(search.leaders(_FINALISTS), _FINAL_ROUNDS) if x.ratio < _CLEAR_WIN]
+        # The minimum of many noisy timings is biased low, so the finalists are timed again, for more rounds.
+        winners = [x for x in measure(search.leaders(_FINALISTS), _FINAL_ROUNDS) if x.ratio < _MAX_WINNING_RATIO]
         best = min(winners, key=lambda record: record.ratio, default=Record(search.rule.trace, {}, rule, 1.0))
         store.add(replace(best, budget=float(seconds)))
         show(best.ratio)
@@ -105,7 +105,7 @@ def tune(
         with critical_section():
             worker.close()
             bar.close()
-    return (winners and _replayed(module, best.trace)) or search.schedule
+    return (winners and _replay(module, best.trace)) or search.schedule
 
 
 def _check_options(module: object, seconds: Any, executor: object, jobs: Any, timeout: Any) -> None:
@@ -149,7 +149,7 @@ def _key(module: Module, binding: Binding) -> dict[str, Any]:
 
 
 def _portable(binding: Binding) -> tuple[Any, ...]:
-    """The arguments that are read, as numbers and NumPy arrays."""
+    """The input arguments as numbers and NumPy arrays, which can be sent to a worker process."""
     values = [param.value for param in binding.signature.params if is_required(param)]
     return tuple(binding.scalars[x] if isinstance(x, Var) else binding.views[x].as_numpy(x.dtype) for x in values)
 
@@ -161,7 +161,7 @@ def _proposals(search: Search, count: int, deadline: float) -> list[Candidate]:
     return batch
 
 
-def _spread(executor: Executor, problem: Problem, traces: Sequence[str], rounds: int) -> Iterator[Outcome]:
+def _measure_on_executor(executor: Executor, problem: Problem, traces: Sequence[str], rounds: int) -> Iterator[Outcome]:
     futures = [
         executor.submit(measure_batch, problem, traces[k : k + _BATCH], rounds) for k in range(0, len(traces), _BATCH)
     ]
@@ -173,7 +173,7 @@ def _spread(executor: Executor, problem: Problem, traces: Sequence[str], rounds:
             future.cancel()
 
 
-def _replayed(module: Module, trace: str) -> Schedule | None:
+def _replay(module: Module, trace: str) -> Schedule | None:
     schedule = Schedule(module)
     try:
         Trace.from_json(trace).apply(schedule)

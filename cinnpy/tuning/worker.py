@@ -1,4 +1,4 @@
-"""The process in which candidates are built and run, so that one that hangs or crashes costs only itself."""
+"""The worker process that builds and runs candidates, so that a hang or a crash does not take down the tuner."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from multiprocessing.connection import Connection, Pipe
 from cinnpy.ir.errors import BackendError
 from cinnpy.tuning.bench import Bench, Outcome, Problem
 
-_LEAST_TIMEOUT, _PATIENCE = 10, 10  # seconds, and times what the rule's schedule took to build and run
+_MIN_TIMEOUT = 10  # seconds
+_TIMEOUT_FACTOR = 10  # the default timeout is this many times the baseline's build and run time
 
 
 class Worker:
-    """The process starts when it is needed, and again after it has died."""
+    """A handle on the worker process, which is started on first use and restarted after it dies."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
@@ -42,7 +43,7 @@ class Worker:
             connection.close()
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        # Not multiprocessing's own, which would import the user's script again, and which a Dask worker may not start.
+        # Not multiprocessing.Process: it would import the user's script again, and a Dask worker may not start one.
         ours, theirs = Pipe()
         command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
         path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
@@ -64,7 +65,7 @@ class Worker:
 
 
 def measure_batch(problem: Problem, traces: Sequence[str], rounds: int) -> list[Outcome]:
-    """One task of an executor. It leaves no process behind."""
+    """One executor task: measures the traces in a new worker process, and then ends that process."""
     worker = Worker(problem)
     try:
         return [worker.measure(trace, rounds) for trace in traces]
@@ -81,7 +82,7 @@ def serve(descriptor: int) -> None:
         connection.send(error)
         return
     connection.send(None)
-    timeout = problem.timeout or max(_LEAST_TIMEOUT, _PATIENCE * (time.monotonic() - began))
+    timeout = problem.timeout or max(_MIN_TIMEOUT, _TIMEOUT_FACTOR * (time.monotonic() - began))
     # The alarm ends the process even inside compiled code, and even if the tuner itself has been killed.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
