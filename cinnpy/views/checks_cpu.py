@@ -1,4 +1,4 @@
-"""What `explain` looks for on the CPU."""
+"""The performance checks that `explain` runs for the CPU."""
 
 from __future__ import annotations
 
@@ -21,26 +21,30 @@ from cinnpy.ir.support.dump import listening
 from cinnpy.views.survey import Access, Finding, Survey, finding, handle, quoted
 
 _LINE_BYTES = 64
-_MOST_SHUFFLED = 4  # the largest stride at which whole vectors are loaded and their lanes picked out
+_MAX_SHUFFLE_STRIDE = 4  # the largest stride that is compiled to whole-vector loads and shuffles
 _CACHED_BYTES = 32 << 10
-_WORTH_THREADS = 1 << 22
-_LEAST_LANES = 4
+_MIN_PARALLEL_WORK = 1 << 22
+_MIN_LANES = 4
 
 
-def _moving(survey: Survey, site: Site) -> list[For]:
+def _varying_loops(survey: Survey, site: Site) -> list[For]:
+    """The loops with more than one iteration that the block's bindings depend on."""
     used = frozenset[Var]().union(*[x.free for x in site.block.bindings])
     return [loop for loop in site.loops if loop.var in used and survey.extent(loop) > 1]
 
 
 def _best_innermost(survey: Survey, site: Site) -> For | None:
-    """Of the block's own loops, the one along which the fewest accesses jump. A spatial one wins a tie."""
+    """The best loop to put innermost: the one with the fewest strided accesses. A spatial loop wins a tie."""
     accesses, reducing = survey.accesses(site), site.loops_feeding("reduce", "ordered")
     own, ordered = site.loops[survey.tree.own_depth(site) :], site.loops_feeding("ordered")
-    loops = [x for x in _moving(survey, site) if x in own and x not in ordered and survey.extent(x) >= _LEAST_LANES]
-    loops = [x for x in loops if not any(x.var in inner.stop.free for inner in own)]  # those must stay outside
+    loops = [
+        x for x in _varying_loops(survey, site) if x in own and x not in ordered and survey.extent(x) >= _MIN_LANES
+    ]
+    # An inner loop's bound uses the others.
+    loops = [x for x in loops if not any(x.var in inner.stop.free for inner in own)]
 
     def badness(loop: For) -> tuple[int, bool]:
-        return sum(survey.stride(access, loop) > _MOST_SHUFFLED for access in accesses), loop in reducing
+        return sum(survey.stride(access, loop) > _MAX_SHUFFLE_STRIDE for access in accesses), loop in reducing
 
     return min(reversed(loops), key=badness, default=None)
 
@@ -52,13 +56,13 @@ def _to_innermost(site: Site, loop: For) -> list[str]:
 
 
 def strided(survey: Survey, site: Site) -> Iterator[Finding]:
-    moving = _moving(survey, site)
+    moving = _varying_loops(survey, site)
     if not moving or not survey.matters(survey.work[site]):
         return
     vector = next((loop for loop in moving if loop.kind == "vectorize"), None)
     loop = vector or moving[-1]
     is_tile = vector is not None and any(x.kind == "unroll" for x in moving)
-    accesses = [x for x in survey.accesses(site) if survey.stride(x, loop) > _MOST_SHUFFLED]
+    accesses = [x for x in survey.accesses(site) if survey.stride(x, loop) > _MAX_SHUFFLE_STRIDE]
     for access in {(x.tensor, x.writes): x for x in accesses}.values():
         stride, name = survey.stride(access, loop), identifier(loop.var.name)
         if access.writes and site.block.is_reduction and vector is not None:
@@ -68,22 +72,22 @@ def strided(survey: Survey, site: Site) -> Iterator[Finding]:
         if vector is not None:
             kind = f"strided vector {'store' if access.writes else 'load'}"
             problem = f"It {access.phrase} with lanes {stride} elements apart, so one lane at a time."
-        elif stride * access.stored.dtype.itemsize >= _LINE_BYTES and _leaves_cache(survey, access, loop):
+        elif stride * access.stored.dtype.itemsize >= _LINE_BYTES and _exceeds_cache(survey, access, loop):
             kind = "strided access"
             problem = f"It {access.phrase} {stride} elements apart in {name}, so each iteration needs a new cache line."
         else:
             continue
-        yield finding(kind, site, loop, problem, *_unstride(survey, site, access, loop))
+        yield finding(kind, site, loop, problem, *_stride_fix(survey, site, access, loop))
 
 
-def _leaves_cache(survey: Survey, access: Access, loop: For) -> bool:
+def _exceeds_cache(survey: Survey, access: Access, loop: For) -> bool:
     size = survey.estimates.elements(access.stored) * access.stored.dtype.itemsize
     return size > _CACHED_BYTES and survey.extent(loop) > 32
 
 
-def _unstride(survey: Survey, site: Site, access: Access, loop: For) -> list[str]:
+def _stride_fix(survey: Survey, site: Site, access: Access, loop: For) -> list[str]:
     best = _best_innermost(survey, site)
-    if best is not None and all(survey.stride(x, best) <= _MOST_SHUFFLED for x in survey.accesses(site)):
+    if best is not None and all(survey.stride(x, best) <= _MAX_SHUFFLE_STRIDE for x in survey.accesses(site)):
         if loop.kind != "vectorize":
             return _to_innermost(site, best)
         if best not in site.loops_feeding("reduce"):
@@ -96,7 +100,7 @@ def _unstride(survey: Survey, site: Site, access: Access, loop: For) -> list[str
         ]
     if best is not None and best in site.loops_feeding("reduce") and survey.stride(access, best) == 1:
         return [f"# Instead, split {identifier(best.var.name)} by 16, rfactor its inner part, and vectorize that."]
-    along = next((x for x in reversed(_moving(survey, site)) if survey.stride(access, x) == 1), None)
+    along = next((x for x in reversed(_varying_loops(survey, site)) if survey.stride(access, x) == 1), None)
     other = identifier(along.var.name) if along else "the loop along which it is contiguous"
     return [
         f"# Tile {identifier(loop.var.name)} with {other} by 8 x 8, then unroll one inner loop and vectorize the other."
@@ -125,16 +129,16 @@ def unvectorized(survey: Survey, site: Site) -> Iterator[Finding]:
 
 
 def single_threaded(survey: Survey, site: Site) -> Iterator[Finding]:
-    mates = [x for x in survey.work if x.nest is site.nest and not _is_parallel(survey, x)]
-    work, threads = sum(survey.work[x] for x in mates), get_num_threads()
-    if threads < 2 or work < _WORTH_THREADS or not survey.matters(work, share=0.1):
+    serial_sites = [x for x in survey.work if x.nest is site.nest and not _is_parallel(survey, x)]
+    work, threads = sum(survey.work[x] for x in serial_sites), get_num_threads()
+    if threads < 2 or work < _MIN_PARALLEL_WORK or not survey.matters(work, share=0.1):
         return
-    if site is not max(mates, key=survey.work.__getitem__) or site.block.updates_in_place:
+    if site is not max(serial_sites, key=survey.work.__getitem__) or site.block.updates_in_place:
         return
     bound, outer = site.loops_feeding("reduce"), list(takewhile(lambda x: x.kind != "vectorize", site.loops))
-    in_order = [x for mate in mates for x in mate.loops_feeding("ordered")]
-    in_order += [x for mate in mates if mate is not site for x in mate.loops_feeding("reduce")]
-    moving = [x for x in _moving(survey, site) if x.kind == "serial" and x in outer and x not in in_order]
+    in_order = [x for other_site in serial_sites for x in other_site.loops_feeding("ordered")]
+    in_order += [x for other_site in serial_sites if other_site is not site for x in other_site.loops_feeding("reduce")]
+    moving = [x for x in _varying_loops(survey, site) if x.kind == "serial" and x in outer and x not in in_order]
     loop = next((x for x in moving if x not in bound), moving[0] if moving else None)
     if loop is None:
         return
@@ -153,7 +157,7 @@ def _is_parallel(survey: Survey, site: Site) -> bool:
 
 
 def guarded(survey: Survey, site: Site) -> Iterator[Finding]:
-    """Most guards are lifted out of the innermost loop by the passes, so this looks at what they leave."""
+    """Finds guards left in the innermost loop. It inspects the lowered program, as the passes hoist most guards."""
     if not survey.matters(survey.work[site]):
         return
     counts = _guard_counts(survey).get(site.name, Counter())
@@ -177,7 +181,7 @@ def _index_tests(value: Expr) -> list[Expr]:
 
 @functools.lru_cache(1)
 def _guard_counts(survey: Survey) -> dict[str, Counter[str | None]]:
-    """For each block, how many of its stores run under a test in each innermost loop, or under none."""
+    """For each block, its stores counted by the innermost loop whose guard they run under, or None if unguarded."""
     with listening(lambda *_: None):
         program = lower_to_program(survey.module)
     origins, estimates = Origins(survey.module), survey.estimates

@@ -1,4 +1,4 @@
-"""What `explain` looks for on the GPU. It works out the addresses that the first warp of the first block asks for."""
+"""The performance checks that `explain` runs for the GPU, from the addresses that the first warp accesses."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from cinnpy.ir.planning import gpu
 from cinnpy.views.survey import Access, Finding, Survey, finding, handle, quoted
 
 _WARP, _BANKS, _WORD_BYTES, _SECTOR_BYTES, _VECTOR_BYTES = 32, 32, 4, 32, 16
-_WORTH_BLOCKS = 1 << 20
-_LEAST_WAYS = 4
-# An access can cost tens of operations, so a block with a small share of those may still take most of the time.
-_LEAST_SHARE = 0.01
+_MIN_MULTI_BLOCK_WORK = 1 << 20
+_MIN_CONFLICT_WAYS = 4
+# One access can cost as much as tens of operations, so a block with few operations may still dominate the time.
+_MIN_SHARE = 0.01
 
 
 def unbound(survey: Survey, site: Site) -> Iterator[Finding]:
     kernel = survey.plan.kernel_of[site.name]
-    mates = [x for x in kernel.sites if x in survey.work]
-    work = sum(survey.work[x] for x in mates)
-    if site is not max(mates, key=survey.work.__getitem__) or not survey.matters(work):
+    kernel_sites = [x for x in kernel.sites if x in survey.work]
+    work = sum(survey.work[x] for x in kernel_sites)
+    if site is not max(kernel_sites, key=survey.work.__getitem__) or not survey.matters(work):
         return
     spatial = [x for x in site.loops_feeding("spatial") if x.kind == "serial" and survey.extent(x) > 1]
     free = spatial or [x for x in site.loops_feeding("reduce") if x.kind == "serial"]
@@ -34,15 +34,15 @@ def unbound(survey: Survey, site: Site) -> Iterator[Finding]:
         if spatial and not has_blocks:
             fix.append('s.bind(outer, "blockIdx.x")')
         yield finding("single-threaded", site, loop, problem, *fix)
-    elif free and not has_blocks and work >= _WORTH_BLOCKS:
+    elif free and not has_blocks and work >= _MIN_MULTI_BLOCK_WORK:
         problem = "The kernel is one GPU block, so it runs on one multiprocessor and leaves the rest idle."
         step = f's.bind({handle(site, free[0])}, "blockIdx.x")'
         fix = [step if spatial else f"# Split {identifier(free[0].var.name)}, rfactor its outer part, and bind that."]
         yield finding("one GPU block", site, free[0], problem, *fix)
 
 
-def _warp(survey: Survey, site: Site, access: Access) -> tuple[list[range], For | None]:
-    """The bytes that each thread asks for at once, and the bound loop that neighbouring threads differ in."""
+def _warp_addresses(survey: Survey, site: Site, access: Access) -> tuple[list[range], For | None]:
+    """The byte range that each thread of a warp accesses, and the bound loop that varies between adjacent threads."""
     launch, driving = survey.plan.kernel_of[site.name].launch, gpu.driving_loops(site)
     extents = {axis: max(survey.estimates.extent(launch[axis]), 1) for axis in THREAD_AXES if axis in launch}
     size, lanes = access.stored.dtype.itemsize, 1
@@ -64,16 +64,19 @@ def _warp(survey: Survey, site: Site, access: Access) -> tuple[list[range], For 
 
 
 def _accesses(survey: Survey, site: Site, memory: str) -> list[Access]:
-    """One for each tensor and direction. A reduction stores only when it is finished, which is seldom."""
+    """The significant accesses to `memory`: at most one read and one write per tensor.
+
+    A reduction's stores count once per result, not once per iteration.
+    """
     found = {(x.tensor, x.writes): x for x in survey.accesses(site) if x.stored.memory == memory}.values()
     runs = survey.runs[site]
     stores = min(runs, survey.estimates.elements(site.block.buffer)) if site.block.is_reduction else runs
-    return [x for x in found if survey.matters(4 * (stores if x.writes else runs), _LEAST_SHARE)]
+    return [x for x in found if survey.matters(4 * (stores if x.writes else runs), _MIN_SHARE)]
 
 
 def uncoalesced(survey: Survey, site: Site) -> Iterator[Finding]:
     for access in _accesses(survey, site, "global"):
-        spans, loop = _warp(survey, site, access)
+        spans, loop = _warp_addresses(survey, site, access)
         wanted = {byte for span in spans for byte in span}
         sectors = len({byte // _SECTOR_BYTES for byte in wanted})
         if loop is None or sectors <= 8 or 4 * len(wanted) >= sectors * _SECTOR_BYTES:
@@ -98,13 +101,13 @@ def uncoalesced(survey: Survey, site: Site) -> Iterator[Finding]:
 
 def bank_conflicts(survey: Survey, site: Site) -> Iterator[Finding]:
     for access in _accesses(survey, site, "shared"):
-        spans, loop = _warp(survey, site, access)
+        spans, loop = _warp_addresses(survey, site, access)
         if loop is None or not spans:
             continue
-        together = _BANKS * _WORD_BYTES // max(len(spans[0]), _WORD_BYTES)  # wide accesses are served in turns
+        together = _BANKS * _WORD_BYTES // max(len(spans[0]), _WORD_BYTES)  # threads per transaction
         words = {byte // _WORD_BYTES for span in spans[:together] for byte in span}
         ways = max(Counter(word % _BANKS for word in words).values())
-        if ways < _LEAST_WAYS or not survey.matters(ways * survey.runs[site]):
+        if ways < _MIN_CONFLICT_WAYS or not survey.matters(ways * survey.runs[site]):
             continue
         writer, size = survey.tree.writers(access.tensor)[0].name, access.stored.dtype.itemsize
         layout = survey.module.storage_of(access.tensor).layout

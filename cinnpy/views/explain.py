@@ -1,4 +1,4 @@
-"""What will be slow in a schedule: the findings, and the checks that are made for each target."""
+"""`explain`: runs the target's performance checks on a schedule, and collects their findings."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _CHECKS = {
 
 
 class Findings(tuple[Finding, ...]):
-    """What `explain` found, for the heaviest block first. `assumed` says which sizes it made up."""
+    """The findings of `explain`, costliest block first. `assumed` lists the values used for sizes not given."""
 
     assumed = ""
 

@@ -1,4 +1,4 @@
-"""Figures that show in a notebook with no pyplot state, and read on a light page or a dark one."""
+"""Matplotlib figures that display in a notebook without pyplot, and are legible in light and dark themes."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ class Change:
     after: Module
 
     def _diff(self) -> Iterator[tuple[str, str]]:
-        """Lines, each after its mark. Where there would be many, one that has only moved in or out is no change."""
+        """The diff, as (marker, line) pairs. A long diff ignores changes of indentation."""
         old, new = repr(self.before).splitlines(), repr(self.after).splitlines()
         key = str.strip if len(set(old) ^ set(new)) > _SHORT_DIFF else str.rstrip
         matcher = difflib.SequenceMatcher(None, [*map(key, old)], [*map(key, new)], autojunk=False)

@@ -22,11 +22,11 @@ from cinnpy.ir.nodes.stmt import BLOCK_AXES, THREAD_AXES
 from cinnpy.views.figures import INK, Picture
 from cinnpy.views.sizes import named_sizes
 
-_MOST_ITERATIONS, _MOST_ELEMENTS = 300_000, 128 * 128
-_MOST_NUMBERED = 16  # rows or columns
+_MAX_ITERATIONS, _MAX_ELEMENTS = 300_000, 128 * 128
+_MAX_NUMBERED = 16  # cells show their numbers in grids of up to this many rows and columns
 _COLUMNS = 4
 _ORDER, _TIMES = "order", "times computed"
-# For each kind of worker, its loops, the slowest to change first.
+# For each kind of parallel worker, the loop kinds that identify it, most significant first.
 _WORKERS = {"parallel iteration": ("parallel",), "GPU block": BLOCK_AXES[::-1], "thread": THREAD_AXES[::-1]}
 
 # For each quantity, its value at each element of a tensor, or -1.
@@ -42,10 +42,10 @@ def picture_of(module: Module, args: Sequence[Any], sizes: Mapping[str, object])
     shapes = {buffer: tuple(max(evaluate(x, scalars), 0) for x in buffer.shape) for buffer in buffers}
     iterations = sum(estimates.iterations(site.loops) for site in sites)
     largest = max(map(math.prod, shapes.values()))
-    if iterations > _MOST_ITERATIONS or largest > _MOST_ELEMENTS:
+    if iterations > _MAX_ITERATIONS or largest > _MAX_ELEMENTS:
         raise ArgumentError(
             f"{module.name} is too large to picture, with {iterations:,.0f} iterations and a tensor of {largest:,} "
-            f"elements. The limits are {_MOST_ITERATIONS:,} and {_MOST_ELEMENTS:,}: use sizes of 8 to 32."
+            f"elements. The limits are {_MAX_ITERATIONS:,} and {_MAX_ELEMENTS:,}: use sizes of 8 to 32."
         )
     recorder = Recorder(module)
     recorder(*(args or _zeros(module, scalars)))
@@ -62,7 +62,7 @@ def _all_sizes(module: Module, sizes: Mapping[str, object]) -> dict[Var, Any]:
 
 
 def _zeros(module: Module, scalars: Mapping[Var, Any]) -> list[Any]:
-    """Arguments of the right shapes. An index of 0 is in range."""
+    """Zero-filled arguments of the right shapes. Zeros are also valid where the data is used as an index."""
     return [
         scalars[x] if isinstance(x, Var) else np.zeros([max(evaluate(n, scalars), 0) for n in x.shape], x.dtype.numpy)
         for x in [param.value for param in module.signature.params if is_required(param)]
@@ -70,7 +70,7 @@ def _zeros(module: Module, scalars: Mapping[Var, Any]) -> list[Any]:
 
 
 def _grids(writes: Sequence[Write], shapes: Mapping[Buffer, tuple[int, ...]]) -> dict[Buffer, Grids]:
-    """Each element's first write. Axes past the second are stacked, so that a grid's rows run through them all."""
+    """The grids of each tensor, from each element's first write. All axes but the last are flattened into rows."""
     grids = {x: {name: np.full(shape, -1) for name in (_ORDER, *_WORKERS, _TIMES)} for x, shape in shapes.items()}
     firsts: dict[tuple[Buffer, tuple[int, ...]], Write] = {}
     for order, write in enumerate(writes):
@@ -111,13 +111,13 @@ def _draw(grids: Mapping[Buffer, Grids], figure: Any) -> None:
         figure.text(0.5, 0.5, _text(grids), ha="center")
         return
     names = list(next(iter(grids.values())))
-    tops = {name: max(own[name].max() for own in grids.values()) for name in names}
-    # One tensor has its quantities side by side. Several stand side by side, each above its other quantities.
+    maxima = {name: max(own[name].max() for own in grids.values()) for name in names}
+    # A single tensor's grids go in one row. With several tensors, each gets a column of grids.
     columns = len(names) if len(grids) == 1 else min(len(grids), _COLUMNS)
     rows = 1 if len(grids) == 1 else len(names) * math.ceil(len(grids) / columns)
-    tallness = max(own[_ORDER].shape[0] / own[_ORDER].shape[1] for own in grids.values())
-    width = (3.2 if rows == 1 else 2.7) if tallness > 0.25 else 9 / max(columns, 1.5)
-    height = min(width * max(tallness, 0.08) * 0.9, 4.2)
+    aspect_ratio = max(own[_ORDER].shape[0] / own[_ORDER].shape[1] for own in grids.values())
+    width = (3.2 if rows == 1 else 2.7) if aspect_ratio > 0.25 else 9 / max(columns, 1.5)
+    height = min(width * max(aspect_ratio, 0.08) * 0.9, 4.2)
     figure.set_size_inches(width * columns, rows * (height + 0.55))
     for k, (buffer, own) in enumerate(grids.items()):
         for q, name in enumerate(names):
@@ -125,7 +125,7 @@ def _draw(grids: Mapping[Buffer, Grids], figure: Any) -> None:
             axes = figure.add_subplot(rows, columns, position + 1)
             axes.set_title(f"{identifier(buffer.name)}: {name}", fontsize=10, fontweight="bold")
             cell = 72 * min(height / own[name].shape[0], 0.88 * width / own[name].shape[1])
-            _draw_grid(axes, own[name], name, tops[name], cell)
+            _draw_grid(axes, own[name], name, maxima[name], cell)
 
 
 def _draw_grid(axes: Any, grid: Any, name: str, top: int, cell: float) -> None:
@@ -145,7 +145,7 @@ def _draw_grid(axes: Any, grid: Any, name: str, top: int, cell: float) -> None:
     axes.tick_params(labelsize=8, length=0)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 8], min_n_ticks=1))
-    if max(grid.shape) <= _MOST_NUMBERED:
+    if max(grid.shape) <= _MAX_NUMBERED:
         size = min(9.0, 1.3 * cell / max(len(str(top)), 2))
         for (row, column), value in np.ndenumerate(grid):
             is_light = colours[row, column, :3] @ (0.3, 0.6, 0.1) > 0.5

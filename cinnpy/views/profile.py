@@ -24,12 +24,12 @@ from cinnpy.ir.support.display import MUTED
 from cinnpy.views.figures import INK, Picture
 
 _HEADINGS = ("stage", "time", "share", "GFLOP/s", "of peak", "GB/s", "of limit")
-_LEAST_SAMPLES = 10  # for a stage's rates to mean anything
+_MIN_SAMPLES = 10  # with fewer samples, a stage's rates are too noisy to show
 
 
 @dataclass(frozen=True)
 class StageTiming:
-    """`flops` is what the definition asks for, and `bytes` counts each element of a whole tensor once."""
+    """`flops` counts the operations in the definition. `bytes` counts each element accessed once, ignoring tiles."""
 
     name: str
     seconds: float
@@ -39,10 +39,10 @@ class StageTiming:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """The time of a call in `seconds`, and its `stages`. `peak_flops` and `bandwidth` are measured, and per second.
+    """The time of a call in `seconds`, and its `stages`. `peak_flops` and `bandwidth` are measured rates per second.
 
-    On the CPU the stages' shares rest on `samples` looks at a marked copy of the kernel, which took `overhead` times as
-    long. Those are None where no sampling was needed.
+    On the CPU, the stages' shares come from `samples` samples of an instrumented copy of the kernel, which took
+    `overhead` times as long as the original. Both are None if no sampling was needed.
     """
 
     total: StageTiming
@@ -58,7 +58,7 @@ class Profile:
         return self.total.seconds
 
     def roofline(self) -> Picture:
-        """Each stage's rate against its flops per byte, under the roof that the two limits make."""
+        """The roofline plot: each stage's FLOP/s against its flops per byte, under the bandwidth and peak limits."""
         lines = [f"The roof rises at {self.bandwidth / 1e9:.1f} GB/s to {self.peak_flops / 1e9:.1f} GFLOP/s."]
         for stage in self._plotted():
             intensity, rate = stage.flops / stage.bytes, stage.flops / stage.seconds
@@ -69,7 +69,7 @@ class Profile:
 
     def _has_rates(self, stage: StageTiming) -> bool:
         is_sampled = self.samples is not None and stage is not self.total
-        return stage.seconds > (self.seconds * _LEAST_SAMPLES / max(self.samples or 0, 1) if is_sampled else 0)
+        return stage.seconds > (self.seconds * _MIN_SAMPLES / max(self.samples or 0, 1) if is_sampled else 0)
 
     def _listed(self) -> list[StageTiming]:
         return self.stages if len(self.stages) == 1 else [*self.stages, self.total]
@@ -158,7 +158,7 @@ def profile_of(module: Module, timing: Timing) -> Profile:
 
     stages = [
         stage(" + ".join(map(identifier, names)), seconds, [plan.tree.sites[name] for name in names])
-        for names, seconds in _disjoint(timing.stages, [site.name for site in sites])
+        for names, seconds in _merge_overlapping(timing.stages, [site.name for site in sites])
     ]
     total = stage("all stages", timing.seconds, sites)
     is_wide = any(site.block.buffer.dtype is FLOAT64 and flops_per_point(site.block) for site in sites)
@@ -170,28 +170,31 @@ def profile_of(module: Module, timing: Timing) -> Profile:
     return Profile(total, stages, peak, bandwidth, timing.samples, timing.overhead, functions)
 
 
-def _disjoint(times: dict[tuple[str, ...], float], order: list[str]) -> list[tuple[list[str], float]]:
-    """Joins the stages that have a block in common, so that no block's work is counted twice."""
+def _merge_overlapping(times: dict[tuple[str, ...], float], order: list[str]) -> list[tuple[list[str], float]]:
+    """Merges the stages that share a block, so that no block's work is counted twice."""
     groups: list[tuple[set[str], float]] = []
     for names, seconds in times.items():
-        met = [group for group in groups if not group[0].isdisjoint(names)]
-        groups = [group for group in groups if group not in met]
-        groups.append((set(names).union(*[x for x, _ in met]), seconds + sum(x for _, x in met)))
+        overlapping = [group for group in groups if not group[0].isdisjoint(names)]
+        groups = [group for group in groups if group not in overlapping]
+        groups.append((set(names).union(*[x for x, _ in overlapping]), seconds + sum(x for _, x in overlapping)))
     ordered = [([name for name in order if name in names], seconds) for names, seconds in groups]
     return sorted(ordered, key=lambda group: order.index(group[0][0]))
 
 
 def _traffic(plan: StoragePlan, estimates: Estimates, sites: Sequence[Site]) -> float:
-    """Each nest or GPU kernel moves what it touches of a whole tensor once. Tiles are taken to stay in the cache."""
+    """Estimated memory traffic in bytes. An element counts once per loop nest or GPU kernel that accesses it.
+
+    Buffers that hold only a tile are assumed to stay in cache.
+    """
     touched: dict[tuple[int, Buffer], float] = {}
     for site in sites:
         block, points = site.block, estimates.points(site.block)
         accessed = [x.buffer for x in loads(block.formula.exprs)] if block.call is None else []
         for buffer in (*block.buffers, *block.reads):
             if plan.memory(buffer) == "global" and not plan.tree.scope(buffer):
-                most = points * max(accessed.count(buffer), 1) if block.call is None else math.inf
+                upper_bound = points * max(accessed.count(buffer), 1) if block.call is None else math.inf
                 key = plan.step(site), buffer
-                touched[key] = min(touched.get(key, 0) + most, estimates.elements(buffer))
+                touched[key] = min(touched.get(key, 0) + upper_bound, estimates.elements(buffer))
     return sum(count * buffer.dtype.itemsize for (_, buffer), count in touched.items())
 
 

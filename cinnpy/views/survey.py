@@ -1,4 +1,4 @@
-"""What the checks of `explain` know about a module, and the checks that hold for every target."""
+"""The analysis of a module that the checks of `explain` share, and the target-independent checks."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For
 from cinnpy.ir.planning import gpu
 from cinnpy.ir.planning.storage import StoragePlan
 
-# Work is counted in scalar operations. A block is worth a finding from this much, and from this share of the module's.
-_LEAST_WORK, _LEAST_SHARE = 1 << 16, 0.05
-_MUCH_MORE = 1.9
+# Work is counted in scalar operations. A block is reported only if it has this much, and this share of the total.
+_MIN_WORK, _MIN_SHARE = 1 << 16, 0.05
+_MIN_RECOMPUTE_RATIO = 1.9
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,14 +81,14 @@ class Survey:
         condition = all_of(guard for guard in guards(site.block) if not guard.has_load)
         return sum(weight for at, weight in self.estimates.samples(loops) if self.estimates.value(condition, at))
 
-    def matters(self, work: float, share: float = _LEAST_SHARE) -> bool:
-        return work >= max(_LEAST_WORK, share * self.total)
+    def matters(self, work: float, share: float = _MIN_SHARE) -> bool:
+        return work >= max(_MIN_WORK, share * self.total)
 
     def extent(self, loop: For) -> int:
         return self.estimates.extent(loop.stop, self.estimates.scalars)
 
     def accesses(self, site: Site) -> list[Access]:
-        """Those whose place is known before the call: not by data, and not by the strides of a view."""
+        """The block's accesses with statically known addresses: not data-dependent ones, nor those of strided views."""
         block, found = site.block, []
         written = [Load(buffer, block.indices) for buffer in block.buffers]
         for load in (*written, *loads(block.values)):
@@ -109,7 +109,7 @@ class Survey:
 
 
 def _hoisted_cost(survey: Survey, site: Site) -> float:
-    """The cost of a point, given that a value is computed outside the innermost loops that it does not depend on."""
+    """The cost per point, assuming that loop-invariant values are hoisted."""
     total = 1.0
     for node in postorder(map(site.block.bind, site.block.values)):
         depth = max((k for k, x in enumerate(site.loops, 1) if x.var in node.free or x.kind in GPU_VARS), default=0)
@@ -122,7 +122,7 @@ def quoted(name: str) -> str:
 
 
 def handle(site: Site, loop: For) -> str:
-    """Code that gives the loop."""
+    """Python source that evaluates to the loop's handle."""
     return f"s.get_loops({quoted(site.name)})[{site.loops.index(loop)}]"
 
 
@@ -132,22 +132,22 @@ def finding(kind: str, site: Site, loop: For, problem: str, *fix: str) -> Findin
 
 def recomputed(survey: Survey, site: Site) -> Iterator[Finding]:
     block, scope = site.block, survey.tree.scope(site.block.buffer)
-    is_copy = block.is_elementwise and isinstance(block.values[0], Load)  # staged again and again on purpose
+    is_copy = block.is_elementwise and isinstance(block.values[0], Load)  # a cache copy is reloaded on purpose
     if not scope or is_copy or block.buffer in survey.plan.windows or site.name not in survey.initial.sites:
         return
     times = survey.runs[site] / max(survey.estimates.points(block), 1)
-    if times < _MUCH_MORE or not survey.matters(survey.work[site] * (1 - 1 / times), share=0.25):
+    if times < _MIN_RECOMPUTE_RATIO or not survey.matters(survey.work[site] * (1 - 1 / times), share=0.25):
         return
     loop, name, used = scope[-1], identifier(site.name), gpu.loops_used(site)
-    # The outermost loop whose every iteration needs the same elements, or else the one whose tiles overlap.
-    idle = next((x for x in scope if x.var not in used and survey.extent(x) > 1), None)
-    if idle is not None and idle.kind in GPU_VARS:
+    # Blame the outermost loop in which the block is invariant. If there is none, the tiles of `loop` overlap.
+    invariant = next((x for x in scope if x.var not in used and survey.extent(x) > 1), None)
+    if invariant is not None and invariant.kind in GPU_VARS:
         fix = [f"# Leave {name} in a kernel of its own, without compute_at, or give each block more to do with it."]
-        if idle.kind in THREAD_AXES:
+        if invariant.kind in THREAD_AXES:
             fix = [f's.set_buffer({quoted(site.name)}, "shared")  # and bind its own loops to the threads']
-    elif idle is not None and (depth := scope.index(idle)):
+    elif invariant is not None and (depth := scope.index(invariant)):
         fix = [f"s.compute_at({quoted(site.name)}, {handle(site, scope[depth - 1])})"]
-    elif idle is not None:
+    elif invariant is not None:
         fix = [f"# Leave {name} outside that loop: drop its compute_at."]
     else:
         fix = [f"# Or split {identifier(loop.var.name)} and compute {name} at the outer part, for larger tiles."]
@@ -155,14 +155,14 @@ def recomputed(survey: Survey, site: Site) -> Iterator[Finding]:
             fix.insert(0, f"s.store_at({quoted(site.name)}, {handle(site, scope[-2])})  # keeps what tiles share")
         else:
             fix = [fix[0].replace("Or split", "Split")]
-    culprit = idle or loop
-    cause = "all need the same ones" if idle else "need tiles that overlap"
+    culprit = invariant or loop
+    cause = "all need the same ones" if invariant else "need tiles that overlap"
     problem = f"Each element of {name} is computed about {times:.3g} times, as the iterations of "
     yield finding("recomputed work", site, culprit, f"{problem}{identifier(culprit.var.name)} {cause}.", *fix)
 
 
 def repeated_by_inlining(survey: Survey, site: Site) -> Iterator[Finding]:
-    """Compares the block with what it and the blocks that were inlined into it cost when they stood alone."""
+    """Finds work repeated by inlining, by comparing the block's cost with the total cost of its parts before."""
     if site.name not in survey.initial.sites:
         return
     parts = [survey.initial.sites[site.name]]
@@ -170,7 +170,7 @@ def repeated_by_inlining(survey: Survey, site: Site) -> Iterator[Finding]:
         parts += [x for x in survey.initial.producers(part) if x.name not in survey.tree.sites and x not in parts]
     before = sum(point_cost(x.block) * survey.estimates.points(x.block) for x in parts)
     now = _hoisted_cost(survey, site) * survey.estimates.points(site.block)
-    if len(parts) > 1 and now > _MUCH_MORE * before > 0 and survey.matters(now - before, share=0.25):
+    if len(parts) > 1 and now > _MIN_RECOMPUTE_RATIO * before > 0 and survey.matters(now - before, share=0.25):
         name = identifier(max(parts[1:], key=lambda part: point_cost(part.block)).name)
         yield finding(
             "recomputed work",
