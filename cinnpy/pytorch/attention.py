@@ -23,22 +23,22 @@ def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, sc
     return masked, factor
 
 
-def _shared_heads(x: Tensor, query: Tensor) -> Tensor:
-    """Keys or values, with each head repeated for the run of query heads that it serves."""
+def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:
+    """Grouped-query attention: repeats each key or value head for the group of query heads that shares it."""
     if x.ndim != 4 or str(x.shape[0]) != str(query.shape[0]):
         raise Unsupported("the queries and the keys differ in their batch")
     if str(x.shape[1]) == str(query.shape[1]):
         return x
-    run = query.shape[1] // x.shape[1]
-    return cn.compute((*query.shape[:2], *x.shape[2:]), lambda b, h, i, d: x[b, h // run, i, d], "heads")
+    group_size = query.shape[1] // x.shape[1]
+    return cn.compute((*query.shape[:2], *x.shape[2:]), lambda b, h, i, d: x[b, h // group_size, i, d], "heads")
 
 
-def _summed_heads(gradient: Tensor, x: Tensor) -> Tensor:
+def _sum_over_head_groups(gradient: Tensor, x: Tensor) -> Tensor:
     if str(gradient.shape[1]) == str(x.shape[1]):
         return gradient
-    run = gradient.shape[1] // x.shape[1]
-    r = cn.reduce_axis(run)
-    return cn.compute(x.shape, lambda b, h, i, d: cn.reduce_sum(gradient[b, h * run + r, i, d], r), "heads")
+    group_size = gradient.shape[1] // x.shape[1]
+    r = cn.reduce_axis(group_size)
+    return cn.compute(x.shape, lambda b, h, i, d: cn.reduce_sum(gradient[b, h * group_size + r, i, d], r), "heads")
 
 
 def _refuse_dropout(dropout_p: float) -> None:
@@ -57,10 +57,12 @@ def on_cpu(
     scale: float | None = None,
 ) -> list[Tensor]:
     _refuse_dropout(dropout_p)
-    key, value = _shared_heads(key, query), _shared_heads(value, query)
+    key, value = _repeat_heads(key, query), _repeat_heads(value, query)
     scores, _ = _scores(query, key, is_causal, attn_mask, scale)
-    top = ops.max(scores, -1)
-    log_total = cn.where(top == -math.inf, 0, top + cn.log(ops.sum(cn.exp(scores - ops.expand_dims(top, -1)), -1)))
+    row_max = ops.max(scores, -1)
+    log_total = cn.where(
+        row_max == -math.inf, 0, row_max + cn.log(ops.sum(cn.exp(scores - ops.expand_dims(row_max, -1)), -1))
+    )
     return [ops.attention(query, key, value, attn_mask, is_causal=is_causal, scale=scale), log_total]
 
 
@@ -78,19 +80,20 @@ def backward_on_cpu(
     scale: float | None = None,
 ) -> list[Tensor]:
     _refuse_dropout(dropout_p)
-    keys, values = _shared_heads(key, query), _shared_heads(value, query)
+    keys, values = _repeat_heads(key, query), _repeat_heads(value, query)
     scores, factor = _scores(query, keys, is_causal, attn_mask, scale)
     gradient, weights = widened(gradient), cn.exp(scores - ops.expand_dims(log_total, -1))
-    of_weights = ops.matmul(gradient, ops.swapaxes(widened(values), -1, -2))
-    of_scores = weights * (of_weights - ops.sum(gradient * result, -1, keepdims=True)) * factor
+    grad_weights = ops.matmul(gradient, ops.swapaxes(widened(values), -1, -2))
+    grad_scores = weights * (grad_weights - ops.sum(gradient * result, -1, keepdims=True)) * factor
     return [
-        ops.matmul(of_scores, widened(keys)),
-        _summed_heads(ops.matmul(ops.swapaxes(of_scores, -1, -2), widened(query)), key),
-        _summed_heads(ops.matmul(ops.swapaxes(weights, -1, -2), gradient), value),
+        ops.matmul(grad_scores, widened(keys)),
+        _sum_over_head_groups(ops.matmul(ops.swapaxes(grad_scores, -1, -2), widened(query)), key),
+        _sum_over_head_groups(ops.matmul(ops.swapaxes(weights, -1, -2), gradient), value),
     ]
 
 
-# The other results of the GPU's operators are in a form that only their own backward operators know.
+# The GPU operators return only the attention output here. Their other results are in a layout private to PyTorch's
+# matching backward operators.
 
 
 def on_gpu(

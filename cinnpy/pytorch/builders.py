@@ -1,4 +1,7 @@
-"""The threads that build a graph's kernels. LLVM and NVRTC work without the GIL, beside another kernel's Python."""
+"""The thread pool that builds a graph's kernels.
+
+LLVM and NVRTC release the GIL, so one kernel compiles while another is still being lowered in Python.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,14 @@ from contextlib import contextmanager
 from cinnpy.ir.support.locks import PerProcessLock
 
 _THREADS = 3  # one in LLVM, one waiting for it, and one in Python
-_SWITCH_SECONDS = 2e-4  # LLVM is entered dozens of times for a kernel, and each return waits this long for the GIL
-_YOUNG_OBJECTS = 100_000  # Python's own threshold makes it walk all of PyTorch's heap again and again
+_SWITCH_SECONDS = 2e-4  # the GIL switch interval: each of a kernel's dozens of LLVM calls waits this long to return
+_YOUNG_OBJECTS = 100_000  # with the default GC threshold, Python rescans all of PyTorch's heap again and again
 _lock = PerProcessLock()
 
 
 @contextmanager
 def builders() -> Iterator[Executor]:
-    """One graph at a time has them, as two settings of the interpreter are changed meanwhile."""
+    """The pool. Only one graph uses it at a time, because it changes the GIL switch interval and the GC threshold."""
     with _lock(), _tuned_interpreter():
         executor = ThreadPoolExecutor(_THREADS)
         try:

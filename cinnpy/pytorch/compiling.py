@@ -1,4 +1,4 @@
-"""From the graph that TorchDynamo captured to one that calls our kernels."""
+"""Rewrites the graph that TorchDynamo captured into one that calls cinnpy kernels."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from cinnpy.pytorch.freezing import freeze
 from cinnpy.pytorch.kernels import GroupKernel, Scheduler
 from cinnpy.pytorch.metadata import value_with
 from cinnpy.pytorch.openmp import following_thread_count
-from cinnpy.pytorch.partition import Partition, Stage
+from cinnpy.pytorch.partition import Partition, Segment
 from cinnpy.pytorch.report import Fallback, Report
 from cinnpy.pytorch.translation import operator_name, value_of
 
@@ -57,7 +57,7 @@ def backend(
 
 
 class GraphCompiler:
-    """Compiles graphs of ATen operators, each distinct group once."""
+    """Compiles graphs of ATen operators. Identical fusion groups share one kernel."""
 
     def __init__(self, report: Report, scheduler: Scheduler | None = None) -> None:
         self._report, self._scheduler = report, scheduler
@@ -75,25 +75,26 @@ class GraphCompiler:
         partition = Partition(graph, set(builder.symbols))
         self._report.fallbacks += partition.fallbacks
         with builders() as executor:
-            for stage in partition.stages:
-                if stage.is_fused:
-                    self._call_group(builder, partition, stage, executor)
+            for segment in partition.segments:
+                if segment.is_fused:
+                    self._call_group(builder, partition, segment, executor)
                 else:
-                    for node in stage.nodes:
+                    for node in segment.nodes:
                         builder.copied(node)
         for kernel, _ in self._kernels.values():
             kernel.wait()
         builder.copied(graph.output_node())
         return following_thread_count(builder.function(module))
 
-    def _call_group(self, builder: _Builder, partition: Partition, stage: Stage, executor: Executor) -> None:
-        subgraph = partition.subgraph(stage)
+    def _call_group(self, builder: _Builder, partition: Partition, segment: Segment, executor: Executor) -> None:
+        subgraph = partition.subgraph(segment)
         if not subgraph.outputs:
             return
-        # The layers of a decoder name the length of each one's cache apart. The schedule suits the traced sizes.
+        # Ignore symbol names in the key: each layer of a decoder has its own symbol for its cache length. Include the
+        # traced sizes, because the schedule is made for them.
         text, symbols = subgraph.unnamed_key({str(symbol): symbol for symbol in builder.traced})
         if (key := (text, *[builder.traced[symbol] for symbol in symbols])) not in self._kernels:
-            names = list(dict.fromkeys(operator_name(x) for x in stage.nodes if x.target is not operator.getitem))
+            names = list(dict.fromkeys(operator_name(x) for x in segment.nodes if x.target is not operator.getitem))
             name = "_".join([*[each.rpartition("flash_")[2] for each in names[:4]], str(len(self._report.groups))])
             self._kernels[key] = GroupKernel(name, subgraph, self._scheduler, executor, self._report), symbols
             self._report.groups.append(self._kernels[key][0].group)
@@ -108,7 +109,7 @@ class GraphCompiler:
 
 
 class _Builder:
-    """The new graph. `symbols` has a node for each symbolic number that the inputs give, or that was asked for."""
+    """Builds the new graph. `symbols` maps each symbolic number, given by an input or computed, to its node."""
 
     def __init__(self, old: fx.Graph) -> None:
         self.graph = fx.Graph()
@@ -139,7 +140,7 @@ class _Builder:
         return self.symbols[expr]
 
     def copied(self, node: fx.Node) -> fx.Node:
-        """The node in the new graph, after any views and constants that it needs."""
+        """Copies the node into the new graph, once, after any views and constants that it depends on."""
         pending = [node]
         while pending:
             if pending[-1] in self._nodes:
@@ -155,7 +156,10 @@ class _Builder:
             self._nodes[node] = self.graph.call_function(operator.getitem, (results, position))
 
     def function(self, constants: fx.GraphModule) -> Callable[[list[Any]], Any]:
-        """Its code drops each tensor after its last use, and empties the list of arguments so that it can."""
+        """The graph as a function.
+
+        It frees each tensor after its last use, and clears its argument list to allow that.
+        """
         self.graph.set_codegen(fx.graph._BoxedCodeGen())
         forward: Callable[[list[Any]], Any] = fx.GraphModule(constants, self.graph).forward
         return forward

@@ -20,7 +20,7 @@ from cinnpy.pytorch.metadata import Result
 aten = torch.ops.aten
 # Which argument holds the weights, and which of their axes runs over the output's features.
 _WEIGHTS = {aten.mm.default: (1, 1), aten.addmm.default: (2, 1), aten.convolution.default: (1, 0)}
-_steps: Any = WeakIdKeyDictionary()  # for the storage of each packed weight, how many optimizer steps it has been in
+_steps: Any = WeakIdKeyDictionary()  # the number of optimizer steps applied to each packed weight's storage
 
 
 def packed(weight: torch.Tensor, dim: int, width: int) -> torch.Tensor:
@@ -41,8 +41,8 @@ def unpacked_view(out: Result, panels: Tensor, dim: int, features: int) -> Tenso
 class Packer:
     """Packs a weight when it first sees it, and again after it has changed.
 
-    In-place operators advance a tensor's version, but fused optimizers and writes through `.data` do not. So the steps
-    of optimizers are counted too, and some elements are compared: all of them would cost more than packing saves.
+    In-place operators advance a tensor's version counter, but fused optimizers and writes through `.data` do not. So
+    optimizer steps are counted too, and a sample of elements is compared. Comparing all would cost more than it saves.
     """
 
     def __init__(self, dim: int, width: int, shape: Sequence[int]) -> None:
@@ -52,7 +52,7 @@ class Packer:
         _count_optimizer_steps()
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
-        if weight.is_inference():  # it has no version
+        if weight.is_inference():  # an inference tensor has no version counter
             return packed(weight, self._dim, self._width)
         storage = weight.untyped_storage()
         sample = weight.take(_diagonal(self._shape)).view(torch.uint8)  # as bytes, so that a NaN equals itself
@@ -65,7 +65,7 @@ class Packer:
 
 @cache
 def _diagonal(shape: tuple[int, ...]) -> torch.Tensor:
-    """Row-major positions that meet every slice along every axis: for a matrix, each row and each column."""
+    """Flat indices of a sample that hits every index of every axis: for a matrix, each row and each column."""
     steps = np.arange(max(shape) if all(shape) else 0)
     return torch.from_numpy(np.ravel_multi_index([steps % max(extent, 1) for extent in shape], shape))
 
@@ -83,7 +83,7 @@ def _count_optimizer_steps() -> None:
 
 
 def freeze(graph: fx.Graph, constants: Collection[int]) -> None:
-    """`constants` are the positions of the inputs that are the model's own."""
+    """Inserts weight packing into the graph. `constants` are the positions of the model's parameters and buffers."""
     weights = {node for position, node in enumerate(graph.find_nodes(op="placeholder")) if position in constants}
     for node in list(graph.nodes):
         if node.target not in _WEIGHTS or (node.target is aten.convolution.default and node.args[8] != 1):
@@ -107,7 +107,7 @@ def freeze(graph: fx.Graph, constants: Collection[int]) -> None:
             whole = graph.call_function(unpacked, (panels, dim, fake.shape[dim]))
             whole.meta["val"] = fake
             if user.args[position] is not weight:
-                turned = user.args[position]
-                whole = graph.call_function(turned.target, (whole, turned.args[1]))
-                whole.meta["val"] = turned.meta["val"]
+                permute = user.args[position]
+                whole = graph.call_function(permute.target, (whole, permute.args[1]))
+                whole.meta["val"] = permute.meta["val"]
         user.update_arg(position, whole)

@@ -1,4 +1,4 @@
-"""A group's kernel, as a function of PyTorch's tensors."""
+"""Compiles a fusion group, and wraps its kernel as a function of PyTorch tensors."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _BAD_INDEX = "at an index that is out of range"  # in the message of every bound
 
 
 class KernelArgumentError(cn.ArgumentError, RuntimeError):
-    """A kernel refused its arguments. It is a RuntimeError too, as PyTorch's own refusals are."""
+    """A kernel rejected its arguments. Also a RuntimeError, like PyTorch's own argument errors."""
 
 
 class GroupKernel:
@@ -57,7 +57,7 @@ class GroupKernel:
         self.group = Group(name, operators, inputs, schedule)
 
     def wait(self) -> None:
-        """Must be called before the first call."""
+        """Waits for the build to finish. Must be called before the kernel is."""
         self._kernel = on_pytorchs_threads(self._building.result())
 
     def _layouts_for(self, sizes: tuple[int, ...]) -> list[list[list[int]]]:
@@ -80,11 +80,11 @@ class GroupKernel:
         try:
             self._kernel(*sizes, *arrays)
         except cn.ArgumentError as error:
-            if any(x._is_zerotensor() for x in inputs):  # autograd's zeros, which have no memory
+            if any(x._is_zerotensor() for x in inputs):  # autograd's ZeroTensors have no storage
                 return self._run((*sizes, *[x.clone() if x._is_zerotensor() else x for x in inputs]))
             if not (self._reads_indices and _BAD_INDEX in str(error)):
                 raise KernelArgumentError(f"The kernel {self.__name__} refused its arguments. {error}") from error
-            # The model should see PyTorch's own error for the index.
+            # Rerun in eager, so that the model gets PyTorch's own error for the bad index.
             self._report.reruns[self.__name__] += 1
             results = self._eager(sizes, inputs)
             message = f"cinnpy ran {self.__name__} again in eager, which accepted an index that the kernel refused."

@@ -21,7 +21,7 @@ def _axes(x: Tensor, dim: Any) -> Any:
 
 
 def reduction(function: Callable[..., Tensor], converts: bool = False) -> Lowering:
-    """With `converts`, the input is first given the type of the result."""
+    """With `converts`, the input is first cast to the result's type."""
 
     def lowering(out: Result, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
         if converts:
@@ -75,7 +75,7 @@ def cumsum(out: Result, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
 
 def addmm(out: Result, bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
     product = ops.matmul(widened(a), widened(b))
-    if not isinstance(beta, Value) and beta == 0:  # which hides even a NaN
+    if not isinstance(beta, Value) and beta == 0:  # with beta = 0 the bias is ignored, even a NaN
         return mapped(out, lambda x: scaled(x, alpha), product)
     return mapped(out, lambda x, y: scaled(x, alpha) + scaled(y, beta), product, widened(bias))
 

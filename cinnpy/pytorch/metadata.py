@@ -1,4 +1,4 @@
-"""PyTorch's types, symbolic sizes and strides in our terms."""
+"""Converts PyTorch's dtypes, symbolic sizes and strides to cinnpy's."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Unsupported(Exception):
-    """The reason for which an operator is left to eager PyTorch."""
+    """The operator must fall back to eager PyTorch. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,16 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def value_with(expr: Any, known: Mapping[Any, Any]) -> Any:
-    """A symbolic number as Python computes it. `known` has the values of its symbols, or of larger parts of it."""
+    """Evaluates a symbolic number with Python's semantics. `known` has values for its symbols or subexpressions."""
     parts = {part: part if part.is_Symbol else sympy.Dummy() for part in known}
     value = sympy_interp(PythonReferenceAnalysis, {parts[x]: value for x, value in known.items()}, expr.xreplace(parts))
     return int(value) if expr.is_integer else float(value)
 
 
 class Symbols:
-    """A `Var` for each of PyTorch's symbols that has been met, and for each expression that is not index arithmetic.
+    """Maps PyTorch's symbols to `Var`s. An expression that is not index arithmetic also gets a `Var` of its own.
 
-    `hints` has the values of the whole numbers when the graph was traced.
+    `hints` has the value that each integer `Var` had when the graph was traced.
     """
 
     def __init__(self) -> None:
@@ -85,7 +85,7 @@ class Symbols:
         whole = self._variable(expr, env)
         if env.bound_sympy(expr).lower >= 0:
             return whole
-        # A Var in an index is a size, and cannot be negative. The difference of two can.
+        # A Var in an index is a size and cannot be negative, so a signed value becomes the difference of two Vars.
         return self._variable(sympy.Max(expr, 0), env) - self._variable(sympy.Max(-expr, 0), env)
 
     def _variable(self, expr: Any, env: Any) -> Any:
@@ -104,17 +104,17 @@ def _hint(value: int | torch.SymInt) -> int:
     return int(value.node.hint or 0) if isinstance(value, torch.SymInt) else value
 
 
-def _plain(value: int | torch.SymInt) -> Any:
-    """Something that can be compared without making PyTorch guard on the answer."""
+def _unguarded(value: int | torch.SymInt) -> Any:
+    """The int or SymPy expression, which can be compared without installing a PyTorch guard."""
     return value.node.expr if isinstance(value, torch.SymInt) else value
 
 
 def memory_order(fake: torch.Tensor) -> tuple[int, ...] | None:
-    """The axes from the slowest to the fastest, if the tensor is dense in that order.
+    """The axes in order of decreasing stride, or None if the tensor is not dense in that order.
 
-    Symbolic strides are judged by their values when traced. A kernel copies whatever turns out to lie otherwise.
+    Symbolic strides are taken at their traced values. If the layout differs at run time, the kernel makes a copy.
     """
-    moving = [axis for axis in range(fake.ndim) if _plain(fake.shape[axis]) != 1]
+    moving = [axis for axis in range(fake.ndim) if _unguarded(fake.shape[axis]) != 1]
     by_stride = sorted(moving, key=lambda axis: -_hint(fake.stride()[axis]))
     expected = 1
     for axis in reversed(by_stride):
@@ -126,7 +126,7 @@ def memory_order(fake: torch.Tensor) -> tuple[int, ...] | None:
 
 
 def described(fake: Any) -> str:
-    """All that the code for a value depends on."""
+    """A cache key with everything about a value that the generated code depends on."""
     if isinstance(fake, torch.Tensor):
         strides = fake.stride() if fake.layout is torch.strided else fake.layout
         return f"{fake.dtype}{list(fake.shape)}{strides}{fake.device}"

@@ -19,13 +19,13 @@ from cinnpy.pytorch.pointwise import as_result, at, convert, converted, promoted
 Point = tuple[Any, ...]
 
 
-def _with(point: Point, dim: int, *values: Any) -> Point:
-    """`point` with the index along `dim` replaced by none, one or several."""
+def _replace_index(point: Point, dim: int, *values: Any) -> Point:
+    """`point` with the index along `dim` replaced by `values`, of which there may be any number."""
     return (*point[: dim % len(point)], *values, *point[dim % len(point) + 1 :]) if point else ()
 
 
-def _position(index: Any, extent: Any) -> Any:
-    """A start or a stop as Python's slices take it."""
+def _slice_bound(index: Any, extent: Any) -> Any:
+    """Normalises a slice bound as Python does: a negative one counts from the end, and both kinds are clamped."""
     if isinstance(index, int) and isinstance(extent, int):
         return min(max(index + extent if index < 0 else index, 0), extent)
     if isinstance(index, int):
@@ -34,12 +34,12 @@ def _position(index: Any, extent: Any) -> Any:
 
 
 def sliced(out: Result, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
-    first = 0 if start is None else _position(start, x.shape[dim])
-    return cn.compute(out.shape, lambda *point: x[_with(point, dim, point[dim] * step + first)], "slice")
+    first = 0 if start is None else _slice_bound(start, x.shape[dim])
+    return cn.compute(out.shape, lambda *point: x[_replace_index(point, dim, point[dim] * step + first)], "slice")
 
 
 def selected(out: Result, x: Tensor, dim: int, index: Any) -> Tensor:
-    dim, position = dim % x.ndim, _position(index, x.shape[dim])
+    dim, position = dim % x.ndim, _slice_bound(index, x.shape[dim])
     return cn.compute(out.shape, lambda *point: x[*point[:dim], position, *point[dim:]], "select")
 
 
@@ -48,10 +48,10 @@ def split(outs: Sequence[Result], x: Tensor, sizes: Sequence[Any], dim: int = 0)
 
 
 def flipped(out: Result, x: Tensor, dims: Sequence[int]) -> Tensor:
-    turned = {dim % max(x.ndim, 1) for dim in dims}
+    flipped_dims = {dim % max(x.ndim, 1) for dim in dims}
     return cn.compute(
         out.shape,
-        lambda *point: x[tuple(x.shape[k] - 1 - i if k in turned else i for k, i in enumerate(point))],
+        lambda *point: x[tuple(x.shape[k] - 1 - i if k in flipped_dims else i for k, i in enumerate(point))],
         "flip",
     )
 
@@ -65,7 +65,7 @@ def repeated(out: Result, x: Tensor, repeats: Sequence[Any]) -> Tensor:
 
 
 def concatenated(out: Result, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    # PyTorch lets a tensor of shape (0,) stand among those of any rank.
+    # PyTorch allows a tensor of shape (0,) among tensors of any rank, and skips it.
     parts = [as_result(out, x) for x in tensors if x.ndim == len(out.shape)]
     return ops.concatenate(parts, dim)
 
@@ -86,28 +86,28 @@ def padded(out: Result, x: Tensor, pad: Sequence[Any], value: Any = 0) -> Tensor
 def slice_scatter(
     out: Result, x: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Tensor:
-    first = 0 if start is None else _position(start, x.shape[dim])
+    first = 0 if start is None else _slice_bound(start, x.shape[dim])
     op, values = Definition("slice_scatter"), as_result(out, src)
     op.match(src, x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))].buffer.shape, "src")
 
     def element(*point: Value) -> Any:
         offset = point[dim] - first
         inside = (offset >= 0) & (offset < src.shape[dim] * step) & (offset % step == 0)
-        return cn.where(inside, values[_with(point, dim, offset // step)], x[point])
+        return cn.where(inside, values[_replace_index(point, dim, offset // step)], x[point])
 
     return op.stage(x.buffer.shape, element)
 
 
 def select_scatter(out: Result, x: Tensor, src: Tensor, dim: int, index: Any) -> Tensor:
-    op, position, values = Definition("select_scatter"), _position(index, x.shape[dim]), as_result(out, src)
+    op, position, values = Definition("select_scatter"), _slice_bound(index, x.shape[dim]), as_result(out, src)
     extent = x.buffer.shape[dim]
     op.require(in_range(op.size(index, "index") + extent, extent * 2), f"index {index} is out of range")
-    op.match(src, _with(x.buffer.shape, dim), "src")
-    return op.stage(x.buffer.shape, lambda *p: cn.where(p[dim] == position, values[_with(p, dim)], x[p]))
+    op.match(src, _replace_index(x.buffer.shape, dim), "src")
+    return op.stage(x.buffer.shape, lambda *p: cn.where(p[dim] == position, values[_replace_index(p, dim)], x[p]))
 
 
 def _unsigned(index: Value) -> Value:
-    """An index that is out of range when negative, where ours would count from the end."""
+    """Casts to unsigned, so that a negative index fails the bounds check instead of counting from the end."""
     return cn.cast(cn.cast(index, "int64"), "uint64")
 
 
@@ -118,7 +118,7 @@ def embedding(out: Result, weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
 def index_select(out: Result, x: Tensor, dim: int, index: Tensor) -> Tensor:
     if not x.ndim:
         raise Unsupported("the tensor has no axes")
-    return cn.compute(out.shape, lambda *p: x[_with(p, dim, _unsigned(at(index, (p[dim],))))], "index_select")
+    return cn.compute(out.shape, lambda *p: x[_replace_index(p, dim, _unsigned(at(index, (p[dim],))))], "index_select")
 
 
 def _same_rank(*tensors: Tensor) -> None:
@@ -128,7 +128,7 @@ def _same_rank(*tensors: Tensor) -> None:
 
 def gather(out: Result, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     _same_rank(x, index)
-    return cn.compute(out.shape, lambda *point: x[_with(point, dim, _unsigned(index[point]))], "gather")
+    return cn.compute(out.shape, lambda *point: x[_replace_index(point, dim, _unsigned(index[point]))], "gather")
 
 
 def scattered(out: Result, x: Tensor, dim: int, index: Tensor, src: Any, adds: bool = False) -> Tensor:
@@ -136,7 +136,7 @@ def scattered(out: Result, x: Tensor, dim: int, index: Tensor, src: Any, adds: b
 
     def update(*point: Value) -> tuple[Point, Any]:
         value = src[point] if isinstance(src, Tensor) else src
-        return _with(point, dim, _unsigned(index[point])), convert(value, out.dtype, out.is_on_gpu)
+        return _replace_index(point, dim, _unsigned(index[point])), convert(value, out.dtype, out.is_on_gpu)
 
     return (cn.scatter_add if adds else cn.scatter)(x, index.shape, update)
 
@@ -147,20 +147,20 @@ def scattered_slices(
     """`index_add` and `index_copy`."""
     _same_rank(x, source)
     op = Definition("index_add" if adds else "index_copy")
-    op.match(source, _with(x.buffer.shape, dim, *ops.reshape(index, -1).buffer.shape), "the source")
+    op.match(source, _replace_index(x.buffer.shape, dim, *ops.reshape(index, -1).buffer.shape), "the source")
     if isinstance(alpha, Value) or alpha != 1:
         source = promoted(operator.mul)(replace(out, shape=source.shape), source, alpha)
     values = op.stage(source.buffer.shape, lambda *point: source[point])
     return (cn.scatter_add if adds else cn.scatter)(
-        x, values.shape, lambda *p: (_with(p, dim, _unsigned(at(index, (p[dim],)))), values[p])
+        x, values.shape, lambda *p: (_replace_index(p, dim, _unsigned(at(index, (p[dim],)))), values[p])
     )
 
 
 def index_fill(out: Result, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """Unlike `index_copy`, into which PyTorch would decompose it, it takes a negative index."""
+    """Not decomposed: PyTorch would turn it into `index_copy`, which rejects the negative indices that it allows."""
     _same_rank(x)
-    shape, fill = _with(x.shape, dim, *ops.reshape(index, -1).shape), converted(replace(out, shape=()), value)
-    return cn.scatter(x, shape, lambda *point: (_with(point, dim, at(index, (point[dim],))), fill[()]))
+    shape, fill = _replace_index(x.shape, dim, *ops.reshape(index, -1).shape), converted(replace(out, shape=()), value)
+    return cn.scatter(x, shape, lambda *point: (_replace_index(point, dim, at(index, (point[dim],))), fill[()]))
 
 
 class _AdvancedIndex:

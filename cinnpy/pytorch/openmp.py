@@ -1,4 +1,4 @@
-"""Has our kernels run on PyTorch's own threads, so that the two never compete for a core."""
+"""Runs cinnpy's kernels on PyTorch's OpenMP threads, so that two thread pools never compete for the cores."""
 
 from __future__ import annotations
 

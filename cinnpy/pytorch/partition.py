@@ -1,4 +1,4 @@
-"""Cuts a graph into groups that become kernels, and operators that stay PyTorch's."""
+"""Partitions a graph into fusion groups, which become kernels, and operators that fall back to eager PyTorch."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from cinnpy.pytorch.report import Fallback
 from cinnpy.pytorch.table import CONTRACTIONS, COPY_STORAGE, TABLE, VIEWS
 from cinnpy.pytorch.translation import Subgraph, Translation, is_number, value_of
 
-_MOST_OPERATORS = 40
+_MAX_OPERATORS = 40
 
 
 @dataclass(eq=False)
-class Stage:
-    """One step of the compiled graph: fused `nodes`, or one that is run as it is."""
+class Segment:
+    """One step of the compiled graph: a fusion group, or if not `is_fused`, an operator that runs in eager."""
 
     position: int
     is_fused: bool
@@ -31,17 +31,20 @@ class Stage:
 
 
 class Partition:
-    """Views belong to no stage. Each group that reads one gets a copy of it, and so reads the memory behind it."""
+    """A graph's segments. Views belong to none: a view is duplicated into each group that reads it.
+
+    The group then reads the view's base tensor directly.
+    """
 
     def __init__(self, graph: fx.Graph, known_symbols: Set[Any]) -> None:
-        self.stages: list[Stage] = []
+        self.segments: list[Segment] = []
         self.fallbacks: list[Fallback] = []
         self._known_symbols = known_symbols
         self._views: set[fx.Node] = set()
-        self._stage_of: dict[fx.Node, Stage] = {}
-        self._latest: dict[fx.Node, int] = {}  # the last stage that a node's value waits for
+        self._segment_of: dict[fx.Node, Segment] = {}
+        self._latest: dict[fx.Node, int] = {}  # the position of the last segment that each node depends on
         self._reasons: dict[str, str | None] = {}
-        self._barrier = -1
+        self._barrier = -1  # the position just after the last in-place operator: nodes cannot join earlier segments
         self._reads_storage = any("aten.as_strided" in str(node.target) for node in graph.nodes)
         self._order = {node: position for position, node in enumerate(graph.nodes)}
         for node in graph.nodes:
@@ -54,46 +57,51 @@ class Partition:
             if source in self._views:
                 self._views.add(node)
             else:
-                self._join(node, self._stage_of[source] if source in self._stage_of else self._new_stage(False))
+                self._join(node, self._segment_of[source] if source in self._segment_of else self._new_segment(False))
             return
-        reason = self._why_not(node)
+        reason = self._fallback_reason(node)
         if reason is None and node.target in VIEWS:
             self._views.add(node)
         elif reason is None:
             self._join(node, self._group_for(node))
         else:
-            self._join(node, self._new_stage(is_fused=False))
+            self._join(node, self._new_segment(is_fused=False))
             if _moves_data(node):
                 self.fallbacks.append(Fallback(str(node.target), reason))
             if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
-                self._barrier = len(self.stages)
+                self._barrier = len(self.segments)
 
-    def _group_for(self, node: fx.Node) -> Stage:
+    def _group_for(self, node: fx.Node) -> Segment:
         latest = self._latest[node]
         if (
             latest < 0
-            and self.stages
-            and self.stages[-1].is_fused
-            and not self._starts_with_contraction(self.stages[-1])
+            and self.segments
+            and self.segments[-1].is_fused
+            and not self._starts_with_contraction(self.segments[-1])
         ):
-            latest = len(self.stages) - 1
-        stage = self.stages[latest] if latest >= max(self._barrier, 0) and node.target not in CONTRACTIONS else None
-        if stage and stage.is_fused and len(stage.nodes) < _MOST_OPERATORS and _device(stage.nodes[0]) == _device(node):
-            return stage
-        return self._new_stage(is_fused=True)
+            latest = len(self.segments) - 1
+        segment = self.segments[latest] if latest >= max(self._barrier, 0) and node.target not in CONTRACTIONS else None
+        if (
+            segment
+            and segment.is_fused
+            and len(segment.nodes) < _MAX_OPERATORS
+            and _device(segment.nodes[0]) == _device(node)
+        ):
+            return segment
+        return self._new_segment(is_fused=True)
 
-    def _starts_with_contraction(self, stage: Stage) -> bool:
-        return stage.nodes[0].target in CONTRACTIONS
+    def _starts_with_contraction(self, segment: Segment) -> bool:
+        return segment.nodes[0].target in CONTRACTIONS
 
-    def _new_stage(self, is_fused: bool) -> Stage:
-        self.stages.append(Stage(len(self.stages), is_fused))
-        return self.stages[-1]
+    def _new_segment(self, is_fused: bool) -> Segment:
+        self.segments.append(Segment(len(self.segments), is_fused))
+        return self.segments[-1]
 
-    def _join(self, node: fx.Node, stage: Stage) -> None:
-        stage.nodes.append(node)
-        self._stage_of[node], self._latest[node] = stage, stage.position
+    def _join(self, node: fx.Node, segment: Segment) -> None:
+        segment.nodes.append(node)
+        self._segment_of[node], self._latest[node] = segment, segment.position
 
-    def _why_not(self, node: fx.Node) -> str | None:
+    def _fallback_reason(self, node: fx.Node) -> str | None:
         is_ours = node.target in TABLE
         if (is_ours and node.target not in VIEWS) or node.target in decompositions():
             args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
@@ -116,24 +124,24 @@ class Partition:
                 self._reasons[key] = str(error).partition("\n")[0].removesuffix(".")
         return self._reasons[key]
 
-    def subgraph(self, stage: Stage) -> Subgraph:
-        nodes, pending = set(stage.nodes), list(stage.nodes)
+    def subgraph(self, segment: Segment) -> Subgraph:
+        nodes, pending = set(segment.nodes), list(segment.nodes)
         while pending:
             views = [x for x in pending.pop().all_input_nodes if x in self._views and x not in nodes]
             nodes.update(views)
             pending += views
         outputs = [
-            node for node in stage.nodes if isinstance(value_of(node), torch.Tensor) and self._leaves(node, stage)
+            node for node in segment.nodes if isinstance(value_of(node), torch.Tensor) and self._escapes(node, segment)
         ]
         return Subgraph(sorted(nodes, key=self._order.__getitem__), outputs)
 
-    def _leaves(self, node: fx.Node, stage: Stage) -> bool:
-        """Whether anything outside the stage reads the node, directly or through views."""
+    def _escapes(self, node: fx.Node, segment: Segment) -> bool:
+        """Whether anything outside the segment reads the node, directly or through views."""
         pending = list(node.users)
         while pending:
             if (user := pending.pop()) in self._views:
                 pending += user.users
-            elif self._stage_of.get(user) is not stage:
+            elif self._segment_of.get(user) is not segment:
                 return True
         return False
 
@@ -148,7 +156,7 @@ def _device(node: fx.Node) -> torch.device:
 
 
 def _moves_data(node: fx.Node) -> bool:
-    """Whether running it in PyTorch is work, as against arithmetic on sizes, a view or an allocation."""
+    """Whether running the node in eager costs real work, unlike size arithmetic, a view or an allocation."""
     is_free = (
         getattr(node.target, "is_view", False) or isinstance(node.target, Packer) or "aten.empty" in str(node.target)
     )

@@ -20,7 +20,7 @@ Lowering = Callable[..., Any]  # takes the `Result`, then the operator's own arg
 
 
 def at(value: Any, point: tuple[Value, ...]) -> Any:
-    """The element of a tensor that is broadcast to `point`. Anything else is the same everywhere."""
+    """The element of `value` at `point`, with broadcasting. A value that is not a tensor is returned unchanged."""
     if not isinstance(value, Tensor):
         return value
     own = zip(value.shape, point[len(point) - value.ndim :], strict=True)
@@ -44,7 +44,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def convert(value: Any, dtype: str, is_on_gpu: bool) -> Any:
-    """PyTorch's cast of an element or a Python number. Every conversion inside an operator is this one."""
+    """Casts an element or a Python number as PyTorch does. Every conversion inside an operator goes through this."""
     target = DType[dtype]
     if isinstance(value, complex):
         raise Unsupported("a number is complex")
@@ -52,13 +52,13 @@ def convert(value: Any, dtype: str, is_on_gpu: bool) -> Any:
         value = cn.const(value, "float64" if isinstance(value, float) else "int64" if value < 2**63 else "uint64")
     if value.dtype == dtype:
         return value
-    if target.is_half:  # it rounds twice
+    if target.is_half:  # PyTorch rounds twice, through float32
         return cn.cast(cn.cast(value, "float32"), dtype)
     if is_on_gpu or not (target.is_integer and DType[value.dtype].is_float):
         return cn.cast(value, dtype)
     if target is DType.uint64:
         raise Unsupported("PyTorch leaves a cast from a float to uint64 to the C++ compiler")
-    # On x86, a float that no integer holds becomes the least one, and then wraps.
+    # On x86, an out-of-range float converts to the minimum int32 or int64, which then wraps to the target type.
     through = DType.int32 if target.kind == "i" and target.bits <= 32 else DType.int64
     value = cn.cast(value, wide(value.dtype))
     return cn.cast(cn.where(abs(value) < -float(through.limits[0]), cn.cast(value, through), through.limits[0]), dtype)
@@ -72,7 +72,7 @@ def as_result(out: Result, x: Tensor) -> Tensor:
 def promoted(function: Callable[..., Any], unrounded: Collection[int] = ()) -> Lowering:
     """An operator that converts its operands to the type of its result, and computes a half type in float32.
 
-    A scalar at a position in `unrounded` goes straight to float32. On a GPU, every Python number does.
+    A scalar at a position in `unrounded` skips the rounding to a half type. On a GPU, every Python number skips it.
     """
 
     def lowering(out: Result, *operands: Any, **keywords: Any) -> Tensor:
@@ -160,7 +160,7 @@ def power(out: Result, base: Any, exponent: Any) -> Any:
 
 
 def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Any:
-    """Unlike ours, PyTorch's passes a NaN bound on."""
+    """PyTorch's clamp, which unlike `cn.clamp` propagates a NaN bound."""
     x = x if min is None else cn.maximum(x, min)
     return x if max is None else cn.minimum(x, max)
 

@@ -1,4 +1,4 @@
-"""What the back end made of a model."""
+"""The report on a compiled model: its kernels, and its fallbacks to eager PyTorch."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """The ATen operators that cinnpy compiles. A new one is a row here.
 
 Each row takes the `Result` that PyTorch expects, or a list of them, and then the operator's own arguments. It may raise
-`Unsupported`, and may leave out the results that it cannot compute from the end of its list.
+`Unsupported`, and may omit trailing results that it cannot compute.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _SAME_NAME = (
 _OTHER_NAME = {"neg": "negative", "bitwise_not": "invert", "asin": "arcsin", "acos": "arccos", "atan": "arctan"}
 _OWN_TYPES = "isinf isnan logical_and logical_not logical_or logical_xor"
 
-# Read in place by whichever kernels use them. Where a caller or an eager operator needs one, it stays PyTorch's view.
+# Views are folded into the kernels that read them. If a caller or an eager operator needs one, PyTorch makes it.
 _VIEWS: dict[str, Lowering] = {
     "view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims": lambda out, x, *_: ops.reshape(x, out.shape),
     "alias detach": lambda out, x: x,
@@ -36,7 +36,7 @@ _VIEWS: dict[str, Lowering] = {
     "split_with_sizes": movement.split,
 }
 
-# Each of these starts a kernel of its own, which then takes in the operators that follow.
+# Each of these starts a new kernel, into which the operators that follow are fused as an epilogue.
 _CONTRACTIONS: dict[str, Lowering] = {
     "mm bmm mv dot": lambda out, a, b: ops.matmul(a, b),
     "addmm baddbmm": layers.addmm,
@@ -132,7 +132,7 @@ def _by_overload(rows: dict[str, Lowering]) -> dict[Any, Lowering]:
 VIEWS: dict[Any, Lowering] = _by_overload(_VIEWS) | {freezing.unpacked: freezing.unpacked_view}
 CONTRACTIONS = _by_overload(_CONTRACTIONS)
 INDEXED_BY_DATA = _by_overload(_INDEXED_BY_DATA)
-# In PyTorch these copy all the storage around their first argument, where we compute only the tensor itself.
+# In PyTorch these copy the whole storage of their first argument. cinnpy computes only the tensor's own elements.
 COPY_STORAGE = [
     torch.ops.aten.copy.default,
     torch.ops.aten.slice_scatter.default,

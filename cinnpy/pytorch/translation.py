@@ -1,4 +1,4 @@
-"""From nodes of an FX graph to tensors, and from a group of them to a module."""
+"""Translates a group of FX nodes into cinnpy tensors, ready to be lowered to a module."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from cinnpy.pytorch.table import TABLE
 
 
 def value_of(node: fx.Node) -> Any:
-    """What PyTorch knows of a node's result before it runs."""
+    """The node's traced value: a fake tensor or a symbolic number."""
     return node.meta.get("val")
 
 
@@ -31,7 +31,7 @@ def operator_name(node: fx.Node) -> str:
 
 
 class Subgraph:
-    """`nodes`, in order, as a function of the tensors that they use from outside, giving `outputs`."""
+    """`nodes` in topological order, seen as a function from the outside tensors that they use to `outputs`."""
 
     def __init__(self, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> None:
         self.nodes, self.outputs, own = nodes, outputs, set(nodes)
@@ -40,7 +40,7 @@ class Subgraph:
 
     @property
     def key(self) -> str:
-        """The same for subgraphs that need the same code."""
+        """A cache key, equal for subgraphs that compile to the same code."""
         names = {node: f"%{number}" for number, node in enumerate([*self.inputs, *self.nodes])}
         parts = [described(value_of(node)) for node in self.inputs]
         for node in self.nodes:
@@ -49,7 +49,7 @@ class Subgraph:
         return repr([parts, [names[node] for node in self.outputs]])
 
     def unnamed_key(self, symbols: Mapping[str, Any]) -> tuple[str, list[Any]]:
-        """The key with numbers for the names in `symbols`, and the symbol that each number stands for."""
+        """The key with the names in `symbols` replaced by serial numbers, and the symbols in that order."""
         met: dict[Any, int] = {}
 
         def renamed(word: re.Match[str]) -> str:
@@ -59,7 +59,7 @@ class Subgraph:
 
 
 class Translation:
-    """The tensors of a subgraph. Each argument has its axes in the order in which they lie in memory."""
+    """The cinnpy tensors of a subgraph. Each kernel argument has its axes permuted into memory order."""
 
     def __init__(self, subgraph: Subgraph) -> None:
         self.symbols = Symbols()
@@ -101,7 +101,8 @@ class Translation:
         return TABLE[node.target](outs, *args, **kwargs)
 
     def _output(self, node: fx.Node) -> None:
-        order = memory_order(value_of(node)) or tuple(range(value_of(node).ndim))  # with gaps, it is filled by a copy
+        # An output that is not dense is filled through a copy.
+        order = memory_order(value_of(node)) or tuple(range(value_of(node).ndim))
         tensor = _permuted(self._values[node], order)
         if not tensor.blocks or any(tensor is other for other in self.arguments):
             tensor = _copy(tensor, tensor.shape, tensor.dtype)
@@ -118,7 +119,7 @@ def _copy(tensor: Tensor, shape: Sequence[Any], dtype: str) -> Tensor:
 
 
 def _conformed(tensor: Tensor, out: Result) -> Tensor:
-    """With PyTorch's type, and its way of writing each symbolic extent."""
+    """The tensor with the dtype that PyTorch expects, and with PyTorch's expression for each symbolic extent."""
     if tensor.ndim != len(out.shape):
         raise Unsupported(f"cinnpy's result has {tensor.ndim} axes, and PyTorch's {len(out.shape)}")
     is_same = tensor.buffer.shape == cn.placeholder(out.shape).buffer.shape and tensor.dtype == out.dtype

@@ -29,12 +29,12 @@ class _Zeros:
 
 
 class _CannotRun(Exception):
-    """An argument has no stand-in: its value depends on data, or its device is not here."""
+    """No real argument can be made: its value is data-dependent, or its layout or device is unavailable."""
 
 
 def eager_error(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """The first line of the error that eager raises for these fake arguments whatever their data, if there is one."""
-    # Autograd makes the arguments of a backward operator, whose kernel may trust their sizes.
+    """The first line of the data-independent error that eager raises for these fake arguments, or None."""
+    # Skip backward operators: autograd makes their arguments, so their kernels may not check the sizes.
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or "backward" in str(op):
         return None
     named = dict(zip([each.name for each in op._schema.arguments], args, strict=False)) | dict(kwargs)
@@ -43,7 +43,7 @@ def eager_error(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str 
     except _CannotRun:
         return None
     _guard_scalars(op, named)
-    # A refusal of the small case may be due to the shrinking, so the true sizes have the last word.
+    # An error in the small trial may be caused by the shrinking, so it is confirmed at the true sizes.
     return _trial(op, shrunk := _shrunk(arguments), repr(shrunk)) and _trial(op, arguments, repr(arguments))
 
 
@@ -64,7 +64,7 @@ def _stand_in(value: Any) -> Any:
 
 
 def _shrunk(arguments: tuple[tuple[str, Any], ...]) -> tuple[tuple[str, Any], ...]:
-    """With short axes, of which any two compare as they did before."""
+    """The arguments with their long axes shortened, preserving the order and equality of the extents."""
     shapes = [x.shape for x in pytree.tree_leaves(arguments) if isinstance(x, _Zeros)]
     shapes += [value for name, value in arguments if name == "size" and isinstance(value, tuple)]
     long = sorted({extent for shape in shapes for extent in shape if extent > _SMALL})
@@ -82,7 +82,7 @@ def _shrunk(arguments: tuple[tuple[str, Any], ...]) -> tuple[tuple[str, Any], ..
 
 @lru_cache(4096)
 def _trial(op: Any, arguments: tuple[tuple[str, Any], ...], text: str) -> str | None:
-    """`text` keeps 1, 1.0 and True apart in the cache."""
+    """Runs the operator in eager, and returns its error or None. `text` keeps 1, 1.0 and True apart in the cache."""
     with (
         _disable_current_modes(),
         no_python_dispatcher(),
@@ -103,7 +103,7 @@ def _trial(op: Any, arguments: tuple[tuple[str, Any], ...], text: str) -> str | 
 
 
 def _guard_scalars(op: Any, named: Mapping[str, Any]) -> None:
-    """Has the graph compiled again when a symbolic scalar crosses a limit that eager may check."""
+    """Installs guards, so that the graph is recompiled when a symbolic scalar crosses a limit that eager may check."""
     dtypes = {x.dtype for x in named.values() if isinstance(x, torch.Tensor)} | {named.get("dtype") or torch.int64}
     for parameter in op._schema.arguments:
         value = named.get(parameter.name)

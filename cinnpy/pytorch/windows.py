@@ -15,16 +15,16 @@ from cinnpy.pytorch.metadata import Result, Unsupported
 from cinnpy.pytorch.pointwise import converted
 
 Pair = tuple[int, int]
-_NOWHERE = 1 << 62
+_NOT_FOUND = 1 << 62
 
 
 @dataclass(frozen=True)
 class _Convolution:
-    """A plain one over two axes, from images to features. A transposed one goes the other way."""
+    """The parameters of a 2-D convolution from images to features. A transposed convolution maps the other way."""
 
-    steps: Pair
-    margins: Pair
-    gaps: Pair
+    strides: Pair
+    paddings: Pair
+    dilations: Pair
     groups: int
 
     @staticmethod
@@ -38,19 +38,19 @@ class _Convolution:
         return _Convolution(_pair(stride), _pair(padding), _pair(dilation), groups)
 
     def features(self, images: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return ops.conv2d(images, weight, bias, self.steps, self.margins, self.gaps, self.groups)
+        return ops.conv2d(images, weight, bias, self.strides, self.paddings, self.dilations, self.groups)
 
     def images(self, features: Tensor, weight: Tensor, sides: Sequence[Any], bias: Tensor | None = None) -> Tensor:
-        reach = [(taps - 1) * gap for taps, gap in zip(weight.shape[2:], self.gaps, strict=True)]
+        reach = [(taps - 1) * spacing for taps, spacing in zip(weight.shape[2:], self.dilations, strict=True)]
         filters, depth, height, width = weight.shape[0] // self.groups, *weight.shape[1:]
 
         def spread(image: Value, f: Value, *point: Value) -> Any:
-            """The features, with a zero wherever no window starts."""
-            starts = [at - far + margin for at, far, margin in zip(point, reach, self.margins, strict=True)]
+            """The features dilated by the stride and padded: zero wherever no window starts."""
+            starts = [at - far + pad for at, far, pad in zip(point, reach, self.paddings, strict=True)]
             inside: Any = True
-            for start, step, stops in zip(starts, self.steps, features.shape[2:], strict=True):
+            for start, step, stops in zip(starts, self.strides, features.shape[2:], strict=True):
                 inside = (start >= 0) & (start < stops * step) & (start % step == 0) & inside
-            return cn.where(inside, features[image, f, starts[0] // self.steps[0], starts[1] // self.steps[1]], 0)
+            return cn.where(inside, features[image, f, starts[0] // self.strides[0], starts[1] // self.strides[1]], 0)
 
         def flipped(c: Value, f: Value, y: Value, x: Value) -> Any:
             first, channel = (0, c) if self.groups == 1 else (c // depth * filters, c % depth)
@@ -61,17 +61,19 @@ class _Convolution:
             cn.compute((*features.shape[:2], *padded), spread, "spread"),
             cn.compute((depth * self.groups, filters, height, width), flipped, "flipped"),
             bias,
-            dilation=self.gaps,
+            dilation=self.dilations,
             groups=self.groups,
         )
 
     def weight_gradient(self, images: Tensor, features: Tensor, shape: Sequence[Any]) -> Tensor:
-        padded = ops.pad(images, [(0, 0), (0, 0), *[(margin, margin) for margin in self.margins]])
+        padded = ops.pad(images, [(0, 0), (0, 0), *[(pad, pad) for pad in self.paddings]])
         n, y, x = (cn.reduce_axis(features.shape[axis]) for axis in (0, 2, 3))
 
         def element(f: Value, c: Value, ry: Value, rx: Value) -> Value:
             channel = c if self.groups == 1 else f // (shape[0] // self.groups) * shape[1] + c
-            seen = padded[n, channel, y * self.steps[0] + ry * self.gaps[0], x * self.steps[1] + rx * self.gaps[1]]
+            seen = padded[
+                n, channel, y * self.strides[0] + ry * self.dilations[0], x * self.strides[1] + rx * self.dilations[1]
+            ]
             return cn.reduce_sum(features[n, f, y, x] * seen, [n, y, x])
 
         return cn.compute(shape, element, "weight_gradient")
@@ -124,12 +126,12 @@ def convolution_backward(
     after, before, taps = map(_as_images, (gradient, x, weight))
     if transposed:
         whole = plain.features(after, taps)  # longer than the input where `output_padding` is a stride or more
-        of_input = cn.compute(before.shape, lambda *point: whole[point], "input_gradient")
-        of_weight = plain.weight_gradient(after, before, taps.shape)
+        grad_input = cn.compute(before.shape, lambda *point: whole[point], "input_gradient")
+        grad_weight = plain.weight_gradient(after, before, taps.shape)
     else:
-        of_input = plain.images(after, taps, before.shape[2:])
-        of_weight = plain.weight_gradient(before, after, taps.shape)
-    return [_with_rank_of(x, of_input), _with_rank_of(x, of_weight), ops.sum(after, (0, 2, 3))]
+        grad_input = plain.images(after, taps, before.shape[2:])
+        grad_weight = plain.weight_gradient(before, after, taps.shape)
+    return [_with_rank_of(x, grad_input), _with_rank_of(x, grad_weight), ops.sum(after, (0, 2, 3))]
 
 
 def max_pool(
@@ -146,15 +148,18 @@ def max_pool(
     slides = list(zip(taps, _pair(stride or kernel_size), _pair(padding), _pair(dilation), strict=True))
 
     def rank(*point: Value) -> Value:
-        """PyTorch takes the last NaN, or else the first maximum. NaNs rank below 0."""
+        """A key whose minimum selects PyTorch's index: the last NaN, or else the first maximum.
+
+        NaNs get keys below 0.
+        """
         row, column = (
-            at * step - margin + tap * gap for at, (tap, step, margin, gap) in zip(point[-2:], slides, strict=True)
+            at * step - pad + tap * spacing for at, (tap, step, pad, spacing) in zip(point[-2:], slides, strict=True)
         )
         inside = (row >= 0) & (row < x.shape[-2]) & (column >= 0) & (column < x.shape[-1])
         value, position = x[*point[:-2], row, column], row * x.shape[-1] + column
-        found = cn.where(value == top[point], position, _NOWHERE)
+        found = cn.where(value == top[point], position, _NOT_FOUND)
         found = cn.where(cn.isnan(value), -1 - position, found) if DType[x.dtype].is_float else found
-        return cn.reduce_min(cn.where(inside, found, _NOWHERE), taps)
+        return cn.reduce_min(cn.where(inside, found, _NOT_FOUND), taps)
 
     ranks = cn.compute(top.shape, rank, "rank")
     return [top, cn.where(ranks < 0, -1 - ranks, ranks)]
