@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.flush()
     except CinnError as error:
         raise SystemExit(f"cinnpy: {type(error).__name__}: {error}") from None
-    except BrokenPipeError:  # the reader, such as head, has had enough
+    except BrokenPipeError:  # the reader, such as head, closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -131,7 +131,7 @@ def _dump(options: argparse.Namespace) -> None:
         nonlocal last
         start = time.perf_counter()
         text = make()
-        if suffix != "py":  # emitted code is made when it is asked for, and that is the work to be timed
+        if suffix != "py":  # emitted code is generated lazily, by make(), so that time counts too
             seconds += time.perf_counter() - start
         is_new, last = text != last, text
         print(f"#### {seconds * 1e3:8.1f} ms  {module}: {label}{'' if is_new else ' (no change)'}")
@@ -140,13 +140,13 @@ def _dump(options: argparse.Namespace) -> None:
         elif is_new and not options.brief:
             print(text, end="\n\n")
 
-    os.environ["CINNPY_CACHE"] = "0"  # a hit would skip the passes
+    os.environ["CINNPY_CACHE"] = "0"  # a cache hit would skip the passes
     sys.argv = [str(script), *options.args]
     sys.path.insert(0, str(script.resolve().parent))
     with listening(show):
         try:
             runpy.run_path(str(script), run_name="__main__")
-        except CinnError:  # the script's own, so where it was raised matters
+        except CinnError:  # raised by the script, so show its traceback
             sys.excepthook(*sys.exc_info())
             raise SystemExit(1) from None
     if not last:

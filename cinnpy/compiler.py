@@ -1,4 +1,4 @@
-"""From a module or a schedule to something that can be called."""
+"""`build` and `interpret`, which turn a module or a schedule into a callable."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 @build_kernel.define
 def build(program: Module | Schedule, emulate: bool = False) -> Kernel:
-    """Compiles a module, or a schedule as it stands, for its target.
+    """Compiles a module, or the current state of a schedule, for its target.
 
-    For CUDA that needs no GPU, but calling the kernel does. With `emulate`, the kernel instead runs its CUDA C on the
-    CPU, on NumPy arrays, which needs a C++ compiler.
+    Building for CUDA needs no GPU, but calling the kernel does. With `emulate`, the kernel instead runs its CUDA C on
+    the CPU, on NumPy arrays, which needs a C++ compiler.
     """
     module = _module_of(program, "build")
     if module.target.is_gpu:
@@ -36,7 +36,7 @@ def build(program: Module | Schedule, emulate: bool = False) -> Kernel:
 
 
 def interpret(program: Module | Schedule) -> Interpreter:
-    """Something that is called like a kernel, but runs slowly in Python.
+    """A reference interpreter for the program. It is called like a kernel, but runs slowly in Python.
 
     It reports out-of-range and uninitialised accesses, races and divergent barriers.
     """

@@ -22,7 +22,7 @@ def matmul() -> cn.Schedule:
 
 
 def steps(s: cn.Schedule) -> Iterator[str]:
-    """Schedules `matmul()`, and says after each step what it was."""
+    """Schedules `matmul()`, yielding a description after each step."""
     yield "as defined"
     processor = Processor.of(s.module.target)
     rows, width = 6, processor.lanes(4) * processor.registers // 8  # three quarters of the vector registers
@@ -56,7 +56,7 @@ def steps(s: cn.Schedule) -> Iterator[str]:
 
 
 def _seconds(run: Callable[[], object]) -> float:
-    """The median of as many runs as fit in half a second, after a pause for other pools' workers to fall asleep."""
+    """The median time over half a second of runs. It first pauses until other thread pools have stopped spinning."""
     time.sleep(0.3)
     times: list[float] = []
     end = time.perf_counter() + 0.5

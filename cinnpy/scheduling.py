@@ -31,7 +31,7 @@ class Schedule(schedule.Schedule):
         return History.of(self)
 
     def graph(self) -> Diagram:
-        """The tensors as they stand, with a box round those of each GPU kernel, or of each loop nest on the CPU."""
+        """The current dataflow graph, with a box round the tensors of each GPU kernel or CPU loop nest."""
         with critical_section():
             from cinnpy.views.graph import graph_of
 
@@ -59,7 +59,7 @@ class Schedule(schedule.Schedule):
 
 
 def auto_schedule(module: Module, sizes: Mapping[Var, int] | None = None) -> Schedule:
-    """A schedule made by rule, whose trace can be printed, edited and replayed.
+    """A rule-based schedule, whose trace can be printed, edited and replayed.
 
     `sizes` gives typical values of symbolic sizes. They guide the choice of tiles. The result is right for all sizes.
     """
