@@ -36,9 +36,9 @@ _ABANDONED_SECONDS = 3600
 
 
 def cached(key: Sequence[str | Module], make: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
-    """The byte strings that `make` gives, from the disk if they were made before.
+    """The byte strings that `make` returns, read from the disk if they are cached.
 
-    `key` holds all that they depend on, apart from cinnpy's source and the versions of Python and NumPy.
+    `key` must hold everything that they depend on, except cinnpy's source and the versions of Python and NumPy.
     """
     folder = _folder()
     if folder is None:
@@ -85,8 +85,8 @@ def entries() -> dict[Path, os.stat_result]:
 
 
 def _folder() -> Path | None:
-    """Where entries are kept, unless the cache is off or someone else could put code there."""
-    # A dump is of the passes, which a hit would skip.
+    """The cache folder, or None if the cache is off or another user could put code there."""
+    # A cache hit would skip the passes that a dump is meant to show.
     if not settings.switch("CINNPY_CACHE", default=True) or is_dumping():
         return None
     try:
@@ -111,7 +111,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 @functools.cache
 def _compiler_digest() -> bytes:
-    """Changes with any file that turns a module into code. It is empty if they cannot be trusted to say what runs."""
+    """A hash of the compiler's source files. Empty if the files on disk may differ from the code that is running."""
     package = Path(__file__).parent.parent
     paths = [
         os.path.join(folder, name)
@@ -145,7 +145,7 @@ def _split(joined: bytes) -> list[bytes]:
 
 
 def _header(key_digest: bytes, payload: bytes) -> bytes:
-    # The checksum covers the key too, so an entry is good under no other name.
+    # The checksum covers the key too, so an entry is invalid under any other file name.
     return _MAGIC + hashlib.sha256(key_digest + payload).digest()
 
 
@@ -160,7 +160,7 @@ def _read(path: Path, key_digest: bytes) -> Sequence[bytes] | None:
     if header != _header(key_digest, payload):
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # eviction goes by last use
+        os.utime(path)  # eviction is least-recently-used
     return _split(payload)
 
 
@@ -171,9 +171,9 @@ def _write(path: Path, key_digest: bytes, payload: bytes) -> None:
     for file in path.parent.iterdir():
         with contextlib.suppress(FileNotFoundError):  # another process is evicting too
             files.append((file.stat(), file))
-    room = SIZE_LIMIT // _SHARDS
+    budget = SIZE_LIMIT // _SHARDS
     for status, file in sorted(files, key=lambda entry: -entry[0].st_mtime_ns):
-        room -= status.st_size
-        is_stale = room < 0 if file.suffix == _SUFFIX else time.time() - status.st_mtime > _ABANDONED_SECONDS
+        budget -= status.st_size
+        is_stale = budget < 0 if file.suffix == _SUFFIX else time.time() - status.st_mtime > _ABANDONED_SECONDS
         if is_stale:
             file.unlink(missing_ok=True)

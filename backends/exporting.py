@@ -11,7 +11,7 @@ from cinnpy.ir.errors import ArgumentError
 
 
 def export_stem(path: str | os.PathLike[str], suffixes: Collection[str]) -> Path:
-    """The files' common name. `path` may be that, or the name of one of them."""
+    """The files' path without a suffix. `path` may be that stem, or the path of one of the files."""
     stem = Path(path)
     if stem.is_dir():
         raise ArgumentError(f"{stem} is a folder. Give the files' common name, such as {stem / 'kernel'}.")

@@ -1,4 +1,4 @@
-"""Writing files so that a reader never sees part of one."""
+"""Atomic file writes: a reader never sees a partly written file."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def write_files(contents: Mapping[Path, bytes], mode: int = 0o666) -> None:
-    """Replaces each file in one step, and none until all have been written out."""
+    """Writes all the contents to temporary files first, and then renames each into place."""
     drafts: dict[Path, Path] = {}
     try:
         for path, content in contents.items():

@@ -21,8 +21,8 @@ from cinnpy.ir.nodes.signature import Signature
 from cinnpy.ir.serialize import dumps, loads
 from cinnpy.ir.support.hooks import Hook
 
-build_kernel: Hook[..., Kernel] = Hook()  # defined above the back ends, where all of them are known
-profile_of: Hook[[Module, Timing], Any] = Hook()  # defined above the language, in which the limits are measured
+build_kernel: Hook[..., Kernel] = Hook()  # set by a higher layer, which knows all the back ends
+profile_of: Hook[[Module, Timing], Any] = Hook()  # set by a higher layer: measuring limits needs the language
 
 _ROUNDS = 7
 _ROUND_SECONDS = 0.02
@@ -30,7 +30,11 @@ _ROUND_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Timing:
-    """The seconds of a call, and of each group of blocks in it. If those were sampled: how often, and at what cost."""
+    """The time in seconds of a call, and of each group of blocks in it.
+
+    If the groups were sampled, `samples` is the number of samples and `overhead` the instrumented kernel's time divided
+    by the original's.
+    """
 
     seconds: float
     stages: dict[tuple[str, ...], float]
@@ -148,7 +152,7 @@ def bind_items(signature: Signature, args: Sequence[Any], viewer: Viewer = host_
 
 @contextmanager
 def naming_item(item: int) -> Iterator[None]:
-    """Says in an ArgumentError which problem of a `map` it is about."""
+    """Prefixes an ArgumentError with the index of the `map` item that caused it."""
     try:
         yield
     except ArgumentError as error:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from cinnpy.backends.cuda.codegen.plan import KernelPlan, Plan, Variant
+from cinnpy.backends.cuda.codegen.plan import KernelLaunchPlan, LaunchPlan, Variant
 from cinnpy.backends.cuda.codegen.widths import INT_LIMIT
 from cinnpy.backends.cuda.launches import Planner
 from cinnpy.backends.cuda.nvrtc import compile_source
@@ -23,13 +23,17 @@ VERSION = 1
 
 
 def export(planner: Planner, signature: Signature, arch: str, path: str | os.PathLike[str]) -> list[Path]:
-    """Writes the usual variant and, if that assumes anything, one that does not."""
+    """Writes the default variant and, if that makes any assumption, a general variant that makes none."""
     stem = export_stem(path, (".cu", ".cubin", ".json"))
-    plans = {"": planner.usual}
-    if planner.usual.alignments or planner.usual.distinct or any(term for _, term in planner.usual.index_bound):
-        slots = len(signature.scalars) + len(signature.buffers) + len(planner.usual.workspace)
+    plans = {"": planner.default_plan}
+    if (
+        planner.default_plan.alignments
+        or planner.default_plan.distinct
+        or any(term for _, term in planner.default_plan.index_bound)
+    ):
+        slots = len(signature.scalars) + len(signature.buffers) + len(planner.default_plan.workspace)
         plans[".general"] = planner.plan(Variant(wide=True, unaligned=tuple(range(slots)), aliased=True))
-    describer = _Describer(signature, planner.usual)
+    describer = _Describer(signature, planner.default_plan)
     files, variants = {}, []
     for infix, plan in plans.items():
         files[f"{infix}.cu"] = plan.source.encode()
@@ -47,7 +51,7 @@ def export(planner: Planner, signature: Signature, arch: str, path: str | os.Pat
 
 
 class _Describer:
-    def __init__(self, signature: Signature, plan: Plan) -> None:
+    def __init__(self, signature: Signature, plan: LaunchPlan) -> None:
         self._signature, self._plan = signature, plan
         self._printer = ExprPrinter()
         names = self._printer.names
@@ -78,7 +82,7 @@ class _Describer:
             "strides": buffer.strides and self._texts(buffer.strides),
         }
 
-    def variant(self, plan: Plan) -> dict[str, Any]:
+    def variant(self, plan: LaunchPlan) -> dict[str, Any]:
         terms = [[str(weight), *[f"abs({x})" for x in self._texts(sizes)]] for weight, sizes in plan.index_bound]
         assumes = [f"{' + '.join(map(' * '.join, terms))} < {INT_LIMIT}"] if any(x[1:] for x in terms) else []
         for slot, width, zeros in plan.alignments:
@@ -86,7 +90,7 @@ class _Describer:
         assumes += [f"{self._slots[a]} != {self._slots[b]}" for a, b in plan.distinct]
         return {"assumes": list(dict.fromkeys(assumes)), "kernels": list(map(self._kernel, plan.kernels))}
 
-    def _kernel(self, kernel: KernelPlan) -> dict[str, Any]:
+    def _kernel(self, kernel: KernelLaunchPlan) -> dict[str, Any]:
         return {
             "name": kernel.symbol,
             "parameters": [self._slots[slot] for slot in kernel.params],

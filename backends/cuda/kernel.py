@@ -12,7 +12,7 @@ from typing import Any
 from cinnpy.backends.cuda import limits
 from cinnpy.backends.cuda.codegen.plan import Variant
 from cinnpy.backends.cuda.emulator import EmulatedModule, EmulatedQueue, find_compiler
-from cinnpy.backends.cuda.launches import Launch, Planner, Problem, Run
+from cinnpy.backends.cuda.launches import DeviceProblem, Launch, LaunchSequence, Planner
 from cinnpy.backends.cuda.nvrtc import Binary, Resources, compile_source
 from cinnpy.backends.cuda.runtime import driver
 from cinnpy.backends.cuda.runtime.gpu_queue import GpuQueue, queue_for
@@ -29,7 +29,7 @@ from cinnpy.ir.support.locks import critical_section
 
 _ROUNDS = 7
 _ROUND_SECONDS = 0.01
-_MOST_REPEATS = 256
+_MAX_REPEATS = 256
 
 
 def build_cuda(module: Module, emulate: bool) -> Kernel:
@@ -37,17 +37,17 @@ def build_cuda(module: Module, emulate: bool) -> Kernel:
 
 
 class CudaKernel(Kernel):
-    """`source`, `asm` and `resources` describe the usual variant: 32-bit indices, and aligned, distinct arrays."""
+    """`source`, `asm` and `resources` describe the default variant: 32-bit indices, and aligned, distinct arrays."""
 
     def __init__(self, module: Module, arch: str, **options: object) -> None:
         super().__init__(module, **options)
         self.arch = arch
         self._planner = Planner(module)
-        self._planner.refuse_constant_excess(arch)
+        self._planner.check_static_limits(arch)
 
     @property
     def source(self) -> str:
-        return self._planner.usual.source
+        return self._planner.default_plan.source
 
     @cached_property
     def _binary(self) -> Binary:
@@ -64,7 +64,7 @@ class CudaKernel(Kernel):
             kernel.symbol: self._binary.resources(
                 kernel.symbol, index.as_int(kernel.dynamic_shared + kernel.static_shared)
             )
-            for kernel in self._planner.usual.kernels
+            for kernel in self._planner.default_plan.kernels
         }
 
     def export(self, path: str | os.PathLike[str]) -> list[Path]:
@@ -83,21 +83,21 @@ class GpuKernel(CudaKernel):
     """A call returns once its work is queued, unless it has arrays on the host or checks indices."""
 
     def __init__(self, module: Module) -> None:
-        super().__init__(module, module.target.arch or _arch_at_hand())
+        super().__init__(module, module.target.arch or _detect_arch())
         self._loaded: dict[tuple[Variant, int], driver.LoadedModule] = {}
         ptx = self.asm  # compiled now, so that a failure comes from build
         dump(module.name, "ptx", lambda: ptx, "ptx")
 
     def __call__(self, *args: Any, stream: object = None) -> Any:
-        return self._solve(args, stream, mapped=False)[0]
+        return self._run_call(args, stream, mapped=False)[0]
 
     def map(self, *args: Any, stream: object = None) -> list[Any]:
-        return self._solve(args, stream, mapped=True)
+        return self._run_call(args, stream, mapped=True)
 
     def benchmark(self, *args: Any, stream: object = None) -> float:
         """The median time of the launches on the GPU, in seconds. Copies to and from the host are not counted."""
         seconds: list[float] = []
-        self._solve(args, stream, False, lambda queue, run: seconds.append(self._time(queue, run)))
+        self._run_call(args, stream, False, lambda queue, run: seconds.append(self._time(queue, run)))
         return seconds[0]
 
     def _time_stages(self, args: Sequence[Any]) -> Timing:
@@ -106,7 +106,7 @@ class GpuKernel(CudaKernel):
 
         origins, timings = Origins(self.module), []
 
-        def time(queue: GpuQueue, run: Run) -> None:
+        def time(queue: GpuQueue, run: LaunchSequence) -> None:
             nests = zip(run.plan.kernels, self._planner.program.nests, strict=True)
             blocks = {kernel.symbol: origins.of_nest(nest) for kernel, nest in nests}
             rounds = []
@@ -122,10 +122,10 @@ class GpuKernel(CudaKernel):
             stages = {blocks[launch.symbol]: x for launch, x in zip(run.launches, medians, strict=True)}
             timings.append(Timing(sum(stages.values()), stages, run.problems[0].binding.scalars))
 
-        self._solve(args, None, False, time)
+        self._run_call(args, None, False, time)
         return timings[0]
 
-    def _time(self, queue: GpuQueue, run: Run) -> float:
+    def _time(self, queue: GpuQueue, run: LaunchSequence) -> float:
         seconds: list[float] = []
         repeats = 1
         while len(seconds) < _ROUNDS:
@@ -133,30 +133,30 @@ class GpuKernel(CudaKernel):
             before = driver.Event(queue.device, queue.stream, timed=True)
             self._start(queue, run, run.launches * repeats)
             elapsed = driver.Event(queue.device, queue.stream, timed=True).seconds_since(before)
-            if elapsed < _ROUND_SECONDS and repeats < _MOST_REPEATS:
+            if elapsed < _ROUND_SECONDS and repeats < _MAX_REPEATS:
                 repeats *= 4
             else:
                 seconds.append(elapsed / repeats)
         return statistics.median(seconds)
 
-    def _start(self, queue: GpuQueue, run: Run, launches: Sequence[Launch]) -> None:
+    def _start(self, queue: GpuQueue, run: LaunchSequence, launches: Sequence[Launch]) -> None:
         for launch in launches:
             queue.launch(self._module_on(queue.device, run), launch)
 
-    def _solve(
+    def _run_call(
         self,
         args: Sequence[Any],
         stream: object,
         mapped: bool,
-        perform: Callable[[GpuQueue, Run], None] | None = None,
+        perform: Callable[[GpuQueue, LaunchSequence], None] | None = None,
     ) -> list[Any]:
         values = [item for value in args for item in (value if mapped and isinstance(value, list | tuple) else [value])]
         with queue_for(values, stream) as queue:
             if perform is not None:
                 queue.refuse_capture("it times the kernel")
-            if self._planner.usual.has_checks:
+            if self._planner.default_plan.has_checks:
                 queue.refuse_capture(f"{self.module.name} waits for the GPU to check indices that come from data")
-            transfers = Transfers(queue, self._bind(args, mapped, queue.view), self._planner.usual.may_alias)
+            transfers = Transfers(queue, self._bind(args, mapped, queue.view), self._planner.default_plan.may_alias)
             run = self._planner.prepare(transfers.problems, mapped, queue.device.arch, queue)
             if perform is None:
                 self._start(queue, run, run.launches)
@@ -165,7 +165,7 @@ class GpuKernel(CudaKernel):
             run.check(queue)
             return transfers.finish()
 
-    def _module_on(self, device: driver.Device, run: Run) -> driver.LoadedModule:
+    def _module_on(self, device: driver.Device, run: LaunchSequence) -> driver.LoadedModule:
         key = run.variant, device.ordinal
         if key not in self._loaded:
             arch = self.module.target.arch or device.arch
@@ -184,14 +184,16 @@ class EmulatedKernel(CudaKernel):
         self._built: dict[str, EmulatedModule] = {}
 
     def __call__(self, *args: Any, reverse: bool = False) -> Any:
-        return self._solve(args, reverse, mapped=False)[0]
+        return self._run_call(args, reverse, mapped=False)[0]
 
     def map(self, *args: Any, reverse: bool = False) -> list[Any]:
-        return self._solve(args, reverse, mapped=True)
+        return self._run_call(args, reverse, mapped=True)
 
-    def _solve(self, args: Sequence[Any], reverse: bool, mapped: bool) -> list[Any]:
-        staged = stage_all(self._bind(args, mapped, host_view), self._planner.usual.may_alias)
-        problems = [Problem(call.binding, [array.ctypes.data for array in call.arrays.values()]) for call in staged]
+    def _run_call(self, args: Sequence[Any], reverse: bool, mapped: bool) -> list[Any]:
+        staged = stage_all(self._bind(args, mapped, host_view), self._planner.default_plan.may_alias)
+        problems = [
+            DeviceProblem(call.binding, [array.ctypes.data for array in call.arrays.values()]) for call in staged
+        ]
         queue = EmulatedQueue(bool(reverse))
         run = self._planner.prepare(problems, mapped, self.arch, queue)
         for launch in run.launches:
@@ -203,7 +205,7 @@ class EmulatedKernel(CudaKernel):
         return [call.finish() for call in staged]
 
 
-def _arch_at_hand() -> str:
+def _detect_arch() -> str:
     try:
         return driver.arch_of(driver.current_ordinal())
     except BackendError:

@@ -1,4 +1,4 @@
-"""From checked calls to launches, for the driver and the emulator alike."""
+"""Turns validated calls into kernel launches, for both the driver and the emulator."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from cinnpy.backends.cache import cached
 from cinnpy.backends.cuda import limits
-from cinnpy.backends.cuda.codegen.plan import AXES, KernelPlan, Plan, Sized, Variant
+from cinnpy.backends.cuda.codegen.plan import AXES, KernelLaunchPlan, LaunchPlan, LaunchSizes, Variant
 from cinnpy.backends.kernel import naming_item
 from cinnpy.backends.runtime.arrays import Array
 from cinnpy.backends.runtime.binding import Binding
@@ -25,11 +25,11 @@ from cinnpy.ir.support.caching import cached_property
 from cinnpy.ir.support.dump import dump
 from cinnpy.ir.support.locks import critical_section
 
-_REMEMBERED_SIZES = 4096
+_SIZE_CACHE_LIMIT = 4096
 _WORKSPACE_ALIGNMENT = 256
 
 
-class Memory(Protocol):
+class DeviceMemory(Protocol):
     """Memory that kernels can reach, and that lasts until the end of a call."""
 
     def scratch(self, size: int) -> int: ...
@@ -50,7 +50,7 @@ class Launch:
         self._slots[:] = [*values, *range(start, self.parameters, 8)]
 
 
-class Problem:
+class DeviceProblem:
     """One checked call, and where its buffers are."""
 
     def __init__(self, binding: Binding, addresses: Sequence[int]) -> None:
@@ -59,17 +59,17 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Run:
+class LaunchSequence:
     """The launches that solve some problems, in order."""
 
     variant: Variant
-    plan: Plan
+    plan: LaunchPlan
     launches: list[Launch]
-    problems: Sequence[Problem]
+    problems: Sequence[DeviceProblem]
     statuses: int  # the address of an int32 for each problem
 
-    def check(self, memory: Memory) -> None:
-        """Raises what a failed check in a kernel stands for."""
+    def check(self, memory: DeviceMemory) -> None:
+        """Raises the error for the first problem in which a kernel's run-time check failed."""
         if not self.plan.has_checks:
             return
         codes = np.empty(len(self.problems), np.int32)
@@ -85,9 +85,9 @@ class Planner:
 
     def __init__(self, module: Module) -> None:
         self._module = module
-        self._plans: dict[Variant, Plan] = {}
-        self._sized: dict[tuple[object, ...], Sized] = {}
-        self.usual = self.plan(Variant())
+        self._plans: dict[Variant, LaunchPlan] = {}
+        self._sized: dict[tuple[object, ...], LaunchSizes] = {}
+        self.default_plan = self.plan(Variant())
 
     @cached_property
     def program(self) -> Program:
@@ -96,7 +96,7 @@ class Planner:
 
         return lower_to_program(self._module)
 
-    def plan(self, variant: Variant) -> Plan:
+    def plan(self, variant: Variant) -> LaunchPlan:
         def make() -> list[bytes]:
             with critical_section():
                 from cinnpy.backends.cuda.codegen.emitter import emit
@@ -106,42 +106,51 @@ class Planner:
             return [plan.packed(self._module)]
 
         if variant not in self._plans:
-            self._plans[variant] = Plan.unpacked(cached([self._module, repr(variant)], make)[0], self._module)
+            self._plans[variant] = LaunchPlan.unpacked(cached([self._module, repr(variant)], make)[0], self._module)
         return self._plans[variant]
 
-    def refuse_constant_excess(self, arch: str) -> None:
-        for kernel in self.usual.kernels:
+    def check_static_limits(self, arch: str) -> None:
+        for kernel in self.default_plan.kernels:
             extents = {axis: index.as_int(extent) for axis, extent in zip(AXES, kernel.extents, strict=True)}
             known = {axis: extent for axis, extent in extents.items() if extent is not None}
             shared = kernel.static_shared + (index.as_int(kernel.dynamic_shared) or 0)
             if excess := limits.excess(kernel.symbol, known, shared, kernel.local, arch):
                 raise ScheduleError(excess)
 
-    def prepare(self, problems: Sequence[Problem], mapped: bool, arch: str, memory: Memory) -> Run:
-        """Makes every refusal that can be made before a launch."""
+    def prepare(
+        self, problems: Sequence[DeviceProblem], mapped: bool, arch: str, memory: DeviceMemory
+    ) -> LaunchSequence:
+        """Chooses a variant, allocates the workspace and builds the launches.
+
+        Raises every error known before launch.
+        """
         variant, sizes = self._choose(problems, Variant(mapped=mapped), arch)
         plan = self.plan(variant)
-        rooms = [[-(-size // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT for size in x.workspace] for x in sizes]
-        address = memory.scratch(sum(map(sum, rooms))) if plan.workspace else 0
+        aligned_sizes = [
+            [-(-size // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT for size in x.workspace] for x in sizes
+        ]
+        address = memory.scratch(sum(map(sum, aligned_sizes))) if plan.workspace else 0
         statuses = memory.upload(np.zeros(len(problems), np.int32)) if plan.has_checks else 0
         rows = []
         for item, problem in enumerate(problems):
             rows.append(list(problem.slots))
-            for room in rooms[item]:
+            for aligned_size in aligned_sizes[item]:
                 rows[-1].append(address)
-                address += room
+                address += aligned_size
             rows[-1].append(statuses + 4 * item)
         launches: list[Launch] = []
         for number, kernel in enumerate(plan.kernels):
             work = [
                 (sized.extents[number], sized.dynamic_shared[number], [slots[slot] for slot in kernel.params])
                 for sized, slots in zip(sizes, rows, strict=True)
-                if all(sized.extents[number]) and len({slots[slot] for slot in kernel.unless_same}) != 1
+                if all(sized.extents[number]) and len({slots[slot] for slot in kernel.skip_if_same}) != 1
             ]
             launches += _batches(kernel, work, memory) if mapped else [Launch(kernel.symbol, *x) for x in work]
-        return Run(variant, plan, launches, problems, statuses)
+        return LaunchSequence(variant, plan, launches, problems, statuses)
 
-    def _choose(self, problems: Sequence[Problem], variant: Variant, arch: str) -> tuple[Variant, list[Sized]]:
+    def _choose(
+        self, problems: Sequence[DeviceProblem], variant: Variant, arch: str
+    ) -> tuple[Variant, list[LaunchSizes]]:
         """The fastest variant whose assumptions hold for all `problems`."""
         while True:
             sizes = [self._size(variant, item, problem.binding, arch) for item, problem in enumerate(problems)]
@@ -157,27 +166,27 @@ class Planner:
                 return variant, sizes
             variant = safer
 
-    def _size(self, variant: Variant, item: int, binding: Binding, arch: str) -> Sized:
-        key = (variant, arch, *[binding.scalars[var] for var in self._decisive])
+    def _size(self, variant: Variant, item: int, binding: Binding, arch: str) -> LaunchSizes:
+        key = (variant, arch, *[binding.scalars[var] for var in self._size_scalars])
         sized = self._sized.get(key)
         if sized is None:
             plan = self.plan(variant)
             with _naming(item, variant):
                 binding.require(plan.requirements)
-                sized = Sized.of(plan, binding.scalars)
+                sized = LaunchSizes.of(plan, binding.scalars)
                 for kernel, extents, shared in zip(plan.kernels, sized.extents, sized.dynamic_shared, strict=True):
                     named = dict(zip(AXES, extents, strict=True))
                     if all(extents) and (excess := limits.excess(kernel.symbol, named, shared, 0, arch)):
                         raise binding.failure(excess)
-            if len(self._sized) >= _REMEMBERED_SIZES:
+            if len(self._sized) >= _SIZE_CACHE_LIMIT:
                 self._sized.clear()
             self._sized[key] = sized
         return sized
 
     @cached_property
-    def _decisive(self) -> list[Var]:
-        """The scalars that sizes and refusals can depend on. A learning rate, say, is not among them."""
-        plan = self.usual
+    def _size_scalars(self) -> list[Var]:
+        """The key of the size cache: the scalars that launch sizes and checks can depend on, unlike a learning rate."""
+        plan = self.default_plan
         exprs = [*plan.workspace, *[requirement.condition for requirement in plan.requirements]]
         exprs += [expr for kernel in plan.kernels for expr in (*kernel.extents, kernel.dynamic_shared)]
         free = free_vars([*exprs, *[zero for _, _, zeros in plan.alignments for zero in zeros]])
@@ -189,15 +198,15 @@ def _naming(item: int, variant: Variant) -> AbstractContextManager[None]:
 
 
 def _batches(
-    kernel: KernelPlan, work: list[tuple[tuple[int, ...], int, list[int]]], memory: Memory
+    kernel: KernelLaunchPlan, work: list[tuple[tuple[int, ...], int, list[int]]], memory: DeviceMemory
 ) -> Iterator[Launch]:
     """One launch, unless the problems' blocks differ in shape or are too many for the grid."""
     for block in dict.fromkeys(extents[3:] for extents, _, _ in work):
-        alike = [problem for problem in work if problem[0][3:] == block]
-        depth = max(extents[2] for extents, _, _ in alike)
-        most = limits.EXTENTS["blockIdx.z"] // depth
-        for start in range(0, len(alike), most):
-            batch = alike[start : start + most]
+        same_block = [problem for problem in work if problem[0][3:] == block]
+        depth = max(extents[2] for extents, _, _ in same_block)
+        max_batch = limits.EXTENTS["blockIdx.z"] // depth
+        for start in range(0, len(same_block), max_batch):
+            batch = same_block[start : start + max_batch]
             table = np.array([[*extents[:3], *values] for extents, _, values in batch], np.uint64)
             grid = (*table[:, :2].max(axis=0).tolist(), depth * len(batch))
             shared = max(shared for _, shared, _ in batch)

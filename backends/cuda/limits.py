@@ -1,4 +1,4 @@
-"""What a launch may ask of the hardware, from the technical specifications in NVIDIA's programming guide."""
+"""The hardware's launch limits, from the technical specifications in NVIDIA's programming guide."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from cinnpy.ir.nodes.stmt import THREAD_AXES
 
 DEFAULT_ARCH = "sm_90"
 WARP = 32
-MOST_THREADS = 1024
-MOST_STATIC_SHARED = 48 << 10
-MOST_LOCAL = 512 << 10
+MAX_THREADS_PER_BLOCK = 1024
+MAX_STATIC_SHARED = 48 << 10
+MAX_LOCAL = 512 << 10
 EXTENTS = {
     "blockIdx.x": (1 << 31) - 1,
     "blockIdx.y": 65535,
@@ -21,15 +21,15 @@ EXTENTS = {
     "threadIdx.z": 64,
 }
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
-_LEAST_SHARED_KIB = 99  # sm_86, sm_89 and sm_120, and so what is assumed of any other
+_MIN_SHARED_KIB = 99  # sm_86, sm_89 and sm_120; also assumed for any unlisted architecture
 
 
-def most_shared(arch: str) -> int:
-    return _SHARED_KIB.get(int(arch.removeprefix("sm_").rstrip("af")), _LEAST_SHARED_KIB) << 10
+def max_shared(arch: str) -> int:
+    return _SHARED_KIB.get(int(arch.removeprefix("sm_").rstrip("af")), _MIN_SHARED_KIB) << 10
 
 
 def excess(name: str, extents: Mapping[str, int], shared: int, local: int, arch: str) -> str | None:
-    """Which limit the kernel `name` is over, if any, and what to do about it."""
+    """An error message with advice if the kernel `name` exceeds a limit, or else None."""
     for axis, extent in extents.items():
         if extent > EXTENTS[axis]:
             other = "another axis" if axis == "blockIdx.x" else "blockIdx.x"
@@ -38,19 +38,19 @@ def excess(name: str, extents: Mapping[str, int], shared: int, local: int, arch:
                 f"Split that loop, and bind its larger part to {other} or leave it serial."
             )
     threads = math.prod(extents.get(axis, 1) for axis in THREAD_AXES)
-    if threads > MOST_THREADS:
+    if threads > MAX_THREADS_PER_BLOCK:
         return (
-            f"{name} has {threads} threads in a block, and the limit is {MOST_THREADS}. "
+            f"{name} has {threads} threads in a block, and the limit is {MAX_THREADS_PER_BLOCK}. "
             "Bind shorter loops to threadIdx."
         )
-    if shared > most_shared(arch):
+    if shared > max_shared(arch):
         return (
-            f"{name} needs {shared} bytes of shared memory in a block, and the limit on {arch} is {most_shared(arch)}. "
+            f"{name} needs {shared} bytes of shared memory in a block, and the limit on {arch} is {max_shared(arch)}. "
             "Use smaller tiles, or compute_at the shared stages at an inner loop."
         )
-    if local > MOST_LOCAL:
+    if local > MAX_LOCAL:
         return (
-            f"{name} needs {local} bytes of local memory in a thread, and the limit is {MOST_LOCAL}. "
+            f"{name} needs {local} bytes of local memory in a thread, and the limit is {MAX_LOCAL}. "
             "compute_at the local stages at an inner loop, or keep them in global memory."
         )
     return None

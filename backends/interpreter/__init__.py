@@ -28,7 +28,7 @@ class Interpreter:
 
     It raises a `CinnError` for an out-of-range or uninitialised access, an output element that is never written, a race
     or a divergent barrier, and then leaves the outputs as they were. A GPU module is lowered and run as threads. If
-    `build` would refuse it, its loops are run in order instead, and `refusal` says why. With `program`, that is run.
+    `build` would refuse it, its loops are run in order instead, and `refusal` says why. A given `program` is run as is.
     """
 
     def __init__(self, module: Module, program: Program | None = None) -> None:

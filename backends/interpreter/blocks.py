@@ -1,4 +1,4 @@
-"""Runs a scheduled module by the meaning of its loops and blocks, with none of the passes that back ends rely on."""
+"""Runs a scheduled module directly from its loops and blocks, without any of the passes that back ends rely on."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from cinnpy.backends.interpreter.expressions import Element, Evaluator, Known, held
 from cinnpy.backends.interpreter.externs import call_extern
-from cinnpy.backends.interpreter.memory import UNFINISHED, Memory, Team, Violation, Who, rivalry
+from cinnpy.backends.interpreter.memory import UNFINISHED, Accessor, Memory, Team, Violation, find_race
 from cinnpy.ir.errors import ArgumentError, CinnError
 from cinnpy.ir.expr import TRUE, Buffer, Expr, Fault, FusedIndex, Load, SplitIndex, Var
 from cinnpy.ir.expr.walk import free_vars, postorder
@@ -36,8 +36,8 @@ class ModuleRun:
     def __init__(self, module: Module, scalars: Known, arrays: Mapping[Buffer, NDArray[Any]]) -> None:
         self.scalars = scalars
         self.loops = dict(scalars)  # and the variables of the loops that are running
-        self.who: Who = {}
-        self.evaluate = Evaluator(lambda buffer, element: self.memories[buffer].read(element, self.who), _raise)
+        self.accessor: Accessor = {}
+        self.evaluate = Evaluator(lambda buffer, element: self.memories[buffer].read(element, self.accessor), _raise)
         # Loop bounds and bindings are evaluated in a split's padding too, where what they load may not exist.
         self.locate = Evaluator(self._peek, lambda fault: held(0, fault.dtype))
         self.memories: dict[Buffer, Memory] = {
@@ -48,18 +48,18 @@ class ModuleRun:
         self._empty_loops = 0
         self._runners: dict[Block, _BlockRunner] = {}
         self._reductions: dict[For | Block, list[_Reduction]] = {}
-        homes: dict[Buffer, Path] = dict.fromkeys(module.signature.outputs, ())
+        scopes: dict[Buffer, Path] = dict.fromkeys(module.signature.outputs, ())
         for block, path in _blocks(module.body):
             runner = self._runners[block] = _RUNNERS[block.kind](self, block, path)
             if isinstance(runner, _Reduction):
                 self._reductions.setdefault(runner.path[0] if runner.path else block, []).append(runner)
             for buffer in (*block.buffers, *block.reads):
-                homes[buffer] = tuple(loop for loop in homes.get(buffer, path) if loop in path)
-        self._fresh: dict[For | None, list[tuple[Buffer, Element]]] = {}
-        for buffer, path in homes.items():
+                scopes[buffer] = tuple(loop for loop in scopes.get(buffer, path) if loop in path)
+        self._allocated_in: dict[For | None, list[tuple[Buffer, Element]]] = {}
+        for buffer, path in scopes.items():
             if buffer not in arrays:
                 shape = self.evaluate(buffer.shape, dict(scalars))
-                self._fresh.setdefault(path[-1] if path else None, []).append((buffer, shape))
+                self._allocated_in.setdefault(path[-1] if path else None, []).append((buffer, shape))
 
     def run(self) -> dict[Buffer, NDArray[Any]]:
         self._body(self._module.body, None)
@@ -75,7 +75,7 @@ class ModuleRun:
         return range(*self.locate((loop.start, loop.stop), dict(self.loops)))
 
     def _body(self, body: Body, owner: For | None) -> None:
-        for buffer, shape in self._fresh.get(owner, ()):
+        for buffer, shape in self._allocated_in.get(owner, ()):
             self.memories[buffer] = self.new_memory(buffer, shape)
         for stmt in body:
             empty_before = self._empty_loops
@@ -88,7 +88,7 @@ class ModuleRun:
                 reduction.reporting(partial(reduction.finish, self._empty_loops > empty_before))
 
     def _loop(self, loop: For) -> None:
-        outer, iterations = self.who, self.iterations(loop)
+        outer, iterations = self.accessor, self.iterations(loop)
         self._empty_loops += not iterations
         team = None
         if loop.kind not in ("serial", "unroll"):
@@ -97,9 +97,9 @@ class ModuleRun:
         for iteration in iterations:
             self.loops[loop.var] = iteration
             if team is not None:
-                self.who = {**outer, team: iteration}
+                self.accessor = {**outer, team: iteration}
             self._body(loop.body, loop)
-        self.who = outer
+        self.accessor = outer
 
 
 def _raise(fault: Fault) -> None:
@@ -107,24 +107,26 @@ def _raise(fault: Fault) -> None:
 
 
 class _Axes:
-    """Some of a block's axes, and how the loops give a point of them."""
+    """The spatial axes of a block, or its other axes, and the mapping from loop iterations to their points."""
 
     def __init__(self, run: ModuleRun, block: Block, spatial: bool) -> None:
         chosen = [i for i, axis in enumerate(block.axes) if (axis.kind == "spatial") == spatial]
         self._run = run
         self._axes = [block.axes[i] for i in chosen]
         self.bindings = tuple(block.bindings[i] for i in chosen)
-        # A split of a reduction's own loops skips points, and never the element that they add to.
-        inner = _stepping(tuple(block.bindings_of("reduce", "ordered")))
+        # The padding of a split reduction loop skips reduction points, but never the output element itself.
+        inner = _iterating_nodes(tuple(block.bindings_of("reduce", "ordered")))
         variables = {node for node in inner if isinstance(node, Var)}
-        # A split of another loop may lie inside such a split, so each is judged by itself.
+        # A split of another loop may be nested in such a split, so classify each split separately.
         idle = [node for node in postorder(block.idle) if isinstance(node, SplitIndex)]
-        self._guarding = self.bindings + tuple(x for x in idle if variables.isdisjoint(_stepping((x,))) == spatial)
+        self._guarding = self.bindings + tuple(
+            x for x in idle if variables.isdisjoint(_iterating_nodes((x,))) == spatial
+        )
         self._splits = [node for node in postorder(self._guarding) if isinstance(node, SplitIndex)]
         self._where = TRUE if spatial else block.where
 
     def enter(self, known: Known) -> Element | None:
-        """Adds the point that the loops stand at to `known`, unless the iteration is to be skipped."""
+        """Binds the axes in `known` to the current iteration's point and returns it, or None to skip the iteration."""
         run, loops = self._run, dict(self._run.loops)
         point = run.locate(self._guarding, loops)[: len(self._axes)]
         for split in self._splits:
@@ -186,30 +188,32 @@ class _BlockRunner:
             return
         element, (value,) = run.evaluate(self.indices, known), run.evaluate(self.values, known)
         memory = run.memories[block.buffer]
-        (memory.write if block.reducer is None else memory.add)(element, value, run.who)
+        (memory.write if block.reducer is None else memory.add)(element, value, run.accessor)
 
 
 class _Accumulation(_BlockRunner):
-    """What reductions and scans share."""
+    """The base class of reductions and scans."""
 
     def __init__(self, run: ModuleRun, block: Block, path: Path) -> None:
         super().__init__(run, block, path)
         assert block.reducer is not None
-        self._held: tuple[Expr, ...] = tuple(Var("held", dtype) for dtype in block.reducer.accumulator_types)
-        self._combined = block.reducer.combine(self._held, self.values)
-        self._final = block.reducer.final(self._held, tuple(buffer.dtype for buffer in block.buffers))
+        self._accumulator_vars: tuple[Expr, ...] = tuple(
+            Var("held", dtype) for dtype in block.reducer.accumulator_types
+        )
+        self._combined = block.reducer.combine(self._accumulator_vars, self.values)
+        self._final = block.reducer.final(self._accumulator_vars, tuple(buffer.dtype for buffer in block.buffers))
         self.identity = run.evaluate(block.reducer.identity, {})
 
     def combine(self, accumulators: tuple[Any, ...], known: Known) -> tuple[Any, ...]:
-        known.update(zip(self._held, accumulators, strict=True))
+        known.update(zip(self._accumulator_vars, accumulators, strict=True))
         return self.run.evaluate(self._combined, known)
 
     def final(self, accumulators: tuple[Any, ...]) -> tuple[Any, ...]:
-        return self.run.evaluate(self._final, dict(zip(self._held, accumulators, strict=True)))
+        return self.run.evaluate(self._final, dict(zip(self._accumulator_vars, accumulators, strict=True)))
 
-    def store(self, element: Element, results: tuple[Any, ...], who: Who) -> None:
+    def store(self, element: Element, results: tuple[Any, ...], accessor: Accessor) -> None:
         for buffer, result in zip(self.block.buffers, results, strict=False):
-            self.run.memories[buffer].write(element, result, who)
+            self.run.memories[buffer].write(element, result, accessor)
 
     def label(self, element: Element) -> str:
         return self.run.memories[self.block.buffer].label(element)
@@ -226,31 +230,31 @@ class _Progress:
 
 
 class _Reduction(_Accumulation):
-    """Within one run of its outermost reduction loop, `path[0]`, it must take each point of an element once."""
+    """Checks that each point of an element is combined exactly once per run of `path[0]`, the outermost reduce loop."""
 
     def __init__(self, run: ModuleRun, block: Block, path: Path) -> None:
         super().__init__(run, block, path)
-        self._reduced = reduced = _stepping(self.others.bindings)
+        self._reduced = reduced = _iterating_nodes(self.others.bindings)
         self.path = path[next((i for i, loop in enumerate(path) if loop.var in reduced), len(path)) :]
         self._across_threads = [loop for loop in self.path if loop.var in reduced and loop.kind in THREAD_AXES]
         self._progress: dict[Element, _Progress] = {}
 
-    def _who(self) -> Who:
+    def _accessor(self) -> Accessor:
         if not self._across_threads:
-            return self.run.who
-        return {team: member for team, member in self.run.who.items() if team.source not in self._across_threads}
+            return self.run.accessor
+        return {team: member for team, member in self.run.accessor.items() if team.source not in self._across_threads}
 
-    def _open(self, point: Element, known: Known) -> _Progress:
+    def _start_element(self, point: Element, known: Known) -> _Progress:
         progress = self._progress.get(point)
         if progress is None:
             element = self.run.evaluate(self.indices, known)
             progress = self._progress[point] = _Progress(element, self.others.count(known), self.identity)
             if not progress.total:
-                self.store(element, self.final(self.identity), self._who())
+                self.store(element, self.final(self.identity), self._accessor())
         return progress
 
     def at(self, point: Element, known: Known) -> None:
-        progress = self._open(point, known)
+        progress = self._start_element(point, known)
         taken = self.others.enter(known)
         if taken is None:
             return
@@ -260,11 +264,11 @@ class _Reduction(_Accumulation):
         progress.accumulators = self.combine(progress.accumulators, known)
         is_done = len(progress.combined) == progress.total
         results = self.final(progress.accumulators) if is_done else (UNFINISHED,) * len(self.block.buffers)
-        self.store(progress.element, results, self._who())
+        self.store(progress.element, results, self._accessor())
 
     def finish(self, met_empty_loop: bool) -> None:
         if met_empty_loop:
-            self._open_unvisited(self.path)
+            self._start_unvisited(self.path)
         for progress in self._progress.values():
             if len(progress.combined) < progress.total:
                 raise Violation(
@@ -273,19 +277,19 @@ class _Reduction(_Accumulation):
                 )
         self._progress = {}
 
-    def _open_unvisited(self, path: Path) -> None:
-        """Reaches the elements that an empty reduction loop kept the block from."""
+    def _start_unvisited(self, path: Path) -> None:
+        """Initialises the elements that the block never visited because a reduction loop was empty."""
         if path:
             loop = path[0]
             for iteration in (0,) if loop.var in self._reduced else self.run.iterations(loop):
                 self.run.loops[loop.var] = iteration
-                self._open_unvisited(path[1:])
+                self._start_unvisited(path[1:])
         elif (point := self.spatial.enter(known := dict(self.run.scalars))) is not None:
-            self._open(point, known)
+            self._start_element(point, known)
 
 
-def _stepping(bindings: tuple[Expr, ...]) -> set[Expr]:
-    """The nodes that step through the axes, without those that only work out a ragged extent or stride."""
+def _iterating_nodes(bindings: tuple[Expr, ...]) -> set[Expr]:
+    """The nodes of `bindings` that iterate over the axes, excluding those that only give a ragged extent or stride."""
     found: set[Expr] = set()
     pending = list(bindings)
     while pending:
@@ -299,22 +303,22 @@ def _stepping(bindings: tuple[Expr, ...]) -> set[Expr]:
 class _Scan(_Accumulation):
     def __init__(self, run: ModuleRun, block: Block, path: Path) -> None:
         super().__init__(run, block, path)
-        self._last: dict[Element, tuple[int, tuple[Any, ...], Who]] = {}
+        self._last: dict[Element, tuple[int, tuple[Any, ...], Accessor]] = {}
 
     def at(self, point: Element, known: Known) -> None:
-        taken, who = self.others.enter(known), self.run.who
+        taken, accessor = self.others.enter(known), self.run.accessor
         if taken is None:
             return
         element, accumulators = self.run.evaluate(self.indices, known), self.identity
         if taken[0]:
-            previous, accumulators, writer = self._last.get(point, (-1, (), who))
+            previous, accumulators, writer = self._last.get(point, (-1, (), accessor))
             if previous != taken[0] - 1:
                 raise Violation(f"reaches {self.label(element)} out of order")
-            if rivals := rivalry(writer, who):
-                raise Violation(f"has a race on the running value of {self.label(element)} between {rivals}")
+            if racers := find_race(writer, accessor):
+                raise Violation(f"has a race on the running value of {self.label(element)} between {racers}")
         accumulators = self.combine(accumulators, known)
-        self._last[point] = taken[0], accumulators, who
-        self.store(element, self.final(accumulators), who)
+        self._last[point] = taken[0], accumulators, accessor
+        self.store(element, self.final(accumulators), accessor)
 
 
 class _Extern(_BlockRunner):
@@ -322,7 +326,7 @@ class _Extern(_BlockRunner):
         run, call = self.run, self.block.call
         assert call is not None
         inputs = [run.memories[x] if isinstance(x, Buffer) else run.evaluate((x,), known)[0] for x in call.inputs]
-        call_extern(call, inputs, run.memories[call.output], run.who)
+        call_extern(call, inputs, run.memories[call.output], run.accessor)
 
 
 _RUNNERS: dict[str, type[_BlockRunner]] = {

@@ -34,7 +34,7 @@ from cinnpy.ir.expr.evaluate import index_value
 Element = tuple[int, ...]
 Known = dict[Expr, Any]
 Step = Callable[[Known], Any]
-# Nodes in the order of evaluation. A node with no step marks where the operands that it chooses are evaluated.
+# Nodes in evaluation order. An entry with no step marks where a lazy node's selected operands are evaluated.
 Tape = list[tuple[Expr, Step | None]]
 
 # On scalars these give what the table's ufuncs do, in a twentieth of the time.
@@ -84,20 +84,20 @@ def _conversion(node: Cast) -> Callable[..., Any]:
 
 
 def _is_lazy(node: Expr) -> bool:
-    """Whether it shows if the operands that `node` does not choose are evaluated."""
+    """Whether `node` must skip its unselected operands, because evaluating them could load or fault."""
     if isinstance(node, Select):
         return any(side.has_load or side.has_fault for side in node.operands[1:])
     return isinstance(node, Load) and node.mask is not None
 
 
-def _chooser(node: Expr) -> Expr:
+def _condition_of(node: Expr) -> Expr:
     return node.operands[0 if isinstance(node, Select) else -1]
 
 
-def _chosen(node: Expr, known: Known) -> tuple[Expr, ...]:
+def _selected_operands(node: Expr, known: Known) -> tuple[Expr, ...]:
     if isinstance(node, Select):
         return (node.then if known[node.condition] else node.otherwise,)
-    return node.operands[:-1] if known[_chooser(node)] else ()
+    return node.operands[:-1] if known[_condition_of(node)] else ()
 
 
 class Evaluator:
@@ -117,7 +117,7 @@ class Evaluator:
                 if node in known:
                     continue
                 if step is None:
-                    pending.append(self._tape(_chosen(node, known)))
+                    pending.append(self._tape(_selected_operands(node, known)))
                     break
                 known[node] = step(known)
             else:
@@ -144,7 +144,7 @@ class Evaluator:
                 tape.append((node, self._steps[node]))
             elif node not in seen:
                 seen.add(node)
-                needed = (_chooser(node),) if _is_lazy(node) else node.operands
+                needed = (_condition_of(node),) if _is_lazy(node) else node.operands
                 stack += [(node, True), *[(operand, False) for operand in reversed(needed)]]
         return tape
 
@@ -175,7 +175,7 @@ class Evaluator:
             case FusedIndex():
                 part = "floordiv" if node.is_high else "mod"
                 return lambda known: index_value(part, [known[node.whole], known[node.stride]])
-        return lambda known: known[node]  # a variable, which is missing if this is reached
+        return lambda known: known[node]  # an unbound variable: this raises KeyError
 
     def _load(self, node: Load) -> Step:
         read, buffer, indices, mask = self._read, node.buffer, node.indices, node.mask

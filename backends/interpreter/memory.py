@@ -1,4 +1,4 @@
-"""Storage that checks every access: its range, that what it reads was written, and that it races with nothing."""
+"""Storage that checks every access for out-of-range indices, uninitialised reads and data races."""
 
 from __future__ import annotations
 
@@ -18,24 +18,25 @@ from cinnpy.ir.expr.dtypes import INT64
 
 @dataclass(eq=False)
 class Team:
-    """One run of something whose members are concurrent: a parallel loop, or a GPU block between two barriers."""
+    """A set of concurrent members: one run of a parallel loop, or a GPU block between two barriers."""
 
-    members: str  # what they are called, as in "iterations {} and {} of the parallel loop i"
+    members: str  # a format string that names two members, such as "iterations {} and {} of the loop i"
     source: object = None
 
 
-# Who makes an access: its member of each team around it. Two accesses race if they are different members of one team.
-Who = dict[Team, object]
+# Identifies who makes an access, by its member in each enclosing team. Two accesses can race if they come from
+# different members of one team.
+Accessor = dict[Team, object]
 
 UNFINISHED = object()  # in place of the value of a reduction that has points still to come
 
 
 class Violation(Exception):
-    """What a statement did wrong, as a phrase. Whoever runs the statement adds its name and makes a CinnError."""
+    """A failed check, as a verb phrase. The code that runs the statement adds its name and raises a CinnError."""
 
 
-def rivalry(earlier: Who, later: Who) -> str | None:
-    """The two members that race, if any do."""
+def find_race(earlier: Accessor, later: Accessor) -> str | None:
+    """A description of the two members that race, or None if the accesses are ordered."""
     for team, member in earlier.items():
         if later.get(team, member) != member:
             return team.members.format(member, later[team])
@@ -53,8 +54,8 @@ class Memory:
         self._initial = initial
         self._read_only = read_only
         self._cells: dict[Element, Any] = {}
-        # Since each element's last write, that one included: who touched it, and how.
-        self._touches: dict[str, dict[Element, list[Who]]] = {"writes": {}, "reads": {}, "adds to": {}}
+        # For each kind of access and each element: its accessors since the last write, including that write.
+        self._accesses: dict[str, dict[Element, list[Accessor]]] = {"writes": {}, "reads": {}, "adds to": {}}
 
     def label(self, element: Element) -> str:
         return f"{self.buffer.name}[{', '.join(map(str, element)) or '()'}]"
@@ -72,27 +73,27 @@ class Memory:
             raise Violation(f"{verb} {self.label(element)}, an unfinished reduction")
         return value
 
-    def read(self, element: Element, who: Who) -> Any:
-        if who and not self._read_only:
-            self._touch(element, who, "reads", ("writes", "adds to"))
+    def read(self, element: Element, accessor: Accessor) -> Any:
+        if accessor and not self._read_only:
+            self._record_access(element, accessor, "reads", ("writes", "adds to"))
         return self.peek(element)
 
-    def write(self, element: Element, value: Any, who: Who) -> None:
+    def write(self, element: Element, value: Any, accessor: Accessor) -> None:
         if element not in self._cells:
             self._check_range(element, "writes")
         if self._read_only:
             raise Violation(f"writes {self.label(element)}, which is an input")
-        if who:
-            self._touch(element, who, "writes", ("writes", "reads", "adds to"))
+        if accessor:
+            self._record_access(element, accessor, "writes", ("writes", "reads", "adds to"))
             # Whatever races with an earlier access races with this one too.
-            for touches in self._touches.values():
-                touches.pop(element, None)
-            self._touches["writes"][element] = [who]
+            for accesses in self._accesses.values():
+                accesses.pop(element, None)
+            self._accesses["writes"][element] = [accessor]
         self._cells[element] = value
 
-    def add(self, element: Element, value: Any, who: Who) -> None:
+    def add(self, element: Element, value: Any, accessor: Accessor) -> None:
         """An atomic addition, which races with anything but another."""
-        self._touch(element, who, "adds to", ("writes", "reads"))
+        self._record_access(element, accessor, "adds to", ("writes", "reads"))
         self._cells[element] = operation("add", self.buffer.dtype)(self.peek(element, "adds to"), value)
 
     def elements(self) -> list[Element]:
@@ -113,14 +114,14 @@ class Memory:
             if not 0 <= position < extent:
                 raise Violation(f"{verb} {self.label(element)}, which is out of range for the shape {self.shape}")
 
-    def _touch(self, element: Element, who: Who, verb: str, conflicts: tuple[str, ...]) -> None:
+    def _record_access(self, element: Element, accessor: Accessor, verb: str, conflicts: tuple[str, ...]) -> None:
         for earlier_verb in conflicts:
-            for earlier in self._touches[earlier_verb].get(element, ()):
-                if earlier is not who and (rivals := rivalry(earlier, who)):
+            for earlier in self._accesses[earlier_verb].get(element, ()):
+                if earlier is not accessor and (racers := find_race(earlier, accessor)):
                     raise Violation(
-                        f"has a race on {self.label(element)} between {rivals}: "
+                        f"has a race on {self.label(element)} between {racers}: "
                         f"the first {earlier_verb} it and the second {verb} it"
                     )
-        alike = self._touches[verb].setdefault(element, [who])
-        if alike[-1] is not who:
-            alike.append(who)
+        same_kind = self._accesses[verb].setdefault(element, [accessor])
+        if same_kind[-1] is not accessor:
+            same_kind.append(accessor)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cinnpy.backends.interpreter.expressions import Element, Evaluator, Known
 from cinnpy.backends.interpreter.externs import call_extern
-from cinnpy.backends.interpreter.memory import Memory, Team, Violation, Who
+from cinnpy.backends.interpreter.memory import Accessor, Memory, Team, Violation
 from cinnpy.ir.errors import CinnError
 from cinnpy.ir.expr import Buffer, Expr, Fault
 from cinnpy.ir.nodes.program import Nest, Program
@@ -47,9 +47,11 @@ class ProgramRun:
     def __init__(self, program: Program, scalars: Known, arrays: Mapping[Buffer, NDArray[Any]]) -> None:
         self._program = program
         self._scalars = scalars
-        self._evaluate = Evaluator(lambda buffer, element: self._memory(buffer).read(element, self._who), _no_faults)
+        self._evaluate = Evaluator(
+            lambda buffer, element: self._memory(buffer).read(element, self._accessor), _no_faults
+        )
         self._thread = _Thread((), scalars)
-        self._who: Who = {}
+        self._accessor: Accessor = {}
         self._failure = 0
         self._shared: dict[Buffer, Memory] = {}
         self._global = {
@@ -106,7 +108,7 @@ class ProgramRun:
         while True:
             stops = []
             for thread, run in zip(threads, runs, strict=True):
-                self._thread, self._who = thread, {grid: block, team: thread.position} if nest.launch else {}
+                self._thread, self._accessor = thread, {grid: block, team: thread.position} if nest.launch else {}
                 stops.append(next(run, None))
                 if stops[-1] is not stops[0]:
                     raise Violation(
@@ -115,13 +117,13 @@ class ProgramRun:
                     )
             if stops[0] is None:
                 return
-            if isinstance(stops[0], ThreadReduce):  # which may be done by shuffles, and so orders no memory
+            if isinstance(stops[0], ThreadReduce):  # it may compile to shuffles, so it is no memory barrier
                 self._reduce(stops[0], threads)
             else:
                 team = Team(_BETWEEN_BARRIERS)
 
     def _reduce(self, stmt: ThreadReduce, threads: list[_Thread]) -> None:
-        self._who = {}
+        self._accessor = {}
         groups: dict[Element, list[_Thread]] = {}
         for thread in threads:
             others = tuple(at for axis, at in zip(THREAD_AXES, thread.position, strict=True) if axis not in stmt.axes)
@@ -134,7 +136,7 @@ class ProgramRun:
                 total = self._evaluate(stmt.combined, {**self._thread.variables, **operands}) if total else cells
             for self._thread in group:
                 for cell, value in zip(stmt.cells, total, strict=True):
-                    self._memory(cell.buffer).write(self._values(*cell.indices), value, self._who)
+                    self._memory(cell.buffer).write(self._values(*cell.indices), value, self._accessor)
 
     def _body(self, body: Body) -> Iterator[Stmt]:
         """Runs the current thread, and yields each statement at which it has to wait for the others."""
@@ -144,7 +146,7 @@ class ProgramRun:
                     if place.mask is None or self._values(place.mask)[0]:
                         *element, value = self._values(*place.indices, stmt.value)
                         memory = self._memory(place.buffer)
-                        (memory.add if stmt.atomic else memory.write)(tuple(element), value, self._who)
+                        (memory.add if stmt.atomic else memory.write)(tuple(element), value, self._accessor)
                 case If():
                     yield from self._body(stmt.then if self._values(stmt.condition)[0] else stmt.otherwise)
                 case For():
@@ -159,29 +161,29 @@ class ProgramRun:
                         self._failure = self._failure or stmt.code
                 case Call():
                     inputs = [self._memory(x) if isinstance(x, Buffer) else self._values(x)[0] for x in stmt.inputs]
-                    call_extern(stmt, inputs, self._memory(stmt.output), self._who)
+                    call_extern(stmt, inputs, self._memory(stmt.output), self._accessor)
                 case Barrier() | ThreadReduce():
                     yield stmt
                 case _:
                     assert isinstance(stmt, Prefetch), f"the passes leave no {type(stmt).__name__}"
 
     def _loop(self, loop: For) -> Iterator[Stmt]:
-        outer, members = self._who, _CONCURRENT.get(loop.kind)
+        outer, members = self._accessor, _CONCURRENT.get(loop.kind)
         team = members and Team(members)
         for iteration in range(*self._values(loop.start, loop.stop)):
             self._thread.variables[loop.var] = iteration
             if team:
-                self._who = {**outer, team: iteration}
+                self._accessor = {**outer, team: iteration}
             yield from self._body(loop.body)
         if team:
-            self._who = outer
+            self._accessor = outer
 
     def _enter(self, allocate: Allocate) -> None:
         for buffer in allocate.buffers:
             if buffer.memory != "shared" or not self._program.target.is_gpu:
                 self._thread.local[buffer] = self._allocate(buffer)
             elif buffer not in self._shared:
-                # Entering again is no barrier: it is the same memory, and its races are still races.
+                # Re-entering the allocation is not a barrier: the memory is the same, so keep its access history.
                 self._shared[buffer] = self._allocate(buffer)
 
 

@@ -1,4 +1,4 @@
-"""A run of the interpreter that notes when each element is finished, and by whom."""
+"""An interpreter that records the order in which elements get their final values, and in which iterations."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from cinnpy.backends.interpreter import Interpreter
 from cinnpy.backends.interpreter.blocks import ModuleRun
 from cinnpy.backends.interpreter.expressions import Element, Known
-from cinnpy.backends.interpreter.memory import UNFINISHED, Memory, Who
+from cinnpy.backends.interpreter.memory import UNFINISHED, Accessor, Memory
 from cinnpy.ir.expr import Buffer
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For
@@ -35,29 +35,29 @@ class Recorder(Interpreter):
     def _module_run(self, scalars: Known, arrays: Mapping[Buffer, NDArray[Any]]) -> ModuleRun:
         run, windows = ModuleRun(self.module, scalars, arrays), StoragePlan(self.module).windows
 
-        def note(buffer: Buffer, element: Element, who: Who) -> None:
-            # The interpreter computes whole tiles, where the kernel skips what a sliding window has kept.
+        def note(buffer: Buffer, element: Element, accessor: Accessor) -> None:
+            # The interpreter computes whole tiles, but the kernel skips the elements that a sliding window reuses.
             window = windows.get(buffer)
             if not (window and any(run.locate(window.kept, run.loops | dict(zip(window.axes, element, strict=True))))):
-                self._note(buffer, element, who)
+                self._note(buffer, element, accessor)
 
         class RecordedMemory(Memory):
-            def write(self, element: Element, value: Any, who: Who) -> None:
-                super().write(element, value, who)
+            def write(self, element: Element, value: Any, accessor: Accessor) -> None:
+                super().write(element, value, accessor)
                 if value is not UNFINISHED:
-                    note(self.buffer, element, who)
+                    note(self.buffer, element, accessor)
 
-            def add(self, element: Element, value: Any, who: Who) -> None:
-                super().add(element, value, who)
-                note(self.buffer, element, who)
+            def add(self, element: Element, value: Any, accessor: Accessor) -> None:
+                super().add(element, value, accessor)
+                note(self.buffer, element, accessor)
 
         run.new_memory = RecordedMemory
         return run
 
-    def _note(self, buffer: Buffer, element: Element, who: Who) -> None:
-        loops = [(team.source, at) for team, at in who.items() if isinstance(team.source, For)]
+    def _note(self, buffer: Buffer, element: Element, accessor: Accessor) -> None:
+        loops = [(team.source, at) for team, at in accessor.items() if isinstance(team.source, For)]
         innermost = {loop.kind: loop for loop, _ in loops}
-        # The threads fill a shared tile once between them, though it is printed inside their loops.
+        # The threads fill a shared tile once, cooperatively, although it is printed inside their loops.
         unused = [(x, at) for x, at in loops if x.kind in GPU_VARS and innermost[x.kind] is not x]
         is_shared = self.module.storage_of(buffer).memory == "shared"
         if not (is_shared and any(at for loop, at in unused if loop.kind in THREAD_AXES)):

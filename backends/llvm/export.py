@@ -13,7 +13,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from cinnpy.backends.cuda.codegen.names import Names, identifier
+from cinnpy.backends.cuda.codegen.names import CNames, identifier
 from cinnpy.backends.exporting import export_stem, write_export
 from cinnpy.backends.llvm.codegen.core import MAIN_SYMBOL
 from cinnpy.backends.llvm.machine import Machine
@@ -21,8 +21,7 @@ from cinnpy.backends.llvm.runtime import pool
 from cinnpy.ir.expr import Buffer, Var
 from cinnpy.ir.expr.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from cinnpy.ir.expr.index import SIZE_LIMIT
-from cinnpy.ir.expr.printer import ExprPrinter
-from cinnpy.ir.expr.printer import Names as PrintedNames
+from cinnpy.ir.expr.printer import ExprPrinter, Names
 from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.support.locks import critical_section
 
@@ -33,7 +32,7 @@ _WRAPPER = "cinnpy.exported"
 
 @dataclass(frozen=True)
 class _Parameter:
-    value: object  # the Var, Buffer or ExternFunction that it gives
+    value: object  # the Var, Buffer or ExternFunction that it passes
     name: str
     declaration: str
     llvm_type: str
@@ -43,7 +42,7 @@ class _Parameter:
 def export(program: Program, core: str, machine: Machine, path: str | os.PathLike[str]) -> list[Path]:
     """Writes `path` with the suffixes .o and .h. `core` is the LLVM IR of `program`."""
     stem = export_stem(path, (".o", ".h"))
-    names = Names()
+    names = CNames()
     for taken in ("I", *map(_c_type, DType)):  # I is a macro of complex.h
         names.fresh(taken)
     name = identifier(program.signature.name)
@@ -60,23 +59,23 @@ def _c_type(dtype: DType) -> str:
     return f"{dtype}_t" if dtype.is_integer else others.get(dtype, "uint16_t")
 
 
-def _parameters(program: Program, names: Names) -> list[_Parameter]:
+def _parameters(program: Program, names: CNames) -> list[_Parameter]:
     """The listed arguments in their order, then sizes, strides and extern functions."""
     signature = program.signature
     values = list(dict.fromkeys([*[param.value for param in signature.params], *signature.scalars]))
-    called = {value: names.fresh(value.name) for value in values}
-    printer = ExprPrinter(_FixedNames(called))
+    c_names = {value: names.fresh(value.name) for value in values}
+    printer = ExprPrinter(_FixedNames(c_names))
     meanings: dict[Var | Buffer, str] = dict.fromkeys(signature.sizes, "a size")
     for param in signature.params:
         if isinstance(buffer := param.value, Buffer):
             shape = ", ".join(map(printer.text, buffer.shape))
             meanings[buffer] = f"{'read and written' if param.in_place else param.io}, {buffer.dtype}[{shape}]"
             for axis, stride in enumerate(buffer.strides or ()):
-                meanings[stride] = f"the stride of axis {axis} of {called[buffer]}, in elements"
-            if partners := sorted(called[source] for source, output in program.may_alias if output is buffer):
+                meanings[stride] = f"the stride of axis {axis} of {c_names[buffer]}, in elements"
+            if partners := sorted(c_names[source] for source, output in program.may_alias if output is buffer):
                 meanings[buffer] += f"; may be the very same memory as {' or '.join(partners)}"
     parameters = []
-    for value, name in called.items():
+    for value, name in c_names.items():
         c_type = _c_type(value.dtype)
         if isinstance(value, Buffer):
             declaration, llvm_type = f"{'' if value in signature.outputs else 'const '}{c_type} *{name}", "ptr"
@@ -90,13 +89,13 @@ def _parameters(program: Program, names: Names) -> list[_Parameter]:
     return parameters
 
 
-class _FixedNames(PrintedNames):
-    def __init__(self, called: dict[Var | Buffer, str]) -> None:
+class _FixedNames(Names):
+    def __init__(self, c_names: dict[Var | Buffer, str]) -> None:
         super().__init__()
-        self._called = called
+        self._c_names = c_names
 
     def of(self, thing: Var | Buffer) -> str:
-        return self._called[thing]
+        return self._c_names[thing]
 
 
 def _wrapper(program: Program, parameters: list[_Parameter]) -> str:
@@ -121,7 +120,10 @@ def _wrapper(program: Program, parameters: list[_Parameter]) -> str:
 
 @critical_section()
 def _link(name: str, core: str, runtime: str, wrapper: str) -> str:
-    """One module that shows a linker only `name`, and a runtime that all kernels with the same one will share."""
+    """Links one module that exports only `name` and the runtime.
+
+    The runtime is a weak symbol named by its hash, so kernels with identical runtimes share one.
+    """
     with closing(llvm.create_context()) as context, closing(llvm.parse_assembly(core, context)) as module:
         for part in (runtime, wrapper):
             module.link_in(llvm.parse_assembly(part, context))
@@ -186,6 +188,6 @@ static inline const char *{name}_message(int status) {{
 
 
 def _c_text(text: str) -> str:
-    """The inside of a string literal. A question mark could start a trigraph."""
+    """Escapes `text` for a C string literal. `?` is escaped because it could start a trigraph."""
     escaped = re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], text.encode(errors="replace"))
     return escaped.decode()

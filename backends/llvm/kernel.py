@@ -28,17 +28,17 @@ from cinnpy.ir.support.locks import critical_section
 @natively_callable
 class CpuKernel(Kernel):
     def __init__(self, module: Module, program: Program | None = None) -> None:
-        """`program` stands in for the module's lowered form, and is never cached."""
+        """If `program` is given, it is compiled instead of lowering `module`, and the cache is bypassed."""
         super().__init__(module)
         self._machine = machine = Machine.of(module.target)
         if program is None:
-            object_code, facts = cached([module, *machine.cache_key], self._compile)
+            object_code, metadata = cached([module, *machine.cache_key], self._compile)
         else:
             self._program = program
-            object_code, facts = self._compile()
+            object_code, metadata = self._compile()
         self._caller = None
         if machine.runs_on_host:
-            self._caller = Caller(module.signature, Compiled(object_code, *serialize.unpack(facts.decode(), module)))
+            self._caller = Caller(module.signature, Compiled(object_code, *serialize.unpack(metadata.decode(), module)))
             self._caller.attach(self)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
@@ -78,7 +78,7 @@ class CpuKernel(Kernel):
 
     @cached_property
     def _program(self) -> Program:
-        """Not made at all for a kernel that comes from the cache and is only called."""
+        """Lowered lazily: a kernel that comes from the cache and is only called never needs it."""
         with critical_section():
             from cinnpy.ir.passes.pipeline import lower_to_program
 
@@ -86,10 +86,10 @@ class CpuKernel(Kernel):
 
     def _compile(self) -> list[bytes]:
         program = self._program
-        facts = serialize.pack((program.failures, program.may_alias, program.externs), self.module)
+        metadata = serialize.pack((program.failures, program.may_alias, program.externs), self.module)
         dump(self.module.name, "llvm", lambda: self.source, "ll")
         dump(self.module.name, "assembly", lambda: self.asm, "s")
-        return [self._machine.object_code(self.source), facts.encode()]
+        return [self._machine.object_code(self.source), metadata.encode()]
 
     def _runnable(self) -> Caller:
         if self._caller is None:

@@ -1,4 +1,4 @@
-"""A processor as LLVM sees it, and the way from LLVM IR to its machine code."""
+"""A target processor, and the compilation of LLVM IR to machine code for it."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from cinnpy.ir.support.caching import cached_property
 from cinnpy.ir.support.locks import critical_section, hold_across_fork
 from cinnpy.ir.target import Target
 
-# llvmlite holds this re-entrant lock during each call, also for other users such as Numba. Ours are all made in
-# critical sections: an exception at the wrong bytecode would leave the lock held, or free an object twice.
+# llvmlite holds this re-entrant lock during each call, including those of other users such as Numba. All our calls are
+# in critical sections, because an asynchronous exception could leave the lock held or free an object twice.
 LLVM_LOCK = llvm.ffi.lib._lock
 hold_across_fork(LLVM_LOCK)
 llvm.initialize_all_targets()
@@ -47,7 +47,7 @@ class Machine:
             raise BackendError(f"The CPU target needs an x86-64 or AArch64 host, not {triple}.")
         try:
             features = llvm.get_host_cpu_features().flatten()
-        except RuntimeError:  # the system does not tell, so the name of the CPU decides
+        except RuntimeError:  # the system does not report features, so LLVM infers them from the CPU name
             features = ""
         return Machine(triple, llvm.get_host_cpu_name(), features)
 
@@ -77,7 +77,7 @@ class Machine:
 
     @property
     def cache_key(self) -> list[str]:
-        """All that decides the machine code for given IR."""
+        """Everything besides the IR that determines the machine code."""
         return [self.triple, self.cpu, self.features, llvmlite.__version__, str(llvm.llvm_version_info)]
 
     @critical_section()
@@ -87,7 +87,7 @@ class Machine:
 
     @critical_section()
     def object_code(self, source: object, optimize: bool = True, quick: bool = False) -> bytes:
-        """A position-independent object file, for `jit.load` or a linker. `quick` trades its speed for compile time."""
+        """A position-independent object, for `loader.load` or a linker. `quick` compiles faster, to slower code."""
         with self._parsed(source, optimize) as module:
             return bytes(_target_machine(self, quick).emit_object(module))
 
@@ -110,7 +110,7 @@ class Machine:
 
     def _run_passes(self, module: Any) -> None:
         with closing(llvm.create_pipeline_tuning_options(speed_level=2)) as options:
-            # The schedule says what is vectorized.
+            # No auto-vectorization: only the schedule decides what is vectorized.
             options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
             # A builder cannot be used twice: a run leaves it with callbacks into that run's stack.
             with closing(llvm.create_pass_builder(_target_machine(self), options)) as builder:

@@ -1,4 +1,4 @@
-"""The processors that a target may name. LLVM ends the process on a name that it does not know, so they are listed."""
+"""The processors that a target may name. They are listed because LLVM aborts the process on an unknown name."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ PROCESSORS = {
     name: (architecture, features.split()) for architecture, features, names in _FAMILIES for name in names.split()
 }
 
-# Turning these off, with all that build on them, leaves the baseline. The listed features are then the only ones in
-# use, so whether the host can run the code is known exactly.
+# Disabling these, and with them every feature that depends on them, leaves the baseline. Code then uses only the
+# features listed above, so whether the host can run it is known exactly.
 OPTIONAL_FEATURES = {
     "x86_64": ["sse3", "gfni", "popcnt", "bmi", "bmi2", "lzcnt", "movbe", "adx", "prfchw"],
     "aarch64": ["sve", "sme", "lse", "rcpc", "rdm", "dotprod", "fullfp16", "i8mm", "bf16", "sha3", "complxnum"],

@@ -29,7 +29,7 @@ from cinnpy.ir.nodes.stmt import Body, For, Stmt, walk
 from cinnpy.ir.planning.origins import Blocks, Origins
 
 _SLOT_WORDS = 16  # so that no two threads write one cache line
-_LEAST_TICKS, _MOST_ROUNDS = 1000, 5
+_MIN_TICKS, _MAX_ROUNDS = 1000, 5
 
 
 def time_stages(
@@ -52,9 +52,9 @@ def time_stages(
     watcher = threading.Thread(target=sample, args=(table.ctypes.data, ticks.ctypes.data, ctypes.byref(stop)))
     watcher.start()
     try:
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             marked_seconds = marked.benchmark(*args)
-            if ticks.sum() >= _LEAST_TICKS:
+            if ticks.sum() >= _MIN_TICKS:
                 break
     finally:
         stop.value = 1
@@ -66,7 +66,7 @@ def time_stages(
 
 
 class _Marker:
-    """Puts a mark before each largest statement that is all of one stage. `idle` is the mark for being in none."""
+    """Inserts a `Mark` before each maximal statement that belongs to one stage. `idle` is the mark for no stage."""
 
     def __init__(self, origins: Origins, idle: Mark) -> None:
         self._origins, self._idle = origins, idle
@@ -80,7 +80,7 @@ class _Marker:
         current: Blocks = ()
         for stmt in body:
             blocks = self._origins.of(nest, (stmt,))
-            if len(blocks) > 1 and _is_divisible(stmt):
+            if len(blocks) > 1 and _can_time_separately(stmt):
                 stmt, current = stmt.with_bodies(lambda inner: self._body(nest, inner)), ()
                 if isinstance(stmt, For) and stmt.kind == "parallel":  # a thread that has no more to do is in no stage
                     stmt = replace(stmt, body=(*stmt.body, self._idle))
@@ -91,14 +91,14 @@ class _Marker:
         return tuple(marked)
 
 
-def _is_divisible(stmt: Stmt) -> bool:
-    """Stages that take turns within an innermost loop overlap in the processor, and have no time of their own."""
+def _can_time_separately(stmt: Stmt) -> bool:
+    """Stages interleaved in an innermost loop overlap in the processor, so they cannot be timed separately."""
     if not isinstance(stmt, For):
         return bool(stmt.bodies)
     return stmt.kind != "vectorize" and any(isinstance(x, For) and x.kind != "vectorize" for x in walk(stmt.body))
 
 
 @functools.cache
-def _sampler() -> loader.Library:
+def _sampler() -> loader.LoadedLibrary:
     text = (resources.files(__package__) / "runtime" / "sampler.ll").read_text(encoding="utf-8")
     return loader.load(Machine.host().object_code(Template(text).substitute(slot_bytes=8 * _SLOT_WORDS)))

@@ -1,4 +1,4 @@
-"""Users' arrays, from any library, described in one way."""
+"""A uniform description of users' arrays, whichever library they come from."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ from cinnpy.ir.expr.dtypes import DType
 Array = np.ndarray[Any, np.dtype[Any]]
 
 ALIGNMENT = 64
-ALIGNED_FROM = 1 << 14  # bytes; aligning an allocation takes a second array object, which small ones do not repay
-_IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")  # their capsules do not say so
-_SMALL = 1 << 20  # elements; with more, a short cut saves no time worth having
-_LONGEST_OVERLAP_SEARCH = 1 << 22
+ALIGNED_FROM = 1 << 14  # bytes; aligning needs a second array object, which is not worth it for small arrays
+_IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")  # their DLPack capsules are not marked read-only
+_MAX_TIDIED_ELEMENTS = 1 << 20  # for larger arrays, the shortcut in `tidied` saves no significant time
+_MAX_OVERLAP_WORK = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """Where an array's elements are. `owner` keeps them there."""
+    """The address and layout of an array's elements. `owner` keeps the memory alive."""
 
     address: int  # of the element whose indices are all 0
     shape: tuple[int, ...]
@@ -48,7 +48,7 @@ class View:
 
     @property
     def is_addressable(self) -> bool:
-        """Whether compiled code can reach its elements, given their strides."""
+        """Whether its elements are aligned and in native byte order, so that strided code can access them."""
         bits = self.address
         for extent, stride in zip(self.shape, self.strides, strict=True):
             bits |= stride if extent > 1 else 0
@@ -59,11 +59,11 @@ class View:
         """Whether it is addressable and row-major, with no gaps."""
         if self.swapped or self.address % self.itemsize:
             return False
-        due = self.itemsize
+        expected = self.itemsize
         for extent, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
-            if extent > 1 and stride != due:
+            if extent > 1 and stride != expected:
                 return self.is_empty
-            due *= extent
+            expected *= extent
         return True
 
     @property
@@ -77,7 +77,7 @@ class View:
         return ends[0], ends[1]
 
     def as_numpy(self, dtype: DType) -> Array:
-        """The same memory, which must be on the host."""
+        """A NumPy view of the same memory, which must be on the host."""
         if isinstance(self.owner, np.ndarray):
             return self.owner
         return np.empty(self.shape, dtype.numpy) if self.is_empty else self._opaque().view(dtype.numpy)
@@ -98,9 +98,9 @@ class View:
         return low < other_high and other_low < high and self.on_host == other.on_host
 
     def overlaps(self, other: View) -> bool:
-        """Whether they have a byte in common, or are too tangled to tell. No element is read."""
+        """Whether the views share a byte. Also true if that is too costly to decide. No element is read."""
         try:
-            limit: Any = _LONGEST_OVERLAP_SEARCH
+            limit: Any = _MAX_OVERLAP_WORK
             return self.may_overlap(other) and np.shares_memory(self._opaque(), other._opaque(), max_work=limit)
         except (np.exceptions.TooHardError, OverflowError):
             return True
@@ -112,7 +112,7 @@ class View:
 
     @property
     def overlaps_itself(self) -> bool:
-        """Whether two elements have a byte in common, or are too tangled to tell."""
+        """Whether two of its elements share a byte. Also true if that is too costly to decide."""
         if self.is_dense:
             return False
         axes = sorted((abs(stride), size) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
@@ -122,7 +122,7 @@ class View:
             reach += stride * (size - 1)
         if nested or self.is_empty:
             return False
-        if math.prod(self.shape) > _LONGEST_OVERLAP_SEARCH:
+        if math.prod(self.shape) > _MAX_OVERLAP_WORK:
             return True
         offsets = sum(np.ix_(*[np.arange(size) * stride for stride, size in axes]))
         return bool((np.diff(np.sort(offsets, axis=None)) < self.itemsize).any())
@@ -145,12 +145,12 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 def tidied(value: Any, needs_dense: bool) -> Any:
-    """A small input with the same values, as a plain array of NumPy or PyTorch that is row-major if it has to be.
+    """Converts a small input to a plain NumPy or PyTorch array, row-major if `needs_dense`.
 
-    This is a short cut, which checks nothing: it gives `value` itself wherever it is in doubt.
+    This is a shortcut to the native entry, and validates nothing: in any doubtful case it returns `value` itself.
     """
     try:
-        if math.prod(value.shape) > _SMALL:
+        if math.prod(value.shape) > _MAX_TIDIED_ELEMENTS:
             return value
         if type(value) in (np.ndarray, np.memmap):
             return np.asarray(value, order="C" if needs_dense else "K")
@@ -178,7 +178,7 @@ def view_of(name: str, value: object, stream: int | None = None) -> View:
         view = _dlpack_view(dlpack.borrow(producer, stream))
     except MemoryError:
         raise
-    except Exception as error:  # each library has its own
+    except Exception as error:  # each library has its own exception types
         raise ArgumentError(f"{name}, of type {type(value).__name__}, cannot be read by DLPack: {error}") from error
     return replace(view, read_only=read_only) if read_only else view
 
@@ -197,11 +197,11 @@ def _numpy_view(name: str, value: Array | np.generic) -> View:
 
 @lru_cache(64)
 def _type_name(dtype: np.dtype[Any]) -> str:
-    return dtype.name  # which NumPy works out afresh each time
+    return dtype.name  # NumPy recomputes this on every access
 
 
 def _exportable(value: Any) -> tuple[Any, str | None]:
-    """What to ask for a capsule, and any reason not to write to it that the capsule would leave out."""
+    """The object to export by DLPack, and any reason that it is read-only which its capsule would not show."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         if value.is_neg():  # its memory holds the opposite sign

@@ -25,9 +25,9 @@ class Binding:
     """One checked call."""
 
     signature: Signature
-    scalars: dict[Var, Number]  # the listed scalars and the sizes; strides are added once it is known what is copied
+    scalars: dict[Var, Number]  # the listed scalars and the sizes; strides are added after staging
     shapes: dict[Buffer, tuple[int, ...]]  # of every buffer
-    passed: dict[Buffer, object]  # the user's objects, which leaves out the outputs that are to be allocated
+    passed: dict[Buffer, object]  # the user's objects, without the outputs that are to be allocated
     views: dict[Buffer, View]  # of those objects
 
     def result(self, allocated: Mapping[Buffer, object]) -> Any:
@@ -36,7 +36,7 @@ class Binding:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def set_strides(self, buffer: Buffer, view: View) -> None:
-        """Records that the code will find `buffer` at `view`."""
+        """Sets the stride scalars of `buffer` from `view`, the memory that the code will use."""
         for var, extent, stride in zip(buffer.strides or (), view.shape, view.strides, strict=False):
             self.scalars[var] = stride // view.itemsize if extent > 1 else 0
 
@@ -110,13 +110,13 @@ def bind(signature: Signature, args: Sequence[object], viewer: Viewer = host_vie
 
 def check_disjoint(outputs: Iterable[tuple[str, View]]) -> None:
     """Refuses named outputs that have memory in common."""
-    reaching: list[tuple[str, View]] = []
+    open_spans: list[tuple[str, View]] = []
     for name, view in sorted(outputs, key=lambda output: output[1].span[0]):
-        reaching = [earlier for earlier in reaching if earlier[1].span[1] > view.span[0]]
-        for other_name, other in reaching:
+        open_spans = [earlier for earlier in open_spans if earlier[1].span[1] > view.span[0]]
+        for other_name, other in open_spans:
             if view.overlaps(other):
                 raise ArgumentError(f"The outputs {other_name} and {name} overlap. Give each its own memory.")
-        reaching.append((name, view))
+        open_spans.append((name, view))
 
 
 def _scalar(name: str, value: Any, dtype: DType) -> Number:

@@ -17,7 +17,7 @@ _READ_ONLY, _IS_COPIED = 1, 2
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 
-class Tensor(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
@@ -33,7 +33,7 @@ class Tensor(ctypes.Structure):
 
 
 class ManagedTensor(ctypes.Structure):
-    _fields_ = (("tensor", Tensor), ("context", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
+    _fields_ = (("tensor", DLTensor), ("context", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
 
 
 class VersionedTensor(ctypes.Structure):
@@ -43,11 +43,11 @@ class VersionedTensor(ctypes.Structure):
         ("context", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", Tensor),
+        ("tensor", DLTensor),
     )
 
 
-# Prototypes of our own, since the attributes of `ctypes.pythonapi`'s functions are shared with every other library.
+# Private prototypes, because `argtypes` and `restype` on `ctypes.pythonapi` are shared with every other library.
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
 )
@@ -63,10 +63,10 @@ def capsule_address(capsule: object, name: bytes | None) -> int | None:
 
 @dataclass(frozen=True)
 class Borrowed:
-    """A producer's tensor. The capsule is never consumed, so dropping it is what gives the memory back."""
+    """A producer's tensor. The capsule is never marked as consumed, so dropping it releases the memory."""
 
     capsule: object
-    tensor: Tensor
+    tensor: DLTensor
     writable: bool
 
     @property

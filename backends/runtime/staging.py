@@ -1,4 +1,4 @@
-"""Gives compiled code host arrays that it can use, copying only those that it cannot use as they are."""
+"""Prepares host arrays for compiled code, copying only those that it cannot use in place."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ class Staged:
 
     binding: Binding
     arrays: dict[Buffer, Array]
-    stand_ins: list[Buffer]  # the passed outputs whose arrays are temporary
+    copied_outputs: list[Buffer]  # passed outputs that are computed in a temporary and copied back
 
     def finish(self) -> Any:
         """Copies results to where the user wanted them, and gives what the call returns."""
-        for buffer in self.stand_ins:
+        for buffer in self.copied_outputs:
             np.copyto(self.binding.views[buffer].as_numpy(buffer.dtype), self.arrays[buffer])
         return self.binding.result(self.arrays)
 
@@ -42,7 +42,7 @@ def stage(binding: Binding, may_alias: Aliases = ()) -> Staged:
 
 
 def stage_all(bindings: Sequence[Binding], may_alias: Aliases = ()) -> list[Staged]:
-    """Stages calls that will run at once, as if the inputs of all were read before any output was written."""
+    """Stages concurrent calls, so that they behave as if all inputs were read before any output was written."""
     is_overwritten = overwritten_inputs(bindings, may_alias)
     return [_stage(binding, is_overwritten) for binding in bindings]
 
@@ -57,11 +57,11 @@ def overwritten_inputs(bindings: Sequence[Binding], may_alias: Aliases) -> Calla
     ]
     written.sort(key=lambda output: output[0].span)
     starts = [view.span[0] for view, _, _ in written]
-    reaches = list(itertools.accumulate((view.span[1] for view, _, _ in written), max))
+    max_ends = list(itertools.accumulate((view.span[1] for view, _, _ in written), max))
 
     def is_overwritten(binding: Binding, buffer: Buffer) -> bool:
         view = binding.views[buffer]
-        near = written[bisect.bisect_right(reaches, view.span[0]) : bisect.bisect_left(starts, view.span[1])]
+        near = written[bisect.bisect_right(max_ends, view.span[0]) : bisect.bisect_left(starts, view.span[1])]
         return any(
             view.may_overlap(other) and not (owner is binding and (buffer, out) in may_alias and view.coincides(other))
             for other, owner, out in near
@@ -89,7 +89,7 @@ def _stage(binding: Binding, is_overwritten: Callable[[Binding, Buffer], bool]) 
             if view is not None and (is_input or param.in_place):
                 np.copyto(array, view.as_numpy(buffer.dtype))
             if view is not None and not is_input:
-                staged.stand_ins.append(buffer)
+                staged.copied_outputs.append(buffer)
         staged.arrays[buffer] = array
         if buffer.strides:
             binding.set_strides(buffer, view_of(buffer.name, array))

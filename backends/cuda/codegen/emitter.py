@@ -8,8 +8,8 @@ from functools import reduce
 
 from cinnpy.backends.cuda import limits
 from cinnpy.backends.cuda.codegen.expressions import ExpressionWriter, is_scalar
-from cinnpy.backends.cuda.codegen.names import Names
-from cinnpy.backends.cuda.codegen.plan import AXES, KernelPlan, Plan, Variant
+from cinnpy.backends.cuda.codegen.names import CNames
+from cinnpy.backends.cuda.codegen.plan import AXES, KernelLaunchPlan, LaunchPlan, Variant
 from cinnpy.backends.cuda.codegen.prelude import C_TYPES, prelude_for, storage_type
 from cinnpy.backends.cuda.codegen.reductions import Shuffle, expand_reductions
 from cinnpy.backends.cuda.codegen.vectors import Vectorizer, VectorMove
@@ -43,17 +43,17 @@ from cinnpy.ir.nodes.stmt import (
 from cinnpy.ir.passes.lowering.legalize import legalizer
 
 _WORDS = {16: "uint4", 8: "uint2", 4: "u32"}
-# NVRTC may load part of a word twice if it has to reinterpret it as floats.
+# Float vector types, because NVRTC may load part of an integer vector twice when it is reinterpreted as floats.
 _FLOAT_WORDS = {(FLOAT32, 16): "float4", (FLOAT32, 8): "float2", (FLOAT64, 16): "double2"}
 _SHARED_ALIGNMENT = 16
-_LONGEST_LINE = 120
+_MAX_LINE_LENGTH = 120
 
 
-def emit(program: Program, variant: Variant) -> Plan:
+def emit(program: Program, variant: Variant) -> LaunchPlan:
     unit = _Unit(program, variant)
     writers = [_KernelWriter(unit, nest) for nest in program.nests]
     code = "\n\n".join(writer.text() for writer in writers) + "\n"
-    return Plan(
+    return LaunchPlan(
         prelude_for(code) + code,
         tuple(writer.plan() for writer in writers),
         tuple(reduce(index.maximum, map(_bytes, slot)) for slot in program.workspace),
@@ -72,11 +72,11 @@ def _bytes(buffer: Buffer) -> Expr:
 
 
 class _Unit:
-    """What the kernels of one source file have in common."""
+    """The state shared by all the kernels of one source file."""
 
     def __init__(self, program: Program, variant: Variant) -> None:
         signature = program.signature
-        self.program, self.variant, self.names = program, variant, Names()
+        self.program, self.variant, self.names = program, variant, CNames()
         values: list[Var | Buffer] = [*signature.scalars, *signature.buffers]
         self.slots = {value: slot for slot, value in enumerate(values)}
         for slot, buffers in enumerate(program.workspace, len(values)):
@@ -109,12 +109,12 @@ class _KernelWriter:
         self._local = sum(index.as_int(_bytes(buffer)) or 0 for buffer in allocated if buffer.memory == "local")
         self._offsets: dict[Buffer, Expr] = {}
         self._shared: Expr = ZERO
-        # Those of constant size come first, so that their offsets are constants too.
+        # Constant-size buffers come first, so that their offsets are constants too.
         for buffer in sorted(allocated, key=lambda buffer: not isinstance(_bytes(buffer), Const)):
             if buffer.memory == "shared":
                 self._offsets[buffer] = self._shared
                 self._shared += index.ceildiv(index.maximum(_bytes(buffer), 1), _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
-        self._is_static = isinstance(self._shared, Const) and self._shared.value <= limits.MOST_STATIC_SHARED
+        self._is_static = isinstance(self._shared, Const) and self._shared.value <= limits.MAX_STATIC_SHARED
 
         compared = [x for stmt in stmts if isinstance(stmt, IfDistinct) for x in (stmt.source, stmt.destination)]
         fetched = [stmt.place.buffer.size for stmt in stmts if isinstance(stmt, Prefetch)]
@@ -122,21 +122,21 @@ class _KernelWriter:
         self._free = free_vars([*all_exprs(self._body), *self._offsets.values(), *fetched])
         self._params = [value for value in unit.slots if value in self._used or value in self._free]
 
-    def plan(self) -> KernelPlan:
+    def plan(self) -> KernelLaunchPlan:
         slots = self._unit.slots
         match self._body:
             case (IfDistinct(source, destination),):
-                unless_same: tuple[int, ...] = slots[source], slots[destination]
+                skip_if_same: tuple[int, ...] = slots[source], slots[destination]
             case _:
-                unless_same = ()
-        return KernelPlan(
+                skip_if_same = ()
+        return KernelLaunchPlan(
             self._symbol,
             (*[slots[value] for value in self._params], *[self._unit.status_slot] * self.has_checks),
             tuple(self._launch.values()),
             (index.as_int(self._shared) or 0) if self._is_static else 0,
             ZERO if self._is_static else self._shared,
             self._local,
-            unless_same,
+            skip_if_same,
         )
 
     def text(self) -> str:
@@ -149,10 +149,10 @@ class _KernelWriter:
             self._declare_shared()
             self._write(self._body)
         threads = index.as_int(index.product(self._launch[axis] for axis in AXES if axis not in BLOCK_AXES))
-        bounds = min(max(threads or limits.MOST_THREADS, 1), limits.MOST_THREADS)
+        bounds = min(max(threads or limits.MAX_THREADS_PER_BLOCK, 1), limits.MAX_THREADS_PER_BLOCK)
         declarations = [f"{c_type} {name}" for c_type, name in params]
         head = f"{self._symbol}({', '.join(declarations)}) {{"
-        if len(head) > _LONGEST_LINE:
+        if len(head) > _MAX_LINE_LENGTH:
             head = f"{self._symbol}(\n    " + ",\n    ".join(declarations) + ") {"
         return "\n".join([f'extern "C" __global__ void __launch_bounds__({bounds})', head, *self._lines, "}"])
 
@@ -168,8 +168,12 @@ class _KernelWriter:
             if isinstance(value, Var):
                 c_type = self._exprs.type_of(value)
             else:
-                is_sole = value not in exchanged and not any(self._unit.may_alias(value, other) for other in buffers)
-                c_type = "const " * (value not in written) + f"{storage_type(value.dtype)}*" + " __restrict__" * is_sole
+                is_restrict = value not in exchanged and not any(
+                    self._unit.may_alias(value, other) for other in buffers
+                )
+                c_type = (
+                    "const " * (value not in written) + f"{storage_type(value.dtype)}*" + " __restrict__" * is_restrict
+                )
             params.append((c_type, self._labels[value]))
         if self.has_checks:
             self._status = self._names.fresh("status")
@@ -177,7 +181,10 @@ class _KernelWriter:
         return params
 
     def _read_table(self, params: list[tuple[str, str]], positions: dict[str, str]) -> list[tuple[str, str]]:
-        """Problems are stacked along blockIdx.z, each `depth` blocks deep, and the grid is as large as the largest."""
+        """For `map`: loads this problem's parameters from the table, and exits blocks outside its grid.
+
+        Problems are stacked along blockIdx.z, each `depth` blocks deep. The launch grid covers the largest problem.
+        """
         table, depth, row = (self._names.fresh(label) for label in ("table", "depth", "row"))
         item = "blockIdx.z"
         if self._launch["blockIdx.z"] is not ONE:
@@ -287,7 +294,7 @@ class _KernelWriter:
         with self._names.scope():
             name = self._labels[loop.var] = self._names.fresh(loop.var.name)
             declared, end = f"{self._exprs.type_of(loop.var)} {name} = {start.text}", stop.as_operand()
-            if loop.stop.has_load:  # it is read once
+            if loop.stop.has_load:  # evaluate the bound once, before the loop
                 end = self._names.fresh(f"{name}_end")
                 declared += f", {end} = {stop.text}"
             if loop.kind == "unroll":

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cinnpy.backends.cuda.codegen.names import Names
+from cinnpy.backends.cuda.codegen.names import CNames
 from cinnpy.backends.cuda.codegen.prelude import C_TYPES
 from cinnpy.backends.cuda.codegen.widths import INT_LIMIT, Widths
 from cinnpy.ir.expr import ONE, Buffer, Cast, Const, Expr, IndexOp, Load, NonNegative, Op, Select, Sum, Var, index
@@ -38,26 +38,26 @@ _INTEGER_FUNCTIONS = {
     "right_shift": "shift_right",
 }
 _INDEX_FUNCTIONS = {"min": "least", "max": "greatest", "floordiv": "floor_div", "mod": "floor_mod"}
-# A longer expression is given a name, which also keeps the C compiler's own recursion shallow.
-_LONGEST_INLINE = 100
+# A longer expression is assigned to a temporary, which also keeps the C compiler's recursion shallow.
+_MAX_INLINE_LENGTH = 100
 
 
 class Code(NamedTuple):
     text: str
-    level: int = _ATOM  # how loosely it binds
+    level: int = _ATOM  # its precedence: a higher level binds more loosely
 
     def within(self, level: int) -> str:
         return self.text if self.level <= level else f"({self.text})"
 
     def as_operand(self) -> str:
-        """Fit to stand on one side of a comparison."""
+        """The text, parenthesized if necessary to be an operand of a comparison."""
         return self.within(_SUM)
 
 
 class ExpressionWriter:
-    """Writes expressions, and through `emit` the definitions of their shared and long parts."""
+    """Writes expressions as C. Common and long subexpressions become temporaries, defined through `emit`."""
 
-    def __init__(self, names: Names, widths: Widths, emit: Callable[[str], None]) -> None:
+    def __init__(self, names: CNames, widths: Widths, emit: Callable[[str], None]) -> None:
         self.labels: dict[Var | Buffer, str] = {}
         self._names = names
         self._widths = widths
@@ -77,7 +77,7 @@ class ExpressionWriter:
         done: dict[Expr, Code] = {}
         for node in nodes:
             code = self._code(node, [done[operand] for operand in node.operands])
-            is_long = len(code.text) > _LONGEST_INLINE and node not in roots
+            is_long = len(code.text) > _MAX_INLINE_LENGTH and node not in roots
             if node.operands and (uses[node] > 1 or is_long) and not code.text.isidentifier():
                 name = self._names.fresh("t")
                 self._emit(f"const {self.type_of(node)} {name} = {code.text};")
@@ -155,7 +155,7 @@ def _call(function: str, *operands: Code) -> Code:
 
 def _binary(left: Code, symbol: str, right: Code) -> Code:
     level = _LEVELS[symbol]
-    # Few readers know how bit operators rank, and C ranks some below comparisons, so they always get brackets.
+    # Always parenthesize bitwise operators: their precedence is obscure, and in C some rank below comparisons.
     loosest = {_BITS: (_UNARY, _UNARY), _COMPARISON: (_SUM, _SUM), _OR: (_COMPARISON, _COMPARISON)}
     left_level, right_level = loosest.get(level, (level, level - 1))
     return Code(f"{left.within(left_level)} {symbol} {right.within(right_level)}", level)
@@ -177,7 +177,7 @@ def _literal(node: Const) -> Code:
     if dtype.is_float:
         text = f"{np.float32(value)!s}f" if dtype is FLOAT32 else repr(value)
     elif dtype.bits >= 32 and value < 0 and value == dtype.limits[0]:
-        return Code(f"({value + 1} - 1)")  # its magnitude is of a wider type, or of none
+        return Code(f"({value + 1} - 1)")  # the positive literal would have a wider type, or fit no type
     elif dtype.kind == "u" and dtype.bits >= 32:
         text = f"{value:{'#x' if value > 0xFFF else ''}}{'u' if dtype.bits == 32 else 'ull'}"
     else:
@@ -211,7 +211,7 @@ def _index_op(node: IndexOp, operands: list[Code], c_type: str) -> Code:
         case IndexOp("div" | "rem" as name, (_, divisor)) if isinstance(divisor, Const):
             return _binary(operands[0], "/" if name == "div" else "%", operands[1])
         case IndexOp("div" | "rem" as name):
-            # Unsigned division is the cheaper.
+            # Unsigned division is cheaper.
             dividend, by = (_cast("u32" if c_type == "int" else "u64", operand) for operand in operands)
             return _cast(c_type, _binary(dividend, "/" if name == "div" else "%", by))
     return _call(f"{_INDEX_FUNCTIONS[node.name]}<{c_type}>", *operands)
@@ -248,7 +248,7 @@ def _integer_op(node: Op, operands: list[Code]) -> Code:
         return _cast(c_type, code) if dtype.bits < 32 else code
 
     def wrapping(first: Code, second: Code) -> Code:
-        """Signed overflow is undefined, and types narrower than int are promoted to it."""
+        """Computes in an unsigned type: signed overflow is undefined, and narrow types are promoted to signed int."""
         if c_type == unsigned:
             return _binary(first, symbol, second)
         return _cast(c_type, _binary(_cast(unsigned, first), symbol, second))

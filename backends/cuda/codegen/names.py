@@ -35,17 +35,17 @@ MATHS = {
 _RESERVED = frozenset([*f"{_KEYWORDS} {_BUILT_IN}".split(), *MATHS, *[f"{name}f" for name in MATHS], *prelude.DEFINED])
 # The compiler predefines macros, which are too many to list but all look like these.
 _MACRO_LIKE = re.compile(r"(cuda|CU|NV).*|[A-Z][A-Z0-9_]{2,}")
-_LONGEST = 48
+_MAX_LABEL_LENGTH = 48
 
 
 def identifier(label: str) -> str:
-    """Letters, digits and single underscores, from a letter on."""
+    """`label` reduced to ASCII letters, digits and single underscores, starting with a letter."""
     ascii_only = unicodedata.normalize("NFKD", label).encode("ascii", "ignore").decode()
-    name = "_".join(re.findall(r"[A-Za-z0-9]+", ascii_only[:_LONGEST]))
+    name = "_".join(re.findall(r"[A-Za-z0-9]+", ascii_only[:_MAX_LABEL_LENGTH]))
     return name if name[:1].isalpha() else f"v{name}"
 
 
-class Names:
+class CNames:
     """Hands out identifiers that differ from each other, and from all that the compiler or the prelude defines."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class Names:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Names made inside are free again afterwards."""
+        """Names created in this scope can be reused after it."""
         taken, counts = set(self._taken), dict(self._counts)
         yield
         self._taken, self._counts = taken, counts

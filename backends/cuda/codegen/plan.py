@@ -27,60 +27,61 @@ class Variant(NamedTuple):
 
     wide: bool = False  # indices that depend on sizes have 64 bits
     unaligned: tuple[int, ...] = ()  # the slots of buffers that get no vector accesses
-    aliased: bool = False  # an input may be the very memory of an output, where the program allows that
+    aliased: bool = False  # an input may alias an output exactly, where the program allows that
     mapped: bool = False  # each kernel takes a table with a row for each problem: its grid, then its parameters
 
 
-class KernelPlan(NamedTuple):
+class KernelLaunchPlan(NamedTuple):
     symbol: str
     params: tuple[int, ...]  # slots
     extents: tuple[Expr, ...]  # along AXES
     static_shared: int
     dynamic_shared: Expr
     local: int
-    unless_same: tuple[int, ...]  # two slots, if it has nothing to do when they are equal
+    skip_if_same: tuple[int, ...]  # two slots, or none; the launch is skipped if they hold the same address
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     source: str
-    kernels: tuple[KernelPlan, ...]
+    kernels: tuple[KernelLaunchPlan, ...]
     workspace: tuple[Expr, ...]  # bytes
     requirements: tuple[Requirement, ...]
     failures: tuple[Failure, ...]
     has_checks: bool
     may_alias: frozenset[tuple[Buffer, Buffer]]
-    # What the code assumes. The sum of these terms, each a weight times the magnitudes of sizes, fits in 32 bits.
+    # The remaining fields are the code's assumptions. First: the sum of these terms, each a weight times a product of
+    # absolute sizes, fits in 32 bits.
     index_bound: tuple[tuple[int, tuple[Var, ...]], ...]
-    # A slot holds a multiple of so many bytes, and these expressions are 0.
+    # (slot, bytes, expressions): the address in the slot is aligned to `bytes`, and the expressions are 0.
     alignments: tuple[tuple[int, int, tuple[Expr, ...]], ...]
-    # These pairs of slots differ, which lets loads move ahead of stores.
+    # Pairs of slots that do not alias, which lets loads move ahead of stores.
     distinct: tuple[tuple[int, int], ...]
 
     def packed(self, module: Module) -> bytes:
         return serialize.pack(self, module).encode()
 
     @staticmethod
-    def unpacked(packed: bytes, module: Module) -> Plan:
-        plan = Plan(*serialize.unpack(packed.decode(), module))
-        return plan._replace(kernels=tuple(KernelPlan(*kernel) for kernel in plan.kernels))
+    def unpacked(packed: bytes, module: Module) -> LaunchPlan:
+        plan = LaunchPlan(*serialize.unpack(packed.decode(), module))
+        return plan._replace(kernels=tuple(KernelLaunchPlan(*kernel) for kernel in plan.kernels))
 
 
-class Sized(NamedTuple):
+class LaunchSizes(NamedTuple):
     """A plan's expressions, at one call's sizes."""
 
     extents: tuple[tuple[int, ...], ...]  # for each kernel
     dynamic_shared: tuple[int, ...]
     workspace: tuple[int, ...]
     overflows: bool
-    ragged: tuple[int, ...]  # the slots of buffers whose rows do not keep their alignment
+    ragged: tuple[int, ...]  # the slots of buffers whose row lengths break their vector alignment
 
     @staticmethod
-    def of(plan: Plan, scalars: Mapping[Var, Any]) -> Sized:
+    def of(plan: LaunchPlan, scalars: Mapping[Var, Any]) -> LaunchSizes:
         def amounts(exprs: Sequence[Expr]) -> tuple[int, ...]:
             return tuple(max(evaluate(expr, scalars), 0) for expr in exprs)
 
         bound = sum(weight * math.prod(abs(scalars[size]) for size in term) for weight, term in plan.index_bound)
-        return Sized(
+        return LaunchSizes(
             tuple(amounts(kernel.extents) for kernel in plan.kernels),
             amounts([kernel.dynamic_shared for kernel in plan.kernels]),
             amounts(plan.workspace),

@@ -34,7 +34,7 @@ _TYPEDEFS = {
     "bf16": "typedef unsigned short bf16;  // the bits of a bfloat16",
 }
 
-# What only a GPU can run. The emulator's shim has its own version of each.
+# Definitions that only a GPU can run. The emulator's shim has its own version of each.
 _HARDWARE = {
     "half_to_float": """
 __device__ inline float half_to_float(f16 x) {
@@ -65,7 +65,7 @@ __device__ inline void prefetch(const void* place) {
 extern __shared__ __align__(16) u8 shared_memory[];""",
     "aligned_as": """
 template <class Word> __device__ inline Word* aligned_as(const void* place) { return (Word*)place; }""",
-    # NVRTC splits a vector load written in C++ and joins it again, and on some runs reads part of it twice.
+    # Inline PTX, because NVRTC splits and rejoins a vector load written in C++, and sometimes reads part of it twice.
     "load_shared": """
 template <class T> __device__ inline void load_shared(T* registers, const T* memory) {  // 16 bytes
   uint4 word;

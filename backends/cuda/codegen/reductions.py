@@ -1,7 +1,8 @@
 """Reductions across the threads of a block.
 
-Threads whose numbers differ only in low bits combine by butterfly shuffles. What that leaves goes through shared
-memory, where every thread combines the same parts in the same order. Combiners commute, so all end with the same bits.
+Threads whose indices differ only in low bits combine by butterfly shuffles. The remaining partial results ("parts") go
+through shared memory, where every thread combines the same parts in the same order. Combiners are commutative, so all
+threads get bitwise identical results.
 """
 
 from __future__ import annotations
@@ -10,15 +11,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cinnpy.backends.cuda.limits import MOST_THREADS, WARP
+from cinnpy.backends.cuda.limits import MAX_THREADS_PER_BLOCK, WARP
 from cinnpy.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Const, Expr, Load, Var, index
 from cinnpy.ir.expr.dtypes import DType
 from cinnpy.ir.expr.operators import all_of, select
 from cinnpy.ir.expr.walk import substituter
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Allocate, Barrier, Body, For, Stmt, Store, ThreadReduce, guarded
 
-_FEW_PARTS = 8  # each thread reads this many faster than a warp shares them out and shuffles
-_MOST_IN_TURN = 16  # more parts than this are first folded in halves
+_FEW_PARTS = 8  # up to this many, reading them all in each thread beats splitting them and shuffling
+_MAX_SERIAL_PARTS = 16  # more parts than this are first combined by a tree reduction
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,15 +40,19 @@ def expand_reductions(body: Body, launch: Mapping[str, Expr], in_loop: bool = Fa
     expanded: list[Stmt] = []
     for stmt in body:
         if isinstance(stmt, ThreadReduce):
-            expanded += _Reduction(stmt, launch).expand(in_loop)
+            expanded += _ThreadReduction(stmt, launch).expand(in_loop)
         else:
             repeats = in_loop or isinstance(stmt, For)
             expanded.append(stmt.with_bodies(lambda inner: expand_reductions(inner, launch, repeats)))  # noqa: B023
     return tuple(expanded)
 
 
-class _Reduction:
-    """A team is the threads that share one result. Shuffles combine each crew of it into one of its parts."""
+class _ThreadReduction:
+    """Expands one `ThreadReduce`.
+
+    A team is the set of threads that share one result. It divides into shuffle groups, each of which is reduced by
+    shuffles to one part.
+    """
 
     def __init__(self, stmt: ThreadReduce, launch: Mapping[str, Expr]) -> None:
         self._stmt = stmt
@@ -55,7 +60,7 @@ class _Reduction:
         self._thread: Expr = ZERO
         self._team: Expr = ZERO
         self._part: Expr = ZERO
-        self._rank: Expr = ZERO  # within the crew
+        self._rank: Expr = ZERO  # within the shuffle group
         self._threads: Expr = ONE
         self._teams: Expr = ONE
         self._parts: Expr = ONE
@@ -68,11 +73,11 @@ class _Reduction:
     def _add_axis(self, position: Var, extent: Expr, is_reduced: bool) -> None:
         if is_reduced:
             stride, count = index.as_int(self._threads), index.as_int(extent)
-            crew = math.gcd(count, WARP // stride) if count and stride and WARP % stride == 0 else 1
-            self._rank += position % crew * (1 << len(self._distances))
-            self._distances += [(stride or 0) << bit for bit in range(crew.bit_length() - 1)]
-            self._part += position // crew * self._parts
-            self._parts *= extent // crew
+            shuffle_group = math.gcd(count, WARP // stride) if count and stride and WARP % stride == 0 else 1
+            self._rank += position % shuffle_group * (1 << len(self._distances))
+            self._distances += [(stride or 0) << bit for bit in range(shuffle_group.bit_length() - 1)]
+            self._part += position // shuffle_group * self._parts
+            self._parts *= extent // shuffle_group
         else:
             self._team += position * self._teams
             self._teams *= extent
@@ -98,7 +103,7 @@ class _Reduction:
         return _assign(self._merged, values) + _assign(stmt.cells, self._merged)
 
     def _butterfly(self, distances: list[int]) -> Body:
-        # With a size among the extents, whole warps are named: lanes that do not exist count as having exited.
+        # If the block size is symbolic, the mask names the whole warp: lanes that do not exist count as exited.
         members = _lanes(WARP)
         if (threads := index.as_int(self._threads)) and threads % WARP:
             in_whole_warp = index.less(self._thread, threads - threads % WARP) if threads > WARP else FALSE
@@ -118,24 +123,24 @@ class _Reduction:
         def parts(part: Expr) -> tuple[Load, ...]:
             return tuple(Load(buffer, (part * self._teams + self._team,)) for buffer in scratch)
 
-        leads = index.less(self._rank, 1) if self._distances else TRUE
+        is_leader = index.less(self._rank, 1) if self._distances else TRUE
         # In a loop, some thread may still be reading the last iteration's parts.
-        body: Body = (Barrier(),) * in_loop + guarded(leads, _assign(parts(self._part), cells)) + (Barrier(),)
+        body: Body = (Barrier(),) * in_loop + guarded(is_leader, _assign(parts(self._part), cells)) + (Barrier(),)
         readers = math.gcd(count, 1 << len(self._distances)) if count and count > _FEW_PARTS else 1
         left = self._parts
-        if count is None or count // readers > _MOST_IN_TURN:
-            readers, left = 1, index.minimum(left, _MOST_IN_TURN)
-            half = 1 << ((count or MOST_THREADS) - 1).bit_length() - 1
-            while half >= _MOST_IN_TURN:
-                folds = all_of([leads, index.less(self._part, half), index.less(self._part + half, self._parts)])
+        if count is None or count // readers > _MAX_SERIAL_PARTS:
+            readers, left = 1, index.minimum(left, _MAX_SERIAL_PARTS)
+            half = 1 << ((count or MAX_THREADS_PER_BLOCK) - 1).bit_length() - 1
+            while half >= _MAX_SERIAL_PARTS:
+                folds = all_of([is_leader, index.less(self._part, half), index.less(self._part + half, self._parts)])
                 fold = self._combine(parts(self._part + half)) + _assign(parts(self._part), cells)
                 body += (*guarded(folds, fold), Barrier())
                 half //= 2
-        first, turn = self._rank % readers, Var("part")
+        first, step = self._rank % readers, Var("part")
         body += _assign(cells, parts(first))
-        if (turns := left // readers) is not ONE:
-            kind = "unroll" if isinstance(turns, Const) else "serial"
-            body += (For(turn, turns, self._combine(parts(first + turn * readers)), kind, ONE),)
+        if (steps := left // readers) is not ONE:
+            kind = "unroll" if isinstance(steps, Const) else "serial"
+            body += (For(step, steps, self._combine(parts(first + step * readers)), kind, ONE),)
         body += self._butterfly(self._distances[: readers.bit_length() - 1])
         return (Allocate(tuple(scratch), body),)
 

@@ -15,7 +15,7 @@ _WIDTHS = (16, 8, 4)  # bytes
 
 @dataclass(frozen=True, eq=False)
 class VectorMove(Stmt):
-    """Moves `width` bytes between consecutive `registers` and `memory`, which is aligned to as many."""
+    """Moves `width` bytes between consecutive `registers` and `memory`, which is aligned to `width`."""
 
     registers: Load
     memory: Load
@@ -28,9 +28,10 @@ class VectorMove(Stmt):
 
 
 class Vectorizer:
-    """The global buffers in `trusted` may be taken to be aligned, and `assumed` says what a launch must then test.
+    """Vectorizes loops. It may assume that the global buffers in `trusted` are aligned.
 
-    It maps a buffer to the bytes that its address is a multiple of, and to expressions of sizes that are 0.
+    `assumed` records what a launch must then check: for each buffer, its alignment in bytes, and expressions of sizes
+    that must be 0.
     """
 
     def __init__(self, scalars: Collection[Var], trusted: Collection[Buffer]) -> None:
@@ -47,14 +48,14 @@ class Vectorizer:
         lanes = replace(loop, kind="unroll")
         if any(isinstance(stmt, Barrier | ThreadReduce | Allocate) for stmt in walk(loop.body)):
             return (lanes,)
-        return self._spread(loop.body, lanes) or (lanes,)
+        return self._distribute(loop.body, lanes) or (lanes,)
 
-    def _spread(self, body: Body, lanes: For) -> Body | None:
-        """Each statement for all lanes before the next, if that gives any wide access. The lanes are independent."""
+    def _distribute(self, body: Body, lanes: For) -> Body | None:
+        """Distributes the lane loop over `body`, or None if that gives no wide access. The lanes are independent."""
         parts = [self._statement(stmt, lanes) for stmt in body]
         if not any(parts):
             return None
-        return tuple(new for stmt, part in zip(body, parts, strict=True) for new in part or _each(lanes, stmt))
+        return tuple(new for stmt, part in zip(body, parts, strict=True) for new in part or _lane_loop(lanes, stmt))
 
     def _statement(self, stmt: Stmt, lanes: For) -> Body | None:
         if isinstance(stmt, Store):
@@ -62,12 +63,12 @@ class Vectorizer:
         if not stmt.bodies:
             return None
         if all(lanes.var not in expr.free for expr in stmt.exprs):
-            spread = {body: self._spread(body, lanes) for body in stmt.bodies}
-            if any(spread.values()):
-                return (stmt.with_bodies(lambda body: spread[body] or _each(lanes, *body)),)
+            distributed = {body: self._distribute(body, lanes) for body in stmt.bodies}
+            if any(distributed.values()):
+                return (stmt.with_bodies(lambda body: distributed[body] or _lane_loop(lanes, *body)),)
         elif isinstance(stmt, If) and (whole := _in_every_lane(stmt.condition, lanes)) is not None:
-            wide = self._spread(stmt.then, lanes)
-            return wide and guarded(whole, wide, _each(lanes, stmt))
+            wide = self._distribute(stmt.then, lanes)
+            return wide and guarded(whole, wide, _lane_loop(lanes, stmt))
         return None
 
     def _store(self, store: Store, lanes: For) -> Body | None:
@@ -81,19 +82,19 @@ class Vectorizer:
         staged: dict[Expr, Expr] = {}
         stages: list[Buffer] = []
         for load in loads([*place.operands, value]):
-            cell = _stage_for(load, lanes)
+            cell = _registers_for(load, lanes)
             whole = TRUE if load.mask is None else _in_every_lane(load.mask, lanes)
             if whole is not None and (moves := self._moves(cell, load, lanes, is_store=False)):
-                before += guarded(whole, moves, _each(lanes, Store(cell, load)))
+                before += guarded(whole, moves, _lane_loop(lanes, Store(cell, load)))
                 staged[load] = cell
                 stages.append(cell.buffer)
         rewrite = Rewriter(given=staged, keep=lambda node: not node.has_load)
-        cell = _stage_for(place, lanes)
+        cell = _registers_for(place, lanes)
         if after := self._moves(cell, place, lanes, is_store=True):
             stages.append(cell.buffer)
         else:
             cell = Load(place.buffer, tuple(map(rewrite, place.indices)))
-        compute = _each(lanes, Store(cell, rewrite(value)))
+        compute = _lane_loop(lanes, Store(cell, rewrite(value)))
         return (Allocate(tuple(stages), before + compute + after),) if stages else None
 
     def _moves(self, registers: Load, memory: Load, lanes: For, is_store: bool) -> Body:
@@ -131,11 +132,11 @@ class Vectorizer:
         return None if offset % step else zeros
 
 
-def _each(lanes: For, *body: Stmt) -> Body:
+def _lane_loop(lanes: For, *body: Stmt) -> Body:
     return (replace(lanes, body=body),) if body else ()
 
 
-def _stage_for(place: Load, lanes: For) -> Load:
+def _registers_for(place: Load, lanes: For) -> Load:
     stage = Buffer(f"{place.buffer.name}_lanes", (lanes.extent,), place.dtype, memory="local")
     return Load(stage, (lanes.var - lanes.start,))
 
@@ -145,7 +146,7 @@ def _is_consecutive(position: Expr, lane: Var) -> bool:
 
 
 def _in_every_lane(condition: Expr, lanes: For) -> Expr | None:
-    """A test that `condition` holds in all lanes, if the first and the last tell."""
+    """A test that `condition` holds in all lanes, or None if the first and last lanes do not decide that."""
     tests: list[Expr] = []
     for part in conjuncts(condition):
         if lanes.var not in part.free:

@@ -1,6 +1,6 @@
 """Which index arithmetic fits in 32 bits.
 
-One polynomial in the sizes bounds every narrow index, so a launch has one number to compare with the limit.
+One polynomial in the sizes bounds every 32-bit ("narrow") index, so a launch has one number to check for overflow.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ INT_LIMIT = (1 << 31) - 1
 
 
 class Widths:
-    """Only `sizes` are taken to be small. With none, what is narrow is so at every launch."""
+    """Only `sizes` are assumed to be small. If there are none, a narrow index fits in 32 bits at every launch."""
 
     def __init__(self, sizes: Iterable[Var]) -> None:
-        self.bound: Polynomial = {}  # covers every node that has been called narrow
+        self.bound: Polynomial = {}  # an upper bound on every node that `is_narrow` has accepted
         self._magnitudes = Magnitudes(sizes, lambda magnitude: sum(magnitude.values()) < INT_LIMIT)
 
     def enter(self, var: Var, start: Expr, stop: Expr) -> None:
-        """From here on, `var` runs from `start` to `stop`."""
+        """Records that `var` ranges from `start` to `stop`."""
         first, last = self._magnitudes.of(start), self._magnitudes.of(stop)
         self._magnitudes.assume(var, None if first is None or last is None else larger(first, last))
 

@@ -28,16 +28,16 @@ from cinnpy.backends.runtime.arrays import Array
 from cinnpy.ir.errors import BackendError
 
 _POISON = 0xFF
-_ALIGNMENT = 256  # as the driver's allocations have
+_ALIGNMENT = 256  # the same as the driver's allocations
 _FLAGS = ("-x", "c++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-exceptions", "-fno-stack-protector")
-# Arithmetic is done as written and at run time, and the compiler does as little else as it can.
+# No FMA contraction, no constant folding of library calls, and as little other work as possible for the compiler.
 _KERNEL_FLAGS = ("-O0", "-ffp-contract=off", "-fno-builtin", "-fno-asynchronous-unwind-tables", "-nostdlib")
-# The checked longjmp would take a switch of stacks for an attack.
+# _FORTIFY_SOURCE's checked longjmp would abort on a switch between fiber stacks.
 _SCHEDULER_FLAGS = ("-O1", "-U_FORTIFY_SOURCE", "-DEMULATOR_SCHEDULER")
 _BASE_STACK = 1 << 17
 _KERNEL = re.compile(r"__global__ void(?: __launch_bounds__\(\d+\))?\s+(\w+)\(([^)]*)\)")
 
-# Shared memory and the scheduler's fibers are static, so launches take turns.
+# Shared memory and the scheduler's fibers are static, so launches are serialized.
 _launching = threading.Lock()
 os.register_at_fork(before=_launching.acquire, after_in_parent=_launching.release, after_in_child=_launching.release)
 
@@ -72,9 +72,10 @@ class EmulatedModule:
             f"{{ {symbol}({', '.join(f'emulator::Parameter{{_slots[{i}]}}' for i in range(arity))}); }}"
             for symbol, arity in arities.items()
         ]
-        text = "\n".join([_shipped("shim.h"), *declarations, "#line 1", source, *entries])
+        text = "\n".join([_read_source("shim.h"), *declarations, "#line 1", source, *entries])
         self._library = _library(text, _KERNEL_FLAGS)
-        # Without optimisation every variable has its own place in the frame, and none is declared in under 8 letters.
+        # At -O0 every variable has its own stack slot. A declaration takes at least 8 characters, so the length of the
+        # source bounds the frame size.
         self._stack_bytes = 1 << (_BASE_STACK + local_bytes + 2 * len(source) - 1).bit_length()
         weakref.finalize(self, _ctypes.dlclose, self._library._handle).atexit = False
 
@@ -91,7 +92,7 @@ class EmulatedModule:
 
 
 class EmulatedQueue:
-    """One call's view of the emulator. Memory is the host's, and all work is done at once."""
+    """The emulator's counterpart of `GpuQueue`, for one call. It uses host memory, and runs launches synchronously."""
 
     def __init__(self, backwards: bool) -> None:
         self._backwards = backwards
@@ -116,13 +117,13 @@ class EmulatedQueue:
 
 
 @functools.cache
-def _shipped(name: str) -> str:
+def _read_source(name: str) -> str:
     return Path(__file__).with_name(name).read_text()
 
 
 @functools.cache
 def _scheduler() -> ctypes.CDLL:
-    library = _library(_shipped("shim.h") + _shipped("scheduler.cpp"), _SCHEDULER_FLAGS)
+    library = _library(_read_source("shim.h") + _read_source("scheduler.cpp"), _SCHEDULER_FLAGS)
     library.emulator_launch.argtypes = [*[ctypes.c_void_p] * 4, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
     library.emulator_launch.restype = ctypes.c_char_p
     return library

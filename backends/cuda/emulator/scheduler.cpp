@@ -1,7 +1,7 @@
 // Runs a launch on the CPU, one block after another, with a fiber for each thread.
 //
-// A warp runs as far as it can before the next one starts, and so does a thread within its warp. A missing barrier
-// therefore shows in one of the two orders. It follows shim.h in one translation unit.
+// Each warp runs until it blocks before the next one starts, and so does each thread within a warp. A missing barrier
+// therefore shows in either the forward or the backward order. This file is appended to shim.h and compiled with it.
 
 #include <math.h>
 #include <setjmp.h>
@@ -24,7 +24,7 @@ struct Fiber {
   jmp_buf resume;
   char* stack;
   size_t room;
-  bool parked;  // between two threads, so that it can be used again
+  bool parked;  // idle between two GPU threads, so it can be reused
   State state;
   emulator::Position position;
   int line, distance;
@@ -166,7 +166,7 @@ emulator::Position position_of(unsigned long long number, const unsigned* extent
 
 }  // namespace
 
-// `extents` has the grid's three and then the block's. It returns what went wrong, or an empty string.
+// `extents` holds the three grid dimensions, then the three block dimensions. Returns an error, or an empty string.
 extern "C" const char* emulator_launch(void (*attach)(emulator::Host*, char**), void (*entry)(void**), void** values,
                                        const unsigned* extents, size_t shared_bytes, size_t stack_bytes, int backwards) {
   const int threads = extents[3] * extents[4] * extents[5];

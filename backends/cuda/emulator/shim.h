@@ -25,7 +25,7 @@ struct Host {
 #define __device__
 #define __launch_bounds__(threads)
 #define __align__(bytes) __attribute__((aligned(bytes)))
-// In a section of their own, so that the scheduler can find and poison them.
+// Shared variables get their own section, so that the scheduler can find and poison them.
 #define __shared__ static __attribute__((section("emulator_shared")))
 #define __syncthreads() emulator::host->barrier(__LINE__)
 #define __shfl_xor_sync(members, value, distance) emulator::shuffle(__LINE__, members, value, distance)
@@ -70,7 +70,7 @@ struct uint2 {
 struct uint4 {
   unsigned x, y, z, w;
 };
-// These are only ever moved.
+// These types are only copied, never computed with.
 typedef uint2 float2;
 typedef uint4 float4, double2;
 

@@ -23,22 +23,22 @@ _UNKNOWN_STREAM = -1  # also DLPack's way of asking for no synchronisation
 class _Allocation:
     device: Device
     address: int
-    uses: dict[int, Event]  # the last that cinnpy has queued on each stream
+    uses: dict[int, Event]  # for each stream, the event after cinnpy's last use
     lent_to: set[int] = field(default_factory=set)  # the streams of other libraries
 
-    def precede(self, stream: int) -> None:
+    def make_stream_wait(self, stream: int) -> None:
         for event in list(self.uses.values()):
-            event.precede(stream)
+            event.make_stream_wait(stream)
 
     def free(self) -> None:
         # The garbage collector can run during a capture, which a wait for the whole GPU would invalidate.
         if self.lent_to and foreign.is_capturing(self.device.ordinal):
-            self.device.put_off(self.free)
+            self.device.defer(self.free)
             return
         if self.lent_to - {LEGACY_STREAM}:
             call("cuCtxSynchronize")  # those streams may be unknown, or gone by now
         stream = LEGACY_STREAM if self.lent_to else self.device.own_stream
-        self.precede(stream)
+        self.make_stream_wait(stream)
         call("cuMemFreeAsync", self.address, stream)
 
 
@@ -73,7 +73,7 @@ class DeviceArray:
             with self._allocation.device.active():
                 if self in self._allocation.device.captured:  # a replay may be writing it, on any stream
                     call("cuCtxSynchronize")
-                self._allocation.precede(LEGACY_STREAM)
+                self._allocation.make_stream_wait(LEGACY_STREAM)
                 download(self._allocation.address, array, LEGACY_STREAM)
         return array
 
@@ -88,7 +88,7 @@ class DeviceArray:
         return View(address, self.shape, strides, dtype.name, dtype.itemsize, self, device=self.__dlpack_device__())
 
     def _ready_on(self, stream: int) -> None:
-        self._allocation.precede(stream)
+        self._allocation.make_stream_wait(stream)
 
     def _used_until(self, stream: int, event: Event) -> None:
         self._allocation.uses[stream] = event
@@ -97,7 +97,7 @@ class DeviceArray:
         self._allocation.lent_to.add(stream)
         if stream != _UNKNOWN_STREAM:
             with self._allocation.device.active():
-                self._allocation.precede(stream)
+                self._allocation.make_stream_wait(stream)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -132,7 +132,10 @@ class DeviceArray:
 
 
 def _capsule(array: Array, dtype: DType, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
-    """NumPy's capsule, relabelled. Its deleter is safe in any thread and at exit, which one in Python would not be."""
+    """NumPy's capsule, with its type and device overwritten.
+
+    Unlike a deleter written in Python, NumPy's is safe in any thread and at exit.
+    """
     borrowed = dlpack.borrow(_Producer(array.view(f"u{dtype.itemsize}"), max_version))
     tensor = borrowed.tensor
     tensor.code, (tensor.device_type, tensor.device_id) = dlpack.type_code(dtype), device
@@ -142,7 +145,7 @@ def _capsule(array: Array, dtype: DType, device: tuple[int, int], max_version: t
 
 
 class _Producer:
-    """Gives the kind of capsule that our own consumer asked for."""
+    """Exports `array` with the DLPack version that the consumer of the `DeviceArray` asked for."""
 
     def __init__(self, array: Array, max_version: tuple[int, int] | None) -> None:
         self._export = functools.partial(array.__dlpack__, max_version=max_version)

@@ -24,7 +24,7 @@ _ADVICE = {
     "CUDA_ERROR_NO_BINARY_FOR_GPU": 'The kernel was built for another GPU. Lower it with target="cuda".',
     "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT": "The default stream is unusable during this capture. Pass stream=.",
 }
-# Freed memory is kept for the next call, up to this share of the GPU's. By default none would outlast a wait.
+# The pool keeps freed memory, up to 1 / _POOL_SHARE of the GPU's. By default it would release all of it at each sync.
 _POOL_SHARE = 8
 
 
@@ -146,12 +146,12 @@ class Device:
         weakref.finalize(owner, self._release, release).atexit = False
 
     def _release(self, release: Callable[[], object]) -> None:
-        # A context that has failed, or that was left behind by a fork, has nothing to give back.
+        # Nothing can be freed in a context that has failed, or that was inherited through a fork.
         with contextlib.suppress(BackendError), self.active():
             release()
 
     def hold(self, until: Event, owners: object) -> None:
-        """Keeps `owners` alive while the GPU may be using their memory, and lets go of earlier ones that it is not."""
+        """Keeps `owners` alive until the GPU reaches `until`, and releases earlier owners whose events are done."""
         with self._holding():
             self._held.append((until, owners))
             while self._held and self._held[0][0].is_done():
@@ -159,13 +159,13 @@ class Device:
         for release in self._put_off.pop(threading.get_ident(), ()):
             release()
 
-    def put_off(self, release: Callable[[], object]) -> None:
-        """Until this thread's next call outside a capture. Another thread cannot tell when its capture has ended."""
+    def defer(self, release: Callable[[], object]) -> None:
+        """Defers `release` to this thread's next call outside a capture: no other thread can tell when that is."""
         self._put_off.setdefault(threading.get_ident(), []).append(release)
 
 
 class Event:
-    """The point that `stream` has reached. The device must be active."""
+    """An event recorded at the current end of `stream`. The device must be active."""
 
     def __init__(self, device: Device, stream: int, timed: bool = False) -> None:
         flags = api().CUevent_flags
@@ -174,11 +174,12 @@ class Event:
         device.when_dropped(self, functools.partial(call, "cuEventDestroy", self.handle))
         call("cuEventRecord", self.handle, stream)
 
-    def precede(self, stream: int) -> None:
+    def make_stream_wait(self, stream: int) -> None:
         """Makes later work on `stream` wait for this point.
 
-        No dependency may enter or leave a capture. So the host waits for a point outside one, and whoever replays the
-        graph has to wait for a point inside it.
+        A dependency may not cross the boundary of a graph capture. If only `stream` is being captured, the host waits
+        for the event instead. If the event is in a capture that `stream` is not part of, whoever replays the graph must
+        wait.
         """
         if self._capture == capture_of(stream):
             call("cuStreamWaitEvent", stream, self.handle, 0)
@@ -205,12 +206,12 @@ class LoadedModule:
         device.when_dropped(self, functools.partial(call, "cuModuleUnload", self._handle))
         self._functions: dict[str, Any] = {}
 
-    def function(self, symbol: str, most_shared: int) -> Any:
-        """`most_shared` is all the dynamic shared memory that it may ever be given, if any."""
+    def function(self, symbol: str, max_shared: int) -> Any:
+        """`max_shared` is the most dynamic shared memory that any launch may give the function, or 0 for none."""
         if symbol not in self._functions:
             function = call("cuModuleGetFunction", self._handle, symbol.encode())
-            if most_shared:  # beyond 48 KB a kernel has to ask
+            if max_shared:  # above 48 KB a kernel has to opt in
                 limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                call("cuFuncSetAttribute", function, limit, most_shared)
+                call("cuFuncSetAttribute", function, limit, max_shared)
             self._functions[symbol] = function
         return self._functions[symbol]

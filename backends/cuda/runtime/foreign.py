@@ -19,7 +19,7 @@ ON_GPU = (dlpack.CUDA, dlpack.CUDA_MANAGED)
 
 
 def library_of(value: object) -> str | None:
-    """Which it is from, of the libraries whose allocators follow a current stream."""
+    """The library that owns `value`, if it is PyTorch or CuPy, whose allocators follow a current stream."""
     for name, array_class in (("torch", "Tensor"), ("cupy", "ndarray")):
         if isinstance(value, getattr(sys.modules.get(name), array_class, ())):
             return name
@@ -43,7 +43,7 @@ def captured_stream(ordinal: int) -> int | None:
 
 
 def is_capturing(ordinal: int) -> bool:
-    """Whether a capture is under way on the active GPU, as far as can be told: the driver answers only for a stream."""
+    """A best-effort test for a graph capture on the active GPU. The driver can only be asked about one stream."""
     try:
         driver.capture_of(driver.LEGACY_STREAM)  # which fails while a blocking stream is captured
         return captured_stream(ordinal) is not None
@@ -78,7 +78,10 @@ def stream_number(stream: Any) -> int:
 
 @contextmanager
 def placement(values: Iterable[Any], stream: object) -> Iterator[tuple[driver.Device, int]]:
-    """The GPU of the first array that is on one, active meanwhile, and `stream` or else the one that arrays imply."""
+    """Yields the device and the stream for a call, with the device active.
+
+    The device is that of the first array on a GPU. The stream is `stream`, or else the one that the arrays imply.
+    """
     placed = [(value, ordinal) for value in values if (ordinal := ordinal_of(value)) is not None]
     device = driver.Device.of(placed[0][1] if placed else driver.current_ordinal())
     with _selected(device.ordinal), device.active():
@@ -107,7 +110,10 @@ def has_only_interface(value: object) -> bool:
 
 
 def interface_view(name: str, value: Any, ordinal: int) -> tuple[View, int | None]:
-    """Its elements, and the stream on which its producer may have work pending. If empty, it counts as on `ordinal`."""
+    """Reads `__cuda_array_interface__`: a view, and the stream on which the producer may have work pending.
+
+    An empty array counts as being on GPU `ordinal`.
+    """
     try:
         interface = value.__cuda_array_interface__
         shape, dtype = tuple(map(operator.index, interface["shape"])), np.dtype(interface["typestr"])

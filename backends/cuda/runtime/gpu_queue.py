@@ -83,7 +83,7 @@ class GpuQueue:
         self._held: list[object] = []
 
     def refuse_capture(self, cause: str) -> None:
-        """For what needs the host to wait. It queues nothing, so the capture can go on."""
+        """Raises during a capture, for work that makes the host wait. Nothing is queued, so the capture stays valid."""
         if self._is_captured:
             raise BackendError(f"This call cannot be captured in a CUDA graph, because {cause}.")
 
@@ -96,7 +96,7 @@ class GpuQueue:
         elif foreign.has_only_interface(value):
             view, producer = foreign.interface_view(name, value, self.device.ordinal)
             if producer is not None and producer != self.stream:
-                Event(self.device, producer).precede(self.stream)
+                Event(self.device, producer).make_stream_wait(self.stream)
                 self._producers.add(producer)
         else:
             view = view_of(name, value, self.stream)
@@ -110,7 +110,7 @@ class GpuQueue:
                 f"{name} is on GPU {view.device[1]}, but an earlier argument is on GPU {self.device.ordinal}. "
                 "Move them to one GPU."
             )
-        # A library that frees in the order of this very stream cannot reuse the memory too early.
+        # If the library frees memory in the order of this same stream, it cannot reuse the memory too early.
         library = foreign.library_of(value)
         is_ordered = library is not None and foreign.current_stream(library, self.device.ordinal) == self.stream
         if not is_ordered and not isinstance(value, DeviceArray):
@@ -158,7 +158,7 @@ class GpuQueue:
         self.launch(_copier(self.device), Launch("copy_strided", (blocks, 1, 1, _COPY_THREADS, 1, 1), 0, values))
 
     def launch(self, module: LoadedModule, launch: Launch) -> None:
-        function = module.function(launch.symbol, limits.most_shared(self.device.arch) if launch.shared else 0)
+        function = module.function(launch.symbol, limits.max_shared(self.device.arch) if launch.shared else 0)
         (self.device.captured.add if self._is_captured else self._held.append)(module)
         try:
             call("cuLaunchKernel", function, *launch.extents, launch.shared, self.stream, launch.parameters, 0)
@@ -175,7 +175,7 @@ class GpuQueue:
         for array in self._arrays:
             array._used_until(self.stream, done)
         for producer in self._producers:
-            done.precede(producer)
+            done.make_stream_wait(producer)
         if self._is_captured:  # as with any graph, other libraries' arrays are for the caller to keep alive
             self.device.captured.update(self._arrays)
         else:

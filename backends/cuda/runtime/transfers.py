@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cinnpy.backends.cuda.launches import Problem
+from cinnpy.backends.cuda.launches import DeviceProblem
 from cinnpy.backends.cuda.runtime.gpu_queue import GpuQueue
 from cinnpy.backends.runtime import dlpack
 from cinnpy.backends.runtime.arrays import View, allocate, dense_strides, view_of
@@ -26,44 +26,44 @@ class Transfers:
         self._queue = queue
         views = [view for binding in bindings for view in binding.views.values()]
         self._from_host = any(view.on_host for view in views)
-        self._stays = not all(view.on_host for view in views)
+        self._outputs_on_gpu = not all(view.on_host for view in views)
         self._is_overwritten = overwritten_inputs(bindings, may_alias)
-        self._uploaded: dict[int, View] = {}  # a shared input of `map` goes over once
-        self._returns: list[tuple[Buffer, View, View]] = []  # where an output is wanted, and where it is computed
+        self._uploaded: dict[int, View] = {}  # an input shared by the items of `map` is uploaded once
+        self._copy_backs: list[tuple[Buffer, View, View]] = []  # where an output is wanted, and where it is computed
         self._results: list[Any] = []
         self.problems = [self._problem(binding) for binding in bindings]
 
-    def _problem(self, binding: Binding) -> Problem:
+    def _problem(self, binding: Binding) -> DeviceProblem:
         addresses, allocated = [], {}
         for param in binding.signature.params:
             if isinstance(buffer := param.value, Buffer):
                 if buffer in binding.views:
                     view = self._usable(binding, param, buffer, binding.views[buffer])
-                elif self._stays:
+                elif self._outputs_on_gpu:
                     view = self._queue.new_array(binding.shapes[buffer], buffer.dtype)
                     allocated[buffer] = view.owner
                 else:
                     allocated[buffer] = allocate(binding.shapes[buffer], buffer.dtype)
-                    view = self._stand_in(buffer, view_of(buffer.name, allocated[buffer]), is_read=False)
+                    view = self._temporary_output(buffer, view_of(buffer.name, allocated[buffer]), is_read=False)
                 binding.set_strides(buffer, view)
                 addresses.append(view.address)
         self._results.append(binding.result(allocated))
-        return Problem(binding, addresses)
+        return DeviceProblem(binding, addresses)
 
     def _usable(self, binding: Binding, param: Argument, buffer: Buffer, view: View) -> View:
         is_input = param.io == "input"
         if not view.on_host and is_usable(buffer, view) and not (is_input and self._is_overwritten(binding, buffer)):
             return view
         if not is_input:
-            return self._stand_in(buffer, view, param.in_place)
+            return self._temporary_output(buffer, view, param.in_place)
         key = id(binding.passed[buffer])
         if key not in self._uploaded:
             self._uploaded[key] = self._dense(buffer, view, is_read=True)
         return self._uploaded[key]
 
-    def _stand_in(self, buffer: Buffer, output: View, is_read: bool) -> View:
+    def _temporary_output(self, buffer: Buffer, output: View, is_read: bool) -> View:
         dense = self._dense(buffer, output, is_read)
-        self._returns.append((buffer, output, dense))
+        self._copy_backs.append((buffer, output, dense))
         return dense
 
     def _dense(self, buffer: Buffer, view: View, is_read: bool) -> View:
@@ -80,7 +80,7 @@ class Transfers:
 
     def finish(self) -> list[Any]:
         """Copies results to where the user wanted them, and gives what each call returns."""
-        for buffer, wanted, dense in self._returns:
+        for buffer, wanted, dense in self._copy_backs:
             if not wanted.on_host:
                 self._queue.copy(wanted, dense)
             elif wanted.is_dense:

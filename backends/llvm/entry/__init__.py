@@ -1,1 +1,1 @@
-"""The native entry, which takes a Python call to compiled code without running Python."""
+"""The native entry point, which takes a call from Python to compiled code without running any Python."""

@@ -1,4 +1,4 @@
-"""A small notation for writing LLVM IR, in which every value is a 64-bit word: a number, an address or a truth."""
+"""A small DSL for writing LLVM IR, in which every value is a 64-bit word: an integer, an address or a boolean."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _comparison(predicate: str) -> Callable[[Word, Any], Word]:
 class Word:
     """A value at run time. Arithmetic is signed, a comparison gives 0 or 1, and indexing treats it as an address."""
 
-    def __init__(self, function: Function, name: str) -> None:
+    def __init__(self, function: FunctionBuilder, name: str) -> None:
         self.function = function
         self.name = name
 
@@ -34,15 +34,15 @@ class Word:
 
     __add__, __sub__, __mul__ = _binary("add"), _binary("sub"), _binary("mul")
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
-    __lshift__, __rshift__, truncated_by = _binary("shl"), _binary("ashr"), _binary("sdiv")
+    __lshift__, __rshift__, trunc_div = _binary("shl"), _binary("ashr"), _binary("sdiv")
     __lt__, __le__, __gt__, __ge__ = _comparison("slt"), _comparison("sle"), _comparison("sgt"), _comparison("sge")
     __eq__, __ne__ = _comparison("eq"), _comparison("ne")  # type: ignore[assignment]
-    is_outside = _comparison("uge")  # of the range from 0 up to the other operand
+    is_outside = _comparison("uge")  # whether the value is outside [0, other)
 
     def checked(self, name: str, other: Operand) -> tuple[Word, Word]:
         """The result of "sadd" or "smul", and whether it overflowed."""
         function = self.function
-        function.library.declarations.add(f"declare {{i64, i1}} @llvm.{name}.with.overflow.i64(i64, i64)")
+        function.module.declarations.add(f"declare {{i64, i1}} @llvm.{name}.with.overflow.i64(i64, i64)")
         pair = function.compute(f"call {{i64, i1}} @llvm.{name}.with.overflow.i64(i64 {self}, i64 {other})")
         part = f"extractvalue {{i64, i1}} {pair}"
         return function.compute(f"{part}, 0"), function.widen(f"{part}, 1", "i1")
@@ -70,7 +70,7 @@ class Word:
 Operand = Word | int
 
 
-class Record:
+class StructRef:
     """A ctypes structure at a run-time address. Reading an attribute loads that field."""
 
     def __init__(self, layout: type[ctypes.Structure], address: Word) -> None:
@@ -83,7 +83,7 @@ class Record:
 
 
 class Variable:
-    def __init__(self, function: Function, initial: Operand) -> None:
+    def __init__(self, function: FunctionBuilder, initial: Operand) -> None:
         self._function = function
         self._place = function.reserve(1)
         self.value = initial
@@ -97,11 +97,11 @@ class Variable:
         self._function.emit(f"store i64 {value}, ptr {self._place}")
 
 
-class Function:
+class FunctionBuilder:
     """The function being written. It takes and returns words, which 64-bit C ABIs pass just as they do pointers."""
 
-    def __init__(self, library: Library) -> None:
-        self.library = library
+    def __init__(self, module: ModuleBuilder) -> None:
+        self.module = module
         self.allocations: list[str] = []
         self.lines: list[str] = []
         self._numbers = itertools.count()
@@ -125,13 +125,13 @@ class Function:
         return result if kind == "i64" else self.compute(f"{'sext' if signed else 'zext'} {kind} {result} to i64")
 
     def reserve(self, words: int) -> Word:
-        """An LLVM pointer to room on the stack."""
+        """Allocates `words` on the stack, and returns an LLVM pointer to them."""
         place = self.fresh()
         self.allocations.append(f"{place} = alloca [{words} x i64]")
         return place
 
     def scratch(self, words: Operand) -> Word:
-        """The address of room on the stack."""
+        """Allocates `words` on the stack, and returns their address as an integer."""
         place = self.reserve(words) if isinstance(words, int) else self.compute(f"alloca i64, i64 {words}")
         return self.compute(f"ptrtoint ptr {place} to i64")
 
@@ -139,9 +139,9 @@ class Function:
         return self.compute(f"ptrtoint ptr @{name} to i64")
 
     def call(self, callee: str | Word, *args: Operand, returns: str = "i64") -> Word:
-        """Calls an address, or by name a function of the library or of the process."""
-        if isinstance(callee, str) and callee not in self.library.definitions:
-            self.library.declarations.add(f"declare {returns} @{callee}({', '.join(['i64'] * len(args))})")
+        """Calls a function by address, or by name if this module or the process defines it."""
+        if isinstance(callee, str) and callee not in self.module.definitions:
+            self.module.declarations.add(f"declare {returns} @{callee}({', '.join(['i64'] * len(args))})")
         target = f"@{callee}" if isinstance(callee, str) else callee.as_pointer()
         instruction = f"call {returns} {target}({', '.join(f'i64 {arg}' for arg in args)})"
         if returns == "void":
@@ -149,13 +149,13 @@ class Function:
             return self.constant(0)
         return self.widen(instruction, returns, signed=True) if returns.startswith("i") else self.compute(instruction)
 
-    def leave(self, value: Operand) -> None:
+    def ret(self, value: Operand) -> None:
         self.emit(f"ret i64 {value}")
         self._start(self.fresh())
 
-    def leave_if(self, condition: Word, value: Operand = 0) -> None:
+    def ret_if(self, condition: Word, value: Operand = 0) -> None:
         with self.when(condition):
-            self.leave(value)
+            self.ret(value)
 
     @contextmanager
     def when(self, condition: Word) -> Iterator[None]:
@@ -183,10 +183,10 @@ class Function:
             self._jump(top, self.fresh())
 
     @contextmanager
-    def each(self, layout: type[ctypes.Structure], start: Word, stop: Word) -> Iterator[Record]:
-        """Runs over the structures between two addresses."""
+    def each(self, layout: type[ctypes.Structure], start: Word, stop: Word) -> Iterator[StructRef]:
+        """A loop over the array of structures between two addresses."""
         with self.loop(start, stop, ctypes.sizeof(layout)) as address:
-            yield Record(layout, address)
+            yield StructRef(layout, address)
 
     def _jump(self, target: Word, following: Word) -> None:
         self.emit(f"br label {target}")
@@ -196,14 +196,17 @@ class Function:
         self.emit(f"{label.name[1:]}:")
 
 
-class Library:
+class ModuleBuilder:
     def __init__(self) -> None:
         self.declarations: set[str] = set()
         self.definitions: dict[str, str] = {}
 
     def define(self, write: Callable[..., Operand]) -> None:
-        """Adds a function named after `write`, which is given a Function and its parameters and gives the result."""
-        function = Function(self)
+        """Adds a function named after `write`.
+
+        `write` takes a `FunctionBuilder` and the parameters, emits the body, and returns the result.
+        """
+        function = FunctionBuilder(self)
         params = [function.fresh() for _ in range(write.__code__.co_argcount - 1)]
         function.emit(f"ret i64 {write(function, *params)}")
         header = f"define i64 @{write.__name__}({', '.join(f'i64 {param}' for param in params)}) nounwind {{"

@@ -1,4 +1,4 @@
-"""Calls a loaded core: natively where the arguments need no copy, and otherwise through Python."""
+"""Calls a kernel's core, the code from `emit_core`: natively if no argument needs a copy, and else via Python."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cinnpy.backends.kernel import Kernel, bind_items, flatten_items, naming_item
-from cinnpy.backends.llvm.entry.code import Plan
+from cinnpy.backends.llvm.entry.code import CallPlan
 from cinnpy.backends.llvm.entry.loading import get_entry, items_address
 from cinnpy.backends.llvm.entry.tables import FormTable, Place
 from cinnpy.backends.llvm.runtime import loader, pool
@@ -24,7 +24,7 @@ from cinnpy.ir.nodes.program import Failure
 from cinnpy.ir.nodes.signature import Signature
 from cinnpy.ir.nodes.stmt import ExternFunction
 
-# Not imported from codegen.py, which a build from the cache never has to load.
+# Duplicated from codegen/core.py, so that a build from the cache does not have to import the code generator.
 MAIN_SYMBOL, CHECK_SYMBOL = "cinnpy_main", "cinnpy_check"
 
 
@@ -39,19 +39,19 @@ class Compiled:
 
 
 class Caller:
-    """Owns a loaded core. Nothing here refers back to a kernel, so the code is freed as soon as that is dropped."""
+    """Owns a loaded core. It holds no reference to the kernel, so dropping the kernel frees the code at once."""
 
     def __init__(self, signature: Signature, compiled: Compiled) -> None:
         self._signature = signature
         self._compiled = compiled
         self._entry = get_entry()
-        self._entry.learn_torch()
+        self._entry.register_torch()
         self._library = loader.load(compiled.object_code)
         externs = [ctypes.cast(extern.pointer, ctypes.c_void_p).value or 0 for extern in compiled.externs]
         host = ctypes.addressof(self._entry.host)
         forms = (signature.params, [param for param in signature.params if is_required(param)])
         self._tables = {len(form): FormTable(signature, form, compiled.may_alias, externs, host) for form in forms}
-        self._plan = Plan(
+        self._plan = CallPlan(
             *[ctypes.addressof(self._tables[len(form)].form) for form in forms],
             core=self._library.address(MAIN_SYMBOL),
             check=self._library.address(CHECK_SYMBOL),
@@ -62,14 +62,14 @@ class Caller:
         self._core = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)(self._plan.core)
 
     def attach(self, kernel: Kernel) -> None:
-        """Has the native entry take the calls of `kernel`, which must keep this object alive."""
+        """Routes calls of `kernel` to the native entry. `kernel` must keep this object alive."""
         self._entry.attach(kernel, self._plan)
 
     def use_runtime(self, address: int) -> None:
         self._plan.runtime = address
 
     def __call__(self, kernel: Kernel, status: int) -> Callable[..., Any]:
-        """The plan's fallback."""
+        """`CallPlan.fallback`: returns the function that finishes a call which the native entry could not."""
         return partial(self._fail, status) if status else partial(self._retry, kernel)
 
     def _retry(self, kernel: Kernel, /, *args: object, **keywords: object) -> Any:
@@ -77,7 +77,10 @@ class Caller:
         return self.call(*args, **keywords) if tidy is None else kernel(*tidy, **keywords)
 
     def _tidied(self, args: Sequence[object]) -> list[object] | None:
-        """The arguments with inputs that the entry is more likely to take, unless that changes none of them."""
+        """The arguments, with each input in a form that the native entry is likelier to accept.
+
+        None if none changed.
+        """
         tidy = list(args)
         if len(args) in self._tables:
             for position, buffer in self._tables[len(args)].inputs:
@@ -87,7 +90,7 @@ class Caller:
     def call(self, /, *args: object, **keywords: object) -> Any:
         if keywords:
             raise ArgumentError(f"{self._signature.name} takes its arguments by position, not as {min(keywords)}=.")
-        self._entry.learn_torch()
+        self._entry.register_torch()
         binding = self._checked(bind(self._signature, args))
         staged, frame = stage(binding, self._compiled.may_alias), self._tables[len(args)].template.copy()
         _fill(frame, staged)
@@ -99,7 +102,7 @@ class Caller:
         raise self._error(status, bind(self._signature, args))
 
     def _checked(self, binding: Binding) -> Binding:
-        """Tests the requirements that the passes added, before anything is allocated for the call."""
+        """Checks the requirements that the passes added, before anything is allocated for the call."""
         for buffer, view in binding.views.items():
             binding.set_strides(buffer, view)
         if status := self._check(binding.pack_scalars()):
@@ -122,14 +125,14 @@ class Caller:
         def bind_item(item: int) -> Binding:
             return bind(self._signature, flat[item * width : (item + 1) * width])
 
-        self._entry.learn_torch()
+        self._entry.register_torch()
         staged = None
         if table.form.count == width:
             self._entry.prepare_all(plan, form, items_address(flat), address, results)
             if len(unbound := statuses.nonzero()[0]):
-                flat = self._tidied_items(flat, width, unbound.tolist())
+                flat = self._tidy_items(flat, width, unbound.tolist())
                 self._entry.prepare_all(plan, form, items_address(flat), address, results)
-            staged = self._stage_rest(table, frames, bind_item)
+            staged = self._stage_unbound(table, frames, bind_item)
         if staged is None:
             staged = self._stage_together(args)
         for item, call in staged.items():
@@ -144,14 +147,14 @@ class Caller:
             results[item] = call.finish()
         return results
 
-    def _tidied_items(self, flat: tuple[object, ...], width: int, items: list[int]) -> tuple[object, ...]:
+    def _tidy_items(self, flat: tuple[object, ...], width: int, items: list[int]) -> tuple[object, ...]:
         tidy = list(flat)
         for item in items:
             own = slice(item * width, (item + 1) * width)
             tidy[own] = self._tidied(flat[own]) or flat[own]
         return tuple(tidy)
 
-    def _stage_rest(
+    def _stage_unbound(
         self, table: FormTable, frames: Array, bind_item: Callable[[int], Binding]
     ) -> dict[int, Staged] | None:
         """Stages the items that the entry left unbound. None if an output may overlap another item's arrays."""
@@ -182,12 +185,12 @@ def _fill(frame: Array, staged: Staged) -> None:
 
 
 def _items_overlap(frames: Array, written: list[int], passed: list[int]) -> bool:
-    """Whether the bounds of two outputs meet, or those of an output and an array of another item."""
+    """Whether an output's address range overlaps that of another output, or of any array of another item."""
 
     def spans(places: list[int]) -> tuple[Array, Array, Array]:
         low, high = (frames[:, [place + end for place in places]].ravel() for end in (Place.LOW, Place.HIGH))
-        (filled,) = (low < high).nonzero()
-        return low[filled], high[filled], filled // len(places)
+        (nonempty,) = (low < high).nonzero()
+        return low[nonempty], high[nonempty], nonempty // len(places)
 
     starts, ends, owners = spans(written)
     order = starts.argsort()
@@ -199,5 +202,5 @@ def _items_overlap(frames: Array, written: list[int], passed: list[int]) -> bool
         return False
     low, high, items = spans(inputs)
     first, stop = ends.searchsorted(low, "right"), starts.searchsorted(high, "left")
-    meets = first < stop
-    return bool(((stop - first > 1) | (owners[first * meets] != items))[meets].any())
+    overlaps = first < stop
+    return bool(((stop - first > 1) | (owners[first * overlaps] != items))[overlaps].any())

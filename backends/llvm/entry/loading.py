@@ -10,7 +10,7 @@ import numpy as np
 
 from cinnpy.backends import cache
 from cinnpy.backends.kernel import Kernel
-from cinnpy.backends.llvm.entry.code import Host, Plan, entry_ir
+from cinnpy.backends.llvm.entry.code import CallPlan, Host, entry_ir
 from cinnpy.backends.llvm.machine import LLVM_LOCK, Machine
 from cinnpy.backends.llvm.runtime import loader
 from cinnpy.backends.runtime import dlpack
@@ -30,7 +30,7 @@ _Address = ctypes.c_void_p
 
 
 class _Hook(ctypes.Structure):
-    """What a kernel object has after its Python part."""
+    """The native fields that follow the Python part of a kernel object."""
 
     _fields_ = (("vectorcall", _Address), ("plan", _Address))
 
@@ -70,13 +70,13 @@ class _ExchangeFunctions(ctypes.Structure):
 
 
 class Entry:
-    """The entry's code and the addresses that it needs. There is one, which `get_entry` gives."""
+    """The native entry's code and the addresses that it needs. A singleton: use `get_entry`."""
 
     def __init__(self) -> None:
         machine = Machine.host()
 
         def compile_entry() -> list[bytes]:
-            # Good code takes six times as long to make and saves 50 ns a call, which pays only if it is kept.
+            # Optimised code takes six times as long to compile and saves 50 ns a call, so it pays only if cached.
             source = entry_ir(_HOOK_OFFSET + _Hook.plan.offset)
             return [machine.object_code(source, optimize=False, quick=not cache.is_on())]
 
@@ -101,13 +101,13 @@ class Entry:
             set_base=numpy_api[_SET_BASE_OBJECT],
         )
 
-    def attach(self, kernel: Kernel, plan: Plan) -> None:
+    def attach(self, kernel: Kernel, plan: CallPlan) -> None:
         """Makes calls of `kernel`, whose class is `natively_callable`, follow `plan`, which it must keep alive."""
         assert type(kernel).__basicsize__ == _HOOK_OFFSET + ctypes.sizeof(_Hook)
         hook = _Hook.from_address(id(kernel) + _HOOK_OFFSET)
         hook.plan, hook.vectorcall = ctypes.addressof(plan), self._call
 
-    def learn_torch(self) -> None:
+    def register_torch(self) -> None:
         """Lets the entry read PyTorch's tensors from now on, if PyTorch is loaded and has DLPack's C interface."""
         torch: Any = sys.modules.get("torch")
         if self.host.tensor or not hasattr(torch, "nn"):
@@ -118,7 +118,7 @@ class Entry:
         if exchange is None or exchange.major != dlpack.MAJOR_VERSION or not exchange.read:
             return
         self.host.read_tensor = exchange.read
-        # The types come last, as they are what lets another thread's call use the rest.
+        # Set the types last: once they are set, a call in another thread may use the other fields.
         self._torch_objects = {
             "is_neg": torch.Tensor.is_neg,
             "requires_grad": sys.intern("requires_grad"),
@@ -151,7 +151,7 @@ def items_address(items: tuple[object, ...]) -> int:
 def natively_callable(cls: type[_Kernel]) -> type[_Kernel]:
     """A subclass whose instances can be given a C function that Python calls directly, by the vectorcall protocol.
 
-    Going through `__call__` would add half again to a small call. It is still used until `Entry.attach`.
+    Going through `__call__` would make a small call 50% slower. `__call__` is still used until `Entry.attach`.
     """
     members = (_Member * 2)(_Member(b"__vectorcalloffset__", _SSIZE_MEMBER, _HOOK_OFFSET, _READ_ONLY))
     slots = (_TypeSlot * 2)(_TypeSlot(_MEMBERS_SLOT, ctypes.addressof(members)))

@@ -1,7 +1,7 @@
 """The tables that tell the native entry how to call one kernel.
 
-A call fills in a frame of 8-byte words. It starts with the slots that the core takes, and goes on with a status, a
-`Place` and the extents of each buffer, and the constants and results of the steps that compute sizes.
+A call fills in a frame of 8-byte words. The frame holds, in order: the core's argument slots, a status, a `Place` and
+the extents for each buffer, and the constants and results of the steps that compute sizes.
 """
 
 from __future__ import annotations
@@ -37,13 +37,13 @@ class Place(IntEnum):
 
 
 class Action(IntEnum):
-    """What a step does with the words `a` and `b` of the frame. One that overflows leaves the call to Python."""
+    """The opcode of a `SizeStep`, applied to the frame words `a` and `b`. On overflow the call falls back to Python."""
 
-    EQUAL = 0  # gives up unless a == b
-    SIZE = 1  # gives up unless 0 <= a < b; the result is a
+    EQUAL = 0  # falls back unless a == b
+    SIZE = 1  # falls back unless 0 <= a < b; the result is a
     ADD = 2
     MULTIPLY = 3
-    DIVIDE = 4  # rounding down; gives up unless b > 0
+    DIVIDE = 4  # floor division; falls back unless b > 0
     MIN = 5
     MAX = 6
 
@@ -58,7 +58,7 @@ class Kind(IntEnum):
     FLOAT64 = 4
 
 
-class Step(ctypes.Structure):
+class SizeStep(ctypes.Structure):
     _fields_ = words("action result a b")
 
 
@@ -70,20 +70,20 @@ class ArrayParam(ctypes.Structure):
     _fields_ = words(
         "position"  # among the arguments, or -1 if it is to be allocated
         " slot place rank"
-        " strides"  # the first of the slots for them, or -1
+        " strides"  # the slot of its first stride, or -1
         " is_output shift"  # an element has 1 << shift bytes
         " needs_alignment"
         " descr type_number dlpack_type"
-        " aliases"  # of an output: a byte for each position, set if the same memory may be passed there
+        " aliases"  # for an output: a byte for each argument position, set if that argument may alias it
     )
 
 
-class Form(ctypes.Structure):
+class CallForm(ctypes.Structure):
     """One way to call a kernel: with its outputs, or without."""
 
     _fields_ = words(
         "host count template frame_size status"
-        " scalars scalars_end arrays arrays_end steps steps_end outputs outputs_end"  # arrays are the passed ones
+        " scalars scalars_end arrays arrays_end steps steps_end outputs outputs_end"  # arrays: those passed in
     )
 
 
@@ -92,21 +92,21 @@ class _Unsupported(Exception):
 
 
 class FormTable:
-    """Builds a `Form`, and owns the memory that it points to. Its `count` is -1 if only Python can bind the call."""
+    """Builds a `CallForm` and owns the memory that it points to. `count` is -1 if only Python can bind the call."""
 
     def __init__(
         self, signature: Signature, passed: Sequence[Argument], may_alias: Aliases, externs: Sequence[int], host: int
     ) -> None:
-        self._signature, self._calls_c = signature, bool(externs)
+        self._signature, self._has_externs = signature, bool(externs)
         self._positions = {param.value: position for position, param in enumerate(passed)}
         slotted: list[Expr | Buffer] = [*signature.scalars, *signature.buffers]
         self._slots = {value: slot for slot, value in enumerate(slotted)}
         self._frame = [0] * len(self._slots) + list(externs)
-        self._steps: list[Step] = []
+        self._steps: list[SizeStep] = []
         self._owned: list[object] = []
         self.status = self._reserve(1)
         self.places = {buffer: self._reserve(Place.EXTENTS + len(buffer.shape)) for buffer in signature.buffers}
-        self.form = form = Form(host=host, count=len(passed), status=self.status)
+        self.form = form = CallForm(host=host, count=len(passed), status=self.status)
         try:
             self._add_steps()
         except _Unsupported:
@@ -150,7 +150,7 @@ class FormTable:
             rank=len(buffer.shape),
             strides=self._slots[buffer.strides[0]] if buffer.strides else -1,
             is_output=is_output,
-            needs_alignment=is_output or self._calls_c,
+            needs_alignment=is_output or self._has_externs,
             shift=dtype.itemsize.bit_length() - 1,
             descr=id(descr),
             type_number=descr.num,
@@ -163,7 +163,7 @@ class FormTable:
         for var in self._positions:
             if isinstance(var, Var) and var in signature.sizes:
                 self._step(Action.SIZE, self._slots[var], self._word(Const(SIZE_LIMIT)))
-        settled = set()
+        checked_by_rule = set()
         for rule in signature.size_rules:
             size = self.places[rule.buffer] + Place.EXTENTS + rule.axis
             if rule.offset is not ZERO:
@@ -173,7 +173,7 @@ class FormTable:
             if abs(rule.scale) != 1:
                 size = self._step(Action.DIVIDE, size, self._word(Const(abs(rule.scale))))
             else:
-                settled.add((rule.buffer, rule.axis))
+                checked_by_rule.add((rule.buffer, rule.axis))
             limit = Const(min(SIZE_LIMIT, rule.var.dtype.limits[1] + 1))
             self._step(Action.SIZE, size, self._word(limit), self._slots[rule.var])
         for buffer in signature.buffers:
@@ -183,7 +183,7 @@ class FormTable:
                 word = self.places[buffer] + Place.EXTENTS + axis
                 if buffer not in self._positions:
                     self._step(Action.SIZE, self._word(extent), self._word(Const(SIZE_LIMIT)), word)
-                elif (buffer, axis) not in settled:
+                elif (buffer, axis) not in checked_by_rule:
                     self._step(Action.EQUAL, word, self._word(extent), word)
 
     def _reserve(self, count: int, value: int = 0) -> int:
@@ -192,7 +192,7 @@ class FormTable:
 
     def _step(self, action: Action, a: int, b: int, result: int | None = None) -> int:
         result = self._reserve(1) if result is None else result
-        self._steps.append(Step(action, result, a, b))
+        self._steps.append(SizeStep(action, result, a, b))
         return result
 
     def _word(self, root: Expr) -> int:

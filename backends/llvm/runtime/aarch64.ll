@@ -1,4 +1,4 @@
-; What the pool needs of an AArch64 processor.
+; The AArch64-specific part of the thread pool.
 
 define internal i64 @cpu.float_mode() nounwind {
   %mode = call i64 @llvm.aarch64.get.fpcr()

@@ -1,10 +1,10 @@
-; What the runtime needs of macOS, which has neither CPU affinity nor transparent huge pages.
+; The macOS-specific part of the runtime. macOS has neither CPU affinity nor transparent huge pages.
 
 @system.cpus_name = private constant [13 x i8] c"hw.activecpu\00"
 
 declare i32 @sysctlbyname(ptr, ptr, ptr, ptr, i64)
 
-; The CPUs that this process may run on, or 0 if the system does not tell.
+; The number of CPUs that this process may run on, or 0 if unknown.
 define internal i64 @system.cpus() nounwind {
   %count.at = alloca i32
   %size.at = alloca i64

@@ -1,11 +1,11 @@
 ; Memory for temporaries, aligned to 64 bytes.
 ;
-; malloc hands large blocks back to the system, and each call would then fault their pages in afresh. So blocks from
-; 64 KiB to 128 MiB are rounded up to a power of two and kept for reuse, 256 MiB of them at most. There is no lock,
-; which also makes it safe across fork. The two words before a block are its class (that power, or 0 for a block that
-; is not kept) and what malloc returned.
+; malloc returns large blocks to the system, so every call would page-fault them in again. Blocks from 64 KiB to 128 MiB
+; are therefore rounded up to a power of two and cached for reuse, up to 256 MiB in all. The cache is lock-free, which
+; also makes it safe across fork. A block has a two-word header: its size class (log2 of its size, or 0 if it is never
+; cached) and the pointer that malloc returned.
 
-; Each entry is 0, or a block's address plus its class.
+; The cache of free blocks. Each entry is 0, or a block's address plus its size class.
 @heap.shelf = internal global [128 x i64] zeroinitializer, align 128
 @heap.kept_bytes = internal global i64 0, align 128
 
@@ -13,7 +13,7 @@ declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i64 @pthread_self()
 
-; Each thread starts at its own place on the shelf, and so tends to get back the block that is in its cache.
+; Each thread starts probing at its own entry, so it tends to get back the block that is in its CPU cache.
 define internal ptr @heap.place(i64 %step) nounwind {
   %thread = call i64 @pthread_self()
   %hash = mul i64 %thread, -7046029254386353131
@@ -24,7 +24,7 @@ define internal ptr @heap.place(i64 %step) nounwind {
   ret ptr %place
 }
 
-; Takes a block of %class off the shelf, or one of any class for 0. Null if there is none.
+; Removes a block of size class %class from the cache, or one of any class if that is 0. Null if there is none.
 define internal ptr @heap.take(i64 %class) nounwind {
 entry:
   %any = icmp eq i64 %class, 0
@@ -122,7 +122,7 @@ weigh:
   %over = icmp sgt i64 %total, 268435456
   br i1 %over, label %evict, label %shelve
 evict:
-  ; Older blocks make way, or sizes that are no longer asked for would fill the shelf for good.
+  ; Evict cached blocks, or sizes that are no longer requested would fill the cache forever.
   %old = call ptr @heap.take(i64 0)
   %bare = icmp eq ptr %old, null
   br i1 %bare, label %uncount, label %evicted

@@ -1,4 +1,4 @@
-; Under Python, the number of threads is kept up to date by threads.py.
+; Under Python, backends/runtime/thread_count.py keeps the number of threads up to date.
 
 define internal i64 @pool.threads(ptr %setting) nounwind {
   %count = load atomic i32, ptr %setting monotonic, align 4

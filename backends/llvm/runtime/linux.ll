@@ -1,9 +1,9 @@
-; What the runtime needs of Linux.
+; The Linux-specific part of the runtime.
 
 declare i32 @sched_getaffinity(i32, i64, ptr)
 declare i32 @madvise(ptr, i64, i32)
 
-; The CPUs that this process may run on, or 0 if the system does not tell.
+; The number of CPUs that this process may run on, or 0 if unknown.
 define internal i64 @system.cpus() nounwind {
 entry:
   %cpus = alloca [64 x i64]

@@ -14,16 +14,16 @@ from cinnpy.ir.support.locks import critical_section
 
 _NAME = "kernel"
 
-# LLVM's objects for each library. They are freed by the next `load` after it is dropped, and not by a finalizer, which
-# could run at any point of any thread and would swallow a KeyboardInterrupt.
-_resources: dict[weakref.ref[Library], list[Any]] = {}
-_dropped: list[weakref.ref[Library]] = []
+# The LLVM objects of each library. The next `load` after a library is dropped frees them. A finalizer would not do: it
+# could run at any point in any thread, and would swallow a KeyboardInterrupt.
+_resources: dict[weakref.ref[LoadedLibrary], list[Any]] = {}
+_dropped: list[weakref.ref[LoadedLibrary]] = []
 
 
-class Library:
+class LoadedLibrary:
     """Loaded code, which stays in memory at least as long as this object lives.
 
-    Each library has a JIT of its own, as a shared one keeps some memory for every library that it has held.
+    Each library has its own JIT, because a shared JIT leaks some memory for every library that it has loaded.
     """
 
     def __init__(self, object_code: bytes, imports: Mapping[str, int]) -> None:
@@ -46,13 +46,13 @@ class Library:
 
 
 @critical_section()
-def load(object_code: bytes, imports: Mapping[str, int] | None = None) -> Library:
-    """Symbols that the code lacks are taken from `imports`, or else from the process."""
+def load(object_code: bytes, imports: Mapping[str, int] | None = None) -> LoadedLibrary:
+    """Undefined symbols are resolved from `imports`, or else from the process."""
     with LLVM_LOCK:
         while _dropped:
             for resource in reversed(_resources.pop(_dropped.pop())):
                 resource.close()
     try:
-        return Library(object_code, imports or {})
+        return LoadedLibrary(object_code, imports or {})
     except RuntimeError as error:
         raise BackendError(f"Compiled code could not be loaded: {error}") from None

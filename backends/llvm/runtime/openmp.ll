@@ -1,5 +1,5 @@
-; A second runtime, whose parallel loops borrow the caller's OpenMP team in place of the pool's workers. An idle OpenMP
-; worker spins for milliseconds, so a worker of ours that followed it would get only half of a core.
+; A second runtime, whose parallel loops use the caller's OpenMP team instead of the pool's workers. An idle OpenMP
+; worker spins for milliseconds, so a pool worker that ran right after it would get only half of a core.
 
 ; A runtime, followed by the library's GOMP_parallel and omp_get_thread_num.
 %Borrower = type { ptr, ptr, ptr, ptr, i32, ptr, ptr }
@@ -19,13 +19,13 @@ deal:
   call void @pool.deal(ptr %job, ptr %task, ptr %closure, i64 %count, i64 %seats)
   %parallel.at = getelementptr %Borrower, ptr @cinnpy_openmp_runtime, i64 0, i32 5
   %parallel = load ptr, ptr %parallel.at
-  ; Always the whole team: libgomp ends the threads that a smaller one leaves out.
+  ; Always use the whole team: for a smaller one, libgomp would terminate the unused threads.
   call void %parallel(ptr @openmp.member, ptr %job, i32 0, i32 0)
   %status = call i32 @pool.release(ptr %job)
   ret i32 %status
 }
 
-; The shares of seats that the team is too small to fill are claimed by the others.
+; If the team has fewer threads than there are seats, its threads steal the shares of the empty seats.
 define internal void @openmp.member(ptr %job) nounwind {
 entry:
   %ask.at = getelementptr %Borrower, ptr @cinnpy_openmp_runtime, i64 0, i32 6

@@ -1,10 +1,11 @@
 ; The thread pool. pool.py describes its interface.
 ;
-; One caller at a time owns the pool. It cuts the iterations into one contiguous share per seat, takes seat 0, and
-; offers the job to the worker in each other seat. Everyone claims chunks of their own share, and then of the others'.
-; When nothing is left the caller withdraws the offers that were not taken up, so it waits only for running chunks.
+; One caller at a time owns the pool. A seat is the state of one participating thread. The caller splits the iterations
+; into one contiguous share per seat, takes seat 0, and offers the job to the worker of each other seat. Each thread
+; claims chunks of its own share, and then steals from the others. When no work is left the caller withdraws the offers
+; that no worker accepted, so it waits only for chunks that are running.
 
-; status, task, closure, seats, least chunk, floating-point mode
+; status, task, closure, seats, minimum chunk size, floating-point mode
 %Job = type { i32, ptr, ptr, i64, i64, i64 }
 ; begin, end, job (null in a serial run), the seat whose share is being drained, shares not yet found empty
 %Cursor = type { i64, i64, ptr, i64, i64 }
@@ -182,7 +183,7 @@ done:
 
 declare i32 @pthread_atfork(ptr, ptr, ptr, ptr)
 
-; A child has none of the workers, nor the thread that may have owned the pool.
+; The fork handler. A child process has none of the workers, nor the thread that may have owned the pool.
 define internal void @pool.forked() nounwind {
   store i64 0, ptr @pool.workers
   store i32 0, ptr @pool.owned
@@ -195,7 +196,7 @@ entry:
   %asleep = icmp eq i32 %state, 3
   br i1 %asleep, label %wake, label %done
 wake:
-  ; The worker holds the mutex from saying that it sleeps until it does.
+  ; The worker holds the mutex from setting its state to asleep until it waits, so the signal cannot be lost.
   %mutex = getelementptr %Seat, ptr %seat, i64 0, i32 5
   %condition = getelementptr %Seat, ptr %seat, i64 0, i32 6
   call i32 @pthread_mutex_lock(ptr %mutex)
@@ -260,8 +261,8 @@ rise:
   br label %idle
 }
 
-; Whether the seat leaves %state within about %patience nanoseconds. After 20 us it gives way to any thread that is
-; waiting for this CPU, which may be the very one that it waits for.
+; Spins until the seat leaves %state, and returns false if about %patience nanoseconds pass first. After 20 us it starts
+; to yield the CPU, because the thread that it waits for may be waiting for this CPU.
 define internal i1 @pool.spin_while(ptr %seat, i32 %state, i64 %patience) nounwind {
 entry:
   %time = alloca { i64, i64 }
@@ -329,7 +330,7 @@ done:
   ret void
 }
 
-; A chunk is a quarter of what is left of a share, so there are few of them and the last ones are small.
+; Guided scheduling: a chunk is a quarter of what is left of a share, so chunks are few and the last ones are small.
 define internal i32 @pool.claim(ptr %cursor) nounwind {
 entry:
   %end.out = getelementptr %Cursor, ptr %cursor, i64 0, i32 1

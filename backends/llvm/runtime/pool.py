@@ -14,8 +14,8 @@
 
     do { for (i = cursor->begin; i < cursor->end; i++) ...; } while (runtime->claim(cursor));
 
-It returns 0, or a status other than 0 that a task returned, in which case some iterations may not have run. A caller
-that finds the pool in use, as a nested one does, runs its whole loop itself. Threads start on first need.
+It returns 0, or the nonzero status of a task, in which case some iterations may not have run. If the pool is already in
+use, as in a nested call, the caller runs its whole loop serially. Threads are started lazily.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ RUNTIME_SYMBOL = "cinnpy_runtime"
 # The positions of the runtime's fields, in units of a pointer.
 PARALLEL_FOR, CLAIM, ALLOCATE, RELEASE, THREADS = range(5)
 
-_library: loader.Library | None = None
+_library: loader.LoadedLibrary | None = None
 
 
 def runtime_ir(machine: Machine, standalone: bool = True) -> str:
@@ -67,7 +67,10 @@ class GuestRuntime(ctypes.Structure):
 
     @staticmethod
     def of(library: ctypes.CDLL) -> GuestRuntime:
-        """It uses the OpenMP team of `library`, or the pool's workers if that has none. There is one in a process."""
+        """The runtime that uses the OpenMP team of `library`, or the pool's workers if `library` has no OpenMP.
+
+        A process has only one OpenMP runtime structure, which every call of this method rebinds.
+        """
         guest = GuestRuntime.from_address(_loaded().address("cinnpy_openmp_runtime"))
         try:
             for name in ("GOMP_parallel", "omp_get_thread_num"):
@@ -77,17 +80,17 @@ class GuestRuntime(ctypes.Structure):
         return guest
 
 
-def _loaded() -> loader.Library:
+def _loaded() -> loader.LoadedLibrary:
     global _library
     with critical_section(), LLVM_LOCK:
         _library = _library or _load()
     return _library
 
 
-def _load() -> loader.Library:
+def _load() -> loader.LoadedLibrary:
     thread_count.get_num_threads()  # refuses a bad CINNPY_NUM_THREADS before anything is loaded
     host, process = Machine.host(), ctypes.CDLL(None)
-    # glibc links pthread_atfork statically, as a call of this function. Its fourth argument is why the IR passes one.
+    # In glibc, pthread_atfork is a static wrapper around this function, which is why the IR passes a fourth argument.
     at_fork = getattr(process, "__register_atfork", None) or process.pthread_atfork
     imports = {"pthread_atfork": ctypes.cast(at_fork, ctypes.c_void_p).value or 0}
     (code,) = cache.cached(

@@ -39,7 +39,7 @@ done:
   ret void
 }
 
-; Reads each word once on the way down, and on the way back knows how many threads were busy.
+; Recurses over the slots, reading each stage word once. On the way back, the number of busy threads is known.
 define internal double @share_out(ptr %slot, ptr %ticks, double %busy_before) nounwind {
 start:
   %owner = load atomic i64, ptr %slot monotonic, align 8

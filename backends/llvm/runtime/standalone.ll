@@ -1,5 +1,5 @@
-; With no Python, a number of threads below 1 is replaced on first use: by CINNPY_NUM_THREADS, or else by the CPUs that
-; affinity and the container's cgroup quota allow.
+; The thread count of exported code. A count below 1 is replaced on first use by CINNPY_NUM_THREADS, or else by the
+; number of CPUs that affinity and the container's cgroup quota allow.
 
 @size.variable = private constant [19 x i8] c"CINNPY_NUM_THREADS\00"
 @size.v2 = private constant [23 x i8] c"/sys/fs/cgroup/cpu.max\00"
@@ -51,7 +51,7 @@ ask:
   call void @size.read(ptr @size.v1_quota, ptr %numbers)
   call void @size.read(ptr @size.v1_period, ptr %period.at)
   call void @size.read(ptr @size.v2, ptr %numbers)
-  ; With no quota, 0 or -1 is left, which comes out as a huge unsigned number.
+  ; With no quota the value stays 0 or is -1, and the unsigned division below gives a huge limit.
   %quota = load i64, ptr %numbers
   %period = load i64, ptr %period.at
   %divisor = call i64 @llvm.smax.i64(i64 %period, i64 2)

@@ -1,4 +1,4 @@
-; What the pool needs of an x86-64 processor.
+; The x86-64-specific part of the thread pool.
 
 define internal i64 @cpu.float_mode() nounwind {
   %cell = alloca i32
