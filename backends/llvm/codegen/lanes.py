@@ -77,7 +77,7 @@ class Lanes:
             elif self._is_constant_per_lane(atom):
                 steps = self.values if atom is self.var else [evaluate(atom, {self.var: k}) for k in self.values]
                 offsets = [total + weight * step for total, step in zip(offsets, steps, strict=True)]
-            elif (step := accesses.stride(atom, self.var)) is not None and not self.varies(step):
+            elif atom.free & self.varying == {self.var} and (step := accesses.stride(atom, self.var)) is not None:
                 stride.append((step, weight))
             else:
                 rest[atom] = weight
