@@ -348,7 +348,7 @@ def test_an_array_outlives_its_readers_on_every_stream(fake, adder):
 def test_profile_times_each_kernel_by_events(fake, monkeypatch):
     from cinnpy.cost import limits
 
-    for name, small in {"_GPU_BLOCKS": 1, "_GPU_THREADS": 2, "_GPU_STEPS": 16, "_MOST_BYTES": 64}.items():
+    for name, small in {"_GPU_BLOCKS": 1, "_GPU_THREADS": 2, "_GPU_STEPS": 16, "_MAX_BYTES": 64}.items():
         monkeypatch.setattr(limits, name, small)
     X = cn.placeholder((8,), name="X")
     T = cn.compute((8,), lambda i: X[i] + 1, name="T")
