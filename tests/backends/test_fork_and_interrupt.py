@@ -29,7 +29,7 @@ def ctrl_c_raises():
 
 def in_fresh_process(case):
     """A failure may be a crash or a hang, and some cases need nothing to have been imported yet."""
-    code = f"import backends.test_fork_and_interrupt as tests; tests.faulthandler.enable(); tests.{case.__name__}()"
+    code = f"import faulthandler, runpy; faulthandler.enable(); runpy.run_path({__file__!r})[{case.__name__!r}]()"
     process = start_python(code, CINNPY_CACHE="0", CINNPY_VERIFY="0")
     try:
         return output_of(process)

@@ -38,9 +38,8 @@ def random_program(seed, most_stages=5):
     outputs = [name for name in made if name not in writer.read or rng.random() < 0.12] + writer.approximate
     alike = [(a, b) for a in writer.tensors for b in writer.tensors if (a.shape, a.dtype) == (b.shape, b.dtype)]
     options = [f"group.share_buffer({a.text}, {b.text})" for a, b in alike if a.text < b.text]
-    options += [
-        f"group.ctrl_depend({a}, {b})" for a, b in zip(made, rng.sample(made, len(made)), strict=True) if a != b
-    ]
+    # An earlier stage seldom can wait for a later one, which is likely to read it.
+    options += [f"group.ctrl_depend({a}, {b})" for a in made for b in made if a > b or (a < b and rng.random() < 0.2)]
     constraints = tuple(rng.sample(options, min(len(options), rng.choice([0] * 8 + [1, 2]))))
     described = "\n".join(writer.lines), outputs, writer.inputs, writer.sizes, target, tuple(writer.approximate)
     return Program(*described, constraints, seed, processor, writer.is_large)

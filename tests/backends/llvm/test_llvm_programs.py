@@ -182,6 +182,7 @@ def test_a_long_chain_of_nests():
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads /proc")
 def test_memory_levels_off_as_kernels_are_built_and_dropped():
     script = """
+        from pathlib import Path
         out, result = buffer(), np.zeros(1, "f")
         def resident_after(numbers):
             for number in numbers:

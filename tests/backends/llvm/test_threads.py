@@ -140,6 +140,7 @@ def test_loops_run_when_no_thread_can_be_started():
 def test_threads_start_on_first_need_then_sleep_and_let_the_process_end():
     script = """
         import time
+        from pathlib import Path
         def tasks():
             return [x.read_text().rpartition(")")[2].split()[0] for x in Path("/proc/self/task").glob("*/stat")]
         others = len(tasks()) - 1  # qemu has a thread of its own
