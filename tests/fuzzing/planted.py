@@ -32,7 +32,10 @@ FAULTS = {
         "conditions += [index.non_negative(binding), index.less(binding, extent)]",
         "conditions += [index.less(binding, extent)]",
     ),
-    "a padded loop has no guard": ("SplitIndex(ZERO, loop.var, extent, loop.stop)", "loop.var"),
+    "an odd vector's padding has no guard": (
+        "(padded(stmt, index.of(count)) if",
+        "(replace(stmt, stop=index.of(count)) if",
+    ),
     "a reduction's result is stored with no guard": ("after = guarded(exists, result)", "after = result"),
     "rfactor forgets inner splits": ("& variables.keys() and x not in implied]", "& variables.keys() and False]"),
     # Passes
@@ -45,6 +48,13 @@ FAULTS = {
     "a window's ring is too small": ("1 << max(known - 1, 0).bit_length()", "1 << max(known - 2, 0).bit_length()"),
     "a workspace slot is reused too early": ("if until < first and", "if until <= first and"),
     "a fast path ignores its conditions": ("select(always, index.maximum(steady.stop, start), start)", "loop.stop"),
+    # Three faults that were once released
+    "a split trusts the loops round it": (
+        ".about(loop.stop)\n    if not isinstance(factors",
+        "\n    if not isinstance(factors",
+    ),
+    "rfactor pads a loop with no guard": ("tuple(padded(loop, extent) for", "tuple(replace(loop, stop=extent) for"),
+    "accumulators are initialised past their end": ("index.minimum(x.stop, sizes[x.var])", "x.stop"),
 }
 
 

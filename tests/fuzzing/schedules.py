@@ -191,26 +191,42 @@ class Scheduler:
         site, host = self.pick(pairs + [pair for pair in pairs if alike(*pair) > 1] * 4)
         depth = alike(site, host) if self.chance(0.7) else self.random.randint(1, alike(site, host))
         if self.do("simple_compute_at", site, host.loops[depth - 1]):
+            if depth > 1 and self.chance(0.5):
+                self.do("fuse", list(self.tree.sites[host.name].loops[depth - 2 : depth]))
+                self.maybe(self.rfactor)
             for move in self.random.choices([self.fuse, self.split, self.reorder, self.rfactor], k=3):
                 self.maybe(move)
 
     def hoist_reduction(self):
-        """Moves a reduction loop outside the block's other loops, which then hold accumulators."""
+        """Moves a reduction loop outside the block's other loops, which then hold accumulators, and splits round it."""
         site = self.site(lambda site: site.loops_feeding("reduce"))
-        loop = self.pick(site.loops_feeding("reduce"))
-        outside = site.loops[self.tree.own_depth(site) : site.loops.index(loop)]
+        if self.tree.consumers(site) and self._movable(site) and self.chance(0.6):
+            self.maybe(self.compute_at, site)
+            site = self.tree.sites[site.name]
+        depth, loop = self.tree.own_depth(site), self.pick(site.loops_feeding("reduce"))
+        outside = site.loops[depth : site.loops.index(loop)]
         if outside and self.do("reorder", [loop, *outside[self.random.randrange(len(outside)) :]]):
+            if depth:
+                self.do("split", self.pick(site.loops[:depth]), [-1, self.random.choice([3, 4, 8])])
+            self.maybe(self.split_exactly, outside[-1])
             for move in self.random.choices([self.split, self.vectorize, self.unroll, self.fuse], k=2):
                 self.maybe(move)
 
+    def split_exactly(self, loop):
+        """Gives every factor. They may fall just short, or cover the loop only where another loop is not empty."""
+        extent = as_int(loop.stop)
+        factors = [2, self.random.choice([1, 2, 2, 4, 6])] if extent is None else [1, extent - self.chance(0.7)]
+        self.do("split", loop, self.random.sample(factors, 2))
+
     def tempt(self):
-        """Tries to change the order of a loop that carries a dependence, which only a missing check would allow."""
+        """Tries a step that only a missing check would allow, such as reordering a loop that carries a dependence."""
+        if self.chance(0.3):
+            return self.split_exactly(self.pick(self.site().loops))
         site = self.site(lambda site: site.loops_feeding("reduce", "ordered"))
         loop = self.pick(site.loops_feeding("reduce", "ordered"))
         if self.chance(0.5):
-            self.do("reorder", self.parts(loop, [-1, self.random.choice([2, 3])])[::-1])
-        else:
-            self.do(*self.random.choice([("parallel", loop), ("vectorize", loop, 4)]))
+            return self.do("reorder", self.parts(loop, [-1, self.random.choice([2, 3])])[::-1])
+        return self.do(*self.random.choice([("parallel", loop), ("vectorize", loop, 4)]))
 
     def crowd(self):
         """Brings several blocks to one loop, where each comes to follow the tiles and guards of another."""
@@ -326,8 +342,8 @@ class Scheduler:
             self.improvise()
 
     def improvise(self):
-        if self.chance(0.55):
-            self.maybe(self.random.choice([self.store_at, self.crowd, self.share]))
+        if self.chance(0.7):
+            self.maybe(self.random.choice([self.store_at, self.crowd, self.share, self.hoist_reduction]))
         self.wander(self.random.choice([1, 2, 3, 3, 4, 4, 5, 6, 8, 10, 14, MAX_STEPS]))
         # These two would stand in the way of most steps that came after them.
         hints = [move for move, share in ((self.store_at, 0.5), (self.prefetch, 0.15)) if self.chance(share)]
