@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from cinnpy.ir.analysis.tree import Site, Tree
-from cinnpy.ir.expr import ZERO, Buffer, Expr, SplitIndex, Var
-from cinnpy.ir.expr.walk import free_vars, substituter
-from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.expr import Buffer, Expr, Var
+from cinnpy.ir.nodes.block import padded
 from cinnpy.ir.nodes.module import Storage
-from cinnpy.ir.nodes.stmt import Body, For, Stmt, transform
+from cinnpy.ir.nodes.stmt import Body, For, Stmt
 from cinnpy.ir.support.locks import critical_section
 from cinnpy.schedule.refusal import Refusal
 
@@ -49,29 +48,8 @@ def followed_by(*new: Stmt) -> Edit:
     return lambda old: old + new
 
 
-def with_split(body: Body, var: Var, split: Expr) -> Body:
-    """Replaces a loop's variable by its split. Blocks that do not use the variable get the tail guard too."""
-    rename = substituter({var: split})
-
-    def rule(stmt: Stmt) -> Body:
-        new = stmt.with_exprs(rename)
-        if isinstance(new, Block) and var not in free_vars(stmt.exprs):
-            new = replace(new, idle=(*new.idle, split))
-        return (new,)
-
-    return transform(body, rule)
-
-
 def padded_to(extent: Expr) -> Edit:
-    """Pads a loop to `extent`. Its blocks are guarded by the old extent, so they run the same iterations as before."""
-
-    def edit(body: Body) -> Body:
-        (loop,) = body
-        assert isinstance(loop, For)
-        guarded = with_split(loop.body, loop.var, SplitIndex(ZERO, loop.var, extent, loop.stop))
-        return (replace(loop, stop=extent, body=guarded),)
-
-    return edit
+    return lambda body: tuple(padded(loop, extent) for loop in body if isinstance(loop, For))
 
 
 def branch(site: Site, depth: int) -> Stmt:

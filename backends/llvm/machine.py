@@ -70,6 +70,11 @@ class Machine:
     def vector_registers(self) -> int:
         return 16 if self.is_x86 and not self.has("avx512f") else 32
 
+    def shuffle_lanes(self, itemsize: int) -> int:
+        """The most elements that one instruction can permute freely."""
+        feature = {1: "avx512vbmi", 2: "avx512bw"}.get(itemsize, "avx2")
+        return (self.vector_bits if self.has(feature) else 128) // (8 * itemsize)
+
     @property
     def runs_on_host(self) -> bool:
         host = Machine.host()

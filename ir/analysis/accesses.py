@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from cinnpy.ir.expr import ZERO, Expr, Load, Var, index
 
@@ -16,7 +16,7 @@ def row_major(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
 
 def flat_position(load: Load) -> Expr:
     """The offset of the element from the start of its buffer, in elements."""
-    strides = load.buffer.strides
+    strides = load.buffer.steps
     if strides:
         return sum((value * stride for value, stride in zip(load.indices, strides, strict=True)), ZERO)
     return row_major(load.indices, load.buffer.shape)
@@ -37,3 +37,17 @@ def stride(value: Expr, var: Var) -> Expr | None:
 def constant_stride(value: Expr, var: Var) -> int | None:
     step = stride(value, var)
     return None if step is None else index.as_int(step)
+
+
+def windows(offsets: Iterable[int], length: int) -> list[int]:
+    """The starts of the fewest contiguous loads of `length` elements that cover `offsets`."""
+    starts: list[int] = []
+    for offset in sorted(offsets):
+        if not starts or offset >= starts[-1] + length:
+            starts.append(offset)
+    return starts
+
+
+def transposed_side(columns: int, itemsize: int) -> int:
+    """How many of a tile's adjacent columns are transposed together: a power of two, of at most 128 bits."""
+    return min(1 << columns.bit_length() - 1, 16 // itemsize)

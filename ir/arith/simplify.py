@@ -52,12 +52,23 @@ def _simplify_node(node: Expr, ranges: Ranges) -> Expr:
                 return b if name == "min" else a
         case NonNegative():
             decided = ranges.decide(node)
-            return node if decided is None else Const(decided, BOOL)
+            return _without_division(node, ranges) if decided is None else Const(decided, BOOL)
         case Load(buffer, indices) if node.mask is TRUE:
             return Load(buffer, indices)
         case Load() if node.mask is FALSE:
             return Const(0, node.dtype)
     return node
+
+
+def _without_division(test: NonNegative, ranges: Ranges) -> Expr:
+    """Turns `x // 3 < y` into `x < 3 * y`, which is linear, so that a loop can be cut where it flips."""
+    divisions = [(x, weight) for x, weight in index.terms(test.value)[0].items() if not isinstance(x, Var)]
+    match divisions:
+        case [(IndexOp("floordiv", (dividend, Const(divisor))) as atom, 1 | -1 as weight)]:
+            rest = test.value - atom * weight
+            if all(abs(bound) * divisor < index.SIZE_LIMIT for bound in ranges.interval(rest)):
+                return index.non_negative(rest * divisor + (dividend if weight > 0 else divisor - 1 - dividend))
+    return test
 
 
 def _divide(dividend: Expr, divisor: Expr, ranges: Ranges) -> tuple[Expr, Expr]:
@@ -115,9 +126,16 @@ def recombined(value: Expr, ranges: Ranges) -> Expr:
         factors = index.factors(atom)
         for position, factor in enumerate(factors):
             match factor:
-                case IndexOp("mod", (dividend, divisor)) if ranges.proves(divisor - 1):
-                    scale = index.product(factors[:position] + factors[position + 1 :]) * weight
-                    partner = dividend // divisor * divisor * scale
-                    if all(coefficients.get(x) == share for x, share in index.terms(partner)[0].items()):
-                        return recombined(value - atom * weight - partner + dividend * scale, ranges)
+                case IndexOp("mod", (whole, divisor)) if ranges.proves(divisor - 1):
+                    quotients = [whole // divisor]
+                case FusedIndex(is_high=False):
+                    whole, divisor = factor.whole, factor.stride
+                    others = [x for term in coefficients for x in index.factors(term) if isinstance(x, FusedIndex)]
+                    quotients = [x for x in others if x.is_high and x.operands[:2] == (whole, divisor)]
+                case _:
+                    continue
+            scale = index.product(factors[:position] + factors[position + 1 :]) * weight
+            for partner in [quotient * divisor * scale for quotient in quotients[:1]]:
+                if all(coefficients.get(x) == share for x, share in index.terms(partner)[0].items()):
+                    return recombined(value - atom * weight - partner + whole * scale, ranges)
     return value

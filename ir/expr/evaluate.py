@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cinnpy.ir.expr import operators, values
-from cinnpy.ir.expr.dtypes import DType
+from cinnpy.ir.expr.dtypes import BOOL, DType
 from cinnpy.ir.expr.nodes import Cast, Const, Expr, IndexOp, NonNegative, Op, Select, Sum, Var
 from cinnpy.ir.expr.walk import postorder
 
@@ -21,7 +21,7 @@ def evaluate(root: Expr, scalars: Mapping[Var, Any]) -> Any:
     known: dict[Expr, Any] = {}
     for node in postorder([root]):
         is_leaf = isinstance(node, Const | Var)
-        known[node] = evaluate(node, scalars) if is_leaf else _step(node, [known[x] for x in node.operands])
+        known[node] = evaluate(node, scalars) if is_leaf else evaluate_node(node, [known[x] for x in node.operands])
     return known[root]
 
 
@@ -39,7 +39,8 @@ def index_value(name: str, operands: list[int]) -> int:
     return math.prod(operands)
 
 
-def _step(node: Expr, operands: list[Any]) -> Any:
+def evaluate_node(node: Expr, operands: list[Any]) -> Any:
+    """The value of `node`, given those of its operands."""
     match node:
         case Sum():
             return node.offset + sum(x * weight for x, weight in zip(operands, node.coefficients, strict=True))
@@ -49,6 +50,8 @@ def _step(node: Expr, operands: list[Any]) -> Any:
             return operands[0] >= 0
         case Select():
             return operands[1] if operands[0] else operands[2]
+        case Op("bitwise_and" | "bitwise_or" as name) if node.dtype is BOOL:  # NumPy takes 20 times as long
+            return all(operands) if name == "bitwise_and" else any(operands)
         case Op(name, (first, *_)):
             return operators.compute(name, first.dtype, [_typed(x, first.dtype) for x in operands]).item()
         case Cast(value):

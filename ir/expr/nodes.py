@@ -45,6 +45,12 @@ class Buffer:
     memory: Memory = "global"
     double: bool = False  # double-buffered: the next iteration's shared tile is fetched during this one
     tensor: Any = field(default=None, repr=False)  # the front end's link to the definition: never stored or read here
+    known_strides: tuple[Expr, ...] | None = None  # what requirements fix `strides` to. An unknown one is its own Var
+
+    @property
+    def steps(self) -> tuple[Expr, ...] | None:
+        """The strides that the code uses."""
+        return self.known_strides or self.strides
 
     @property
     def size(self) -> Expr:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from cinnpy.ir.expr import index, operators
 from cinnpy.ir.expr.nodes import (
     Cast,
+    Const,
     Expr,
     FusedIndex,
     IndexOp,
@@ -102,6 +103,14 @@ class Rewriter:
                 stack.pop()
             elif keep is not None and keep(node):
                 done[stack.pop()] = node
+            elif type(node) is Select and node.condition not in done:
+                stack.append(node.condition)
+            elif type(node) is Select and isinstance(known := done[node.condition], Const):
+                # The other arm is dead, and may be most of the expression, as in a concatenation.
+                if (arm := node.then if known.value else node.otherwise) in done:
+                    done[stack.pop()] = done[arm]
+                else:
+                    stack.append(arm)
             elif waiting := [operand for operand in node.operands if operand not in done]:
                 stack += waiting
             else:

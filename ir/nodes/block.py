@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from cinnpy.ir.expr import TRUE, Buffer, Expr, Load, SplitIndex, Var
+from cinnpy.ir.expr import TRUE, ZERO, Buffer, Expr, Load, SplitIndex, Var
 from cinnpy.ir.expr.formula import Formula
 from cinnpy.ir.expr.reducers import Reducer
-from cinnpy.ir.expr.walk import Rule, loads, postorder, substituter
-from cinnpy.ir.nodes.stmt import Call, Stmt
+from cinnpy.ir.expr.walk import Rule, free_vars, loads, postorder, substituter
+from cinnpy.ir.nodes.stmt import Body, Call, For, Stmt, transform
 from cinnpy.ir.support.caching import cached_property
 
 AxisKind = Literal["spatial", "reduce", "ordered"]
@@ -172,3 +172,23 @@ class Block(Stmt):
 
     def with_exprs(self, rule: Rule) -> Self:
         return replace(self, bindings=tuple(map(rule, self.bindings)), idle=tuple(map(rule, self.idle)))
+
+
+def with_split(body: Body, var: Var, split: Expr) -> Body:
+    """Replaces a loop's variable by its split. Blocks that do not use the variable get the tail guard too."""
+    rename = substituter({var: split})
+
+    def rule(stmt: Stmt) -> Body:
+        new = stmt.with_exprs(rename)
+        if isinstance(new, Block) and var not in free_vars(stmt.exprs):
+            new = replace(new, idle=(*new.idle, split))
+        return (new,)
+
+    return transform(body, rule)
+
+
+def padded(loop: For, extent: Expr) -> For:
+    """Pads a loop to `extent`. Its blocks are guarded by the old extent, so they run the same iterations as before."""
+    return replace(
+        loop, stop=extent, body=with_split(loop.body, loop.var, SplitIndex(ZERO, loop.var, extent, loop.stop))
+    )

@@ -12,6 +12,7 @@ from cinnpy.ir.passes.gpu.check_gpu import check_gpu
 from cinnpy.ir.passes.gpu.double_buffer import double_buffer
 from cinnpy.ir.passes.gpu.map_threads import map_threads
 from cinnpy.ir.passes.gpu.reuse_shared import reuse_shared
+from cinnpy.ir.passes.loops.hoist_checks import hoist_checks
 from cinnpy.ir.passes.loops.merge_guards import merge_guards
 from cinnpy.ir.passes.loops.partition_loops import partition_loops
 from cinnpy.ir.passes.loops.simplify_indices import choose_divisions, simplify_indices
@@ -24,6 +25,7 @@ from cinnpy.ir.passes.lowering.flatten_indices import flatten_indices
 from cinnpy.ir.passes.lowering.insert_prefetches import insert_prefetches
 from cinnpy.ir.passes.lowering.legalize import legalize
 from cinnpy.ir.passes.lowering.mask_loads import mask_loads
+from cinnpy.ir.passes.lowering.pad_vectors import pad_vectors
 from cinnpy.ir.passes.lowering.place_buffers import place_buffers
 from cinnpy.ir.passes.lowering.slide_windows import slide_windows
 from cinnpy.ir.passes.lowering.widen_lanes import widen_lanes
@@ -39,16 +41,19 @@ PASSES: list[tuple[Callable[[Program], Program], tuple[str, ...]]] = [
     (map_threads, GPU),
     (check_faults, BOTH),
     (widen_lanes, BOTH),
-    (simplify_indices, BOTH),
+    (hoist_checks, CPU),
+    (simplify_indices, GPU),
     (double_buffer, GPU),
     (reuse_shared, GPU),
     (place_barriers, GPU),
     (mask_loads, BOTH),
+    (flatten_indices, CPU),
+    (simplify_indices, CPU),
     (tighten_loops, CPU),
     (simplify_indices, CPU),
     (split_on_where, BOTH),
     (partition_loops, BOTH),
-    (flatten_indices, BOTH),
+    (flatten_indices, GPU),
     (merge_guards, BOTH),
     (unroll_loops, CPU),
     (simplify_indices, BOTH),
@@ -61,7 +66,7 @@ def lower_to_program(module: Module) -> Program:
     start_clock()
     if is_verifying():
         verify_module(module)
-    plan = StoragePlan(module)
+    plan = StoragePlan(module if module.target.is_gpu else pad_vectors(module))
     if module.target.is_gpu:
         check_gpu(plan)
     program = _after("expand_blocks", expand_blocks(plan), allocated=False)

@@ -11,9 +11,10 @@ from cinnpy.ir.analysis.tree import Path, Tree
 from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import Expr, SplitIndex, Var, index
 from cinnpy.ir.expr.walk import substituter
+from cinnpy.ir.nodes.block import with_split
 from cinnpy.ir.nodes.stmt import GPU_VARS, Body, For, map_exprs
 from cinnpy.schedule.base import ScheduleBase, primitive
-from cinnpy.schedule.editing import edited, replaced_by, with_split
+from cinnpy.schedule.editing import edited, replaced_by
 from cinnpy.schedule.handles import Loop
 from cinnpy.schedule.refusal import Refusal, whole_number
 from cinnpy.schedule.tiles import NewVar, digits

@@ -11,20 +11,16 @@ from collections.abc import Sequence
 from functools import reduce
 
 from cinnpy.backends.llvm.codegen.builder import (
-    F32,
-    F64,
     I1,
     I32,
     I64,
     Builder,
     Value,
     constant,
-    element_of,
     shaped,
     width_of,
 )
-from cinnpy.ir.expr import Const, Expr, IndexOp, Op
-from cinnpy.ir.expr.dtypes import INT64, DType
+from cinnpy.ir.expr import Const, IndexOp, Op
 from cinnpy.ir.expr.operators import OPERATORS
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv", "negative": "fneg"}
@@ -69,27 +65,7 @@ def call_libm(b: Builder, node: Op, operands: Sequence[Value], mask: Value | Non
 def emit_index_op(b: Builder, node: IndexOp, operands: Sequence[Value]) -> Value:
     if node.name == "mul":
         return reduce(b.mul, operands)
-    if node.name in ("min", "max"):
-        return b.intrinsic(f"s{node.name}", *operands)
-    x, y = operands
-    divisor = node.operands[1].value if isinstance(node.operands[1], Const) else 0
-    wants_quotient = node.name in ("div", "floordiv")
-    if node.name in ("div", "rem"):
-        # The divisor may be known to be positive only under a guard, and this code runs unguarded.
-        y = y if divisor > 0 else b.intrinsic("umax", y, constant(y.type, 1))
-        return b.udiv(x, y) if wants_quotient else b.urem(x, y)
-    if divisor > 0 and divisor.bit_count() == 1:
-        shift, low_bits = constant(x.type, divisor.bit_length() - 1), constant(x.type, divisor - 1)
-        return b.ashr(x, shift) if wants_quotient else b.and_(x, low_bits)
-    if divisor > 0:
-        sign = b.ashr(x, constant(x.type, 63))
-        quotient = b.xor(b.udiv(b.xor(x, sign), y), sign)
-        return quotient if wants_quotient else b.sub(x, b.mul(quotient, y))
-    quotient, rest = _truncating_division(b, INT64, node.operands[1], x, y)
-    rounded_up = b.and_(b.compare("!=", rest, 0), b.compare("<", b.xor(rest, y), 0))
-    if wants_quotient:
-        return b.sub(quotient, b.zext(rounded_up, x.type))
-    return b.select(rounded_up, b.add(rest, y), rest)
+    return b.intrinsic(f"s{node.name}", *operands)
 
 
 def _float_op(b: Builder, node: Op, operands: Sequence[Value]) -> Value:
@@ -137,31 +113,9 @@ def _integer_op(b: Builder, node: Op, operands: Sequence[Value]) -> Value:
             return b.intrinsic("abs", x, I1(0)) if signed else x
         case "minimum" | "maximum":
             return b.intrinsic(("s" if signed else "u") + node.name[:3], x, y)
-        case "trunc_quotient" | "trunc_remainder":
-            return _truncating_division(b, node.dtype, node.operands[1], x, y)[node.name == "trunc_remainder"]
         case "right_shift" if signed:
             return b.ashr(x, b.intrinsic("umin", y, constant(y.type, node.dtype.bits - 1)))
         case "left_shift" | "right_shift":
             shifted = b.shl(x, y) if node.name == "left_shift" else b.lshr(x, y)
             return b.select(b.compare("<", y, node.dtype.bits, signed=False), shifted, constant(x.type, 0))
     raise AssertionError(f"{node.name} on {node.dtype} is not a primitive")
-
-
-def _truncating_division(b: Builder, dtype: DType, divisor: Expr, x: Value, y: Value) -> tuple[Value, Value]:
-    """The quotient and the remainder."""
-    signed, zero = dtype.kind == "i", constant(x.type, 0)
-    if isinstance(divisor, Const) and divisor.value not in (0, -1):
-        return (b.sdiv(x, y), b.srem(x, y)) if signed else (b.udiv(x, y), b.urem(x, y))
-    # Divisors 0 and -1 can trap. For both, the quotient equals x * y and the remainder is 0.
-    special = b.compare("<", b.add(y, constant(y.type, int(signed))), 1 + signed, signed=False)
-    safe = b.select(special, constant(y.type, 1), y)
-    if width_of(x) is not None and dtype.bits <= 32:
-        # There is no vector integer division, but dividing floats twice as wide gives the exact integer part.
-        real = shaped(F64 if dtype.bits == 32 else F32, x)
-        to_real = b.sitofp if signed else b.uitofp
-        to_integer = b.fptoui if dtype is DType.uint32 else b.fptosi
-        whole = to_integer(b.fdiv(to_real(x, real), to_real(safe, real)), shaped(I32, x))
-        quotient = b.resize(whole, element_of(x.type))
-    else:
-        quotient = b.sdiv(x, safe) if signed else b.udiv(x, safe)
-    return b.select(special, b.mul(x, y), quotient), b.select(special, zero, b.sub(x, b.mul(quotient, safe)))

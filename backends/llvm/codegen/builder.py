@@ -33,6 +33,14 @@ class Literal(ir.Value):  # type: ignore[misc]
         return self._text
 
 
+class KnownMask(Literal):
+    """A mask whose lanes are known at compile time, as in the tail of a loop of constant extent."""
+
+    def __init__(self, lanes: Sequence[bool]) -> None:
+        super().__init__(ir.VectorType(I1, len(lanes)), f"<{', '.join(f'i1 {int(x)}' for x in lanes)}>")
+        self.lanes = tuple(lanes)
+
+
 def register_type(dtype: DType) -> Type:
     """The LLVM type of a value in a register. Half-precision floats are held as their integer bits."""
     if dtype.is_float and not dtype.is_half:
@@ -195,9 +203,13 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return vectors[0] if vectors[0].type.count == total else self.shuffle(vectors[0], range(total))
 
     def not_(self, value: Value) -> Value:
+        if isinstance(value, KnownMask):
+            return KnownMask([not lane for lane in value.lanes])
         return self.xor(value, constant(value.type, -1))
 
     def both(self, mask: Value | None, condition: Value) -> Value:
+        if isinstance(mask, KnownMask) and isinstance(condition, KnownMask):
+            return KnownMask([a and b for a, b in zip(mask.lanes, condition.lanes, strict=True)])
         # Unlike `and`, a select does not pass on poison from an inactive lane.
         return condition if mask is None else self.select(mask, condition, constant(mask.type, 0))
 
@@ -261,12 +273,32 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             with self.loop(I64(0), I64(width)) as lane:
                 yield lane
             return
-        active = self.resize(self._bits(mask), ir.IntType(-(-width // 64) * 64))
+        with self._until_cleared(mask, lambda left: self.sub(left, constant(left.type, 1))) as left:
+            yield self._lowest_bit(left)
+
+    @contextmanager
+    def each_run(self, mask: Value) -> Iterator[tuple[Value, Value]]:
+        """A loop over the runs of adjacent active lanes, which gives the first lane and the length of each."""
+
+        def carried(left: Value) -> Value:
+            return self.add(left, self.and_(left, self.neg(left)))
+
+        with self._until_cleared(mask, carried) as left:
+            first = self._lowest_bit(left)
+            yield first, self.sub(self._lowest_bit(carried(left)), first)
+
+    @contextmanager
+    def _until_cleared(self, mask: Value, keep: Callable[[Value], Value]) -> Iterator[Value]:
+        """A loop over the mask's bits, of which each iteration clears those that are not in `keep(bits)`."""
+        active = self.resize(self._bits(mask), ir.IntType(-(-mask.type.count // 64) * 64))
         with self.when(self.compare("!=", active, 0)):
             left = self._begin_loop(active)
-            yield self.resize(self.intrinsic("cttz", left, I1(1)), I64)
-            rest = self.and_(left, self.sub(left, constant(left.type, 1)))
+            yield left
+            rest = self.and_(left, keep(left))
             self._end_loop(left, rest, self.compare("!=", rest, 0), unrollable=False)
+
+    def _lowest_bit(self, bits: Value) -> Value:
+        return self.resize(self.intrinsic("cttz", bits, I1(0)), I64)
 
     def _begin_loop(self, first: Value) -> Value:
         before, head = self.block, self.append_basic_block()

@@ -137,6 +137,7 @@ class OutlinedFunction:
 
 
 def _bind_scalars(values: Values, scalars: Mapping[Var, Value]) -> Values:
+    values.parameters |= scalars.keys()
     for var, value in scalars.items():
         values.bind(var, value)
     return values

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
 
 from cinnpy.ir.analysis import accesses
-from cinnpy.ir.expr import ONE, TRUE, ZERO, Const, Expr, IndexOp, Load, Sum, Var, index
-from cinnpy.ir.expr.evaluate import evaluate
+from cinnpy.ir.expr import ONE, TRUE, ZERO, Const, Expr, IndexOp, Load, NonNegative, Op, Select, Sum, Var, index
+from cinnpy.ir.expr.dtypes import BOOL
+from cinnpy.ir.expr.evaluate import evaluate, evaluate_node
 from cinnpy.ir.expr.operators import all_of
 from cinnpy.ir.expr.walk import Rewriter, postorder, substitute
 from cinnpy.ir.nodes.stmt import For
@@ -75,7 +78,7 @@ class Lanes:
             if not self.varies(atom):
                 base[atom] = weight
             elif self._is_constant_per_lane(atom):
-                steps = self.values if atom is self.var else [evaluate(atom, {self.var: k}) for k in self.values]
+                steps = self.values if atom is self.var else _in_each_lane(atom, self.var, self.values)
                 offsets = [total + weight * step for total, step in zip(offsets, steps, strict=True)]
             elif atom.free & self.varying == {self.var} and (step := accesses.stride(atom, self.var)) is not None:
                 stride.append((step, weight))
@@ -86,7 +89,11 @@ class Lanes:
         return LaneIndex(first, tuple(offsets), step, index.from_terms(rest))
 
     def _is_constant_per_lane(self, atom: Expr) -> bool:
-        return atom.free == {self.var} and all(isinstance(x, Var | Const | Sum | IndexOp) for x in postorder([atom]))
+        return len(atom.free) == 1 and self.var in atom.free and not atom.has_load and _is_on_indices(atom)
+
+    def known(self, condition: Expr) -> tuple[bool, ...] | None:
+        """The value of `condition` in each lane, if it depends on nothing else."""
+        return _in_each_lane(condition, self.var, self.values) if self._is_constant_per_lane(condition) else None
 
     def fast_path_index(self, access: Load) -> tuple[Expr, Expr] | None:
         """A simpler index for the common case, with constant lane offsets, and the run-time test for that case.
@@ -103,7 +110,7 @@ class Lanes:
             keep=lambda node: not self.varies(node) or not isinstance(node, Sum | IndexOp),
         )(position)
         step = self.decompose(fast).stride
-        if isinstance(step, Var) and step in (access.buffer.strides or ()):
+        if isinstance(step, Var) and step in (access.buffer.strides or ()) and not access.buffer.known_strides:
             tests += [index.less_equal(step, 1), index.less_equal(1, step)]
             fast = substitute(fast, {step: ONE})
         test = all_of(tests)
@@ -129,3 +136,19 @@ class Lanes:
             return node
         tests += [index.less(0, fixed), index.less(least % fixed + span, fixed)]
         return least // fixed if node.name in ("div", "floordiv") else moving - least + least % fixed
+
+
+def _is_on_indices(value: Expr) -> bool:
+    """Whether `value` holds only index arithmetic and logic, which is quick to evaluate."""
+    kinds = Var | Const | Sum | IndexOp | NonNegative | Select
+    return all(isinstance(x, kinds) or (isinstance(x, Op) and x.operands[0].dtype is BOOL) for x in postorder([value]))
+
+
+@lru_cache(maxsize=256)
+def _in_each_lane(value: Expr, var: Var, lanes: range) -> tuple[Any, ...]:
+    known: dict[Expr, Sequence[Any]] = {var: lanes}
+    for node in postorder([value], lambda node: node is var):
+        rows = zip(*[known[operand] for operand in node.operands], strict=True)
+        is_constant = isinstance(node, Const)
+        known[node] = [evaluate(node, {})] * len(lanes) if is_constant else [evaluate_node(node, [*x]) for x in rows]
+    return tuple(known[value])

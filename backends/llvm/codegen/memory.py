@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from llvmlite import ir
 
+from cinnpy.backends.llvm.codegen import shuffles
 from cinnpy.backends.llvm.codegen.builder import (
     CACHE_LINE,
+    I1,
     I16,
     I32,
     I64,
     VOID,
     Builder,
+    KnownMask,
     Type,
     Value,
     bytes_of,
@@ -24,9 +27,6 @@ from cinnpy.backends.llvm.codegen.builder import (
 )
 from cinnpy.backends.llvm.codegen.conversions import convert
 from cinnpy.ir.expr.dtypes import BOOL, FLOAT32, DType
-
-# A load with constant lane offsets becomes contiguous loads and a shuffle if it spans at most this many vectors.
-_MAX_SHUFFLED_VECTORS = 4
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,15 @@ class VectorAccess:
 
 def load(b: Builder, access: VectorAccess, mask: Value | None) -> Value:
     """Inactive lanes get 0. From padded storage they may get anything, and some lane must be active."""
-    if mask is None:
+    if mask is None or (isinstance(mask, KnownMask) and all(mask.lanes)):
         return _load_all(b, access)
     zeros = constant(access.kind, 0)
     if access.is_contiguous and access.storage.padded:
         # Stale floats on the heap may be subnormal, and slow to compute with.
         whole = _load_all(b, access)
         return whole if access.storage.on_stack else b.select(mask, whole, zeros)
+    if isinstance(mask, KnownMask):
+        return b.select(mask, _load_lanes(b, access, mask.lanes), zeros) if any(mask.lanes) else zeros
     if access.is_contiguous and _has_masked_moves(b, access):
         operands = [_lowest_address(b, access), I32(1), _reverse_if_descending(b, access, mask), zeros]
         return _reverse_if_descending(
@@ -88,8 +90,7 @@ def load(b: Builder, access: VectorAccess, mask: Value | None) -> Value:
 
     def load_active() -> Value:
         result = b.spill(zeros, 0)
-        with _each_address(b, access, mask) as (lane, address):
-            b.write(b.read(access.element, address), result, lane)
+        _copy_active(b, access, mask, result, is_load=True)
         return b.read(access.kind, result)
 
     return b.choose(b.all(mask), lambda: _load_all(b, access), load_active, likely=True)
@@ -97,8 +98,10 @@ def load(b: Builder, access: VectorAccess, mask: Value | None) -> Value:
 
 def store(b: Builder, access: VectorAccess, value: Value, mask: Value | None) -> None:
     """Stores the active lanes. At least one lane must be active."""
-    if mask is None:
+    if mask is None or (isinstance(mask, KnownMask) and all(mask.lanes)):
         _store_all(b, access, value)
+    elif isinstance(mask, KnownMask):
+        _store_lanes(b, access, value, mask.lanes)
     elif access.is_contiguous and access.storage.padded:
         _store_all(b, access, b.select(mask, value, b.freeze(_load_all(b, access))))
     elif access.is_contiguous and b.machine.has("avx512bw"):
@@ -196,20 +199,27 @@ def _load_all(b: Builder, access: VectorAccess) -> Value:
         return _reverse_if_descending(
             b, access, b.concatenate([b.read(piece, lowest, k) for k in range(0, access.width, size)])
         )
-    low = min(access.offsets)
-    span = max(access.offsets) - low + 1
-    if not access.is_fixed or span > _MAX_SHUFFLED_VECTORS * access.width:
-        # Scalar loads beat the gather instructions on AMD, and on Intel since a security mitigation slowed those.
-        return b.pack([b.read(access.element, _address(b, access, lane)) for lane in range(access.width)])
-    # Only the memory between the lowest and highest lanes is surely in bounds, so shift the last piece to end there.
-    size = min(access.width, span)
-    starts = [min(start, span - size) for start in range(0, span, size)]
-    pieces = [b.read(ir.VectorType(access.element, size), access.origin, low + start) for start in starts]
-    picks = []
-    for offset in access.offsets:
-        piece = (offset - low) // size
-        picks.append(piece * size + offset - low - starts[piece])
-    return b.shuffle(b.concatenate(pieces), picks)
+    return _load_lanes(b, access, [True] * access.width)
+
+
+def _load_lanes(b: Builder, access: VectorAccess, active: Sequence[bool]) -> Value:
+    if access.is_fixed:
+        return shuffles.load(b, access.element, access.origin, _offsets(access, active))
+    # Scalar loads beat the gather instructions on AMD, and on Intel since a security mitigation slowed those.
+    zero = constant(access.element, 0)
+    return b.pack([b.read(access.element, _address(b, access, k)) if x else zero for k, x in enumerate(active)])
+
+
+def _store_lanes(b: Builder, access: VectorAccess, value: Value, active: Sequence[bool]) -> None:
+    if access.is_fixed:
+        shuffles.store(b, access.origin, _offsets(access, active), value)
+        return
+    for lane in (lane for lane, is_active in enumerate(active) if is_active):
+        b.write(b.lane(value, lane), _address(b, access, lane))
+
+
+def _offsets(access: VectorAccess, active: Sequence[bool]) -> list[int | None]:
+    return [offset if is_active else None for offset, is_active in zip(access.offsets, active, strict=True)]
 
 
 def _store_all(b: Builder, access: VectorAccess, value: Value) -> None:
@@ -222,8 +232,7 @@ def _store_all(b: Builder, access: VectorAccess, value: Value) -> None:
         for k in range(0, access.width, size):
             b.write(ordered if size == access.width else b.shuffle(ordered, range(k, k + size)), lowest, k)
         return
-    for lane in range(access.width):
-        b.write(b.lane(value, lane), _address(b, access, lane))
+    _store_lanes(b, access, value, [True] * access.width)
 
 
 def _store_active(b: Builder, access: VectorAccess, value: Value, mask: Value) -> None:
@@ -237,6 +246,18 @@ def _store_active(b: Builder, access: VectorAccess, value: Value, mask: Value) -
         ]
         b.external(f"llvm.masked.store.{mangled(access.kind)}.p0", VOID, operands)
         return
-    copy = b.spill(value, 0)
+    _copy_active(b, access, mask, b.spill(value, 0), is_load=False)
+
+
+def _copy_active(b: Builder, access: VectorAccess, mask: Value, spilled: Value, is_load: bool) -> None:
+    """Copies the active lanes between memory and a vector on the stack."""
+    element = access.element
+    if access.is_contiguous and access.offsets[0] < access.offsets[-1] and bytes_of(element) < 4:
+        with b.each_run(mask) as (first, count):
+            ends = [b.at(pointer, element, first) for pointer in (spilled, _lowest_address(b, access))]
+            size = b.mul(count, I64(bytes_of(element)))
+            b.external("llvm.memcpy.p0.p0.i64", VOID, [*ends[:: 1 if is_load else -1], size, I1(0)])
+        return
     with _each_address(b, access, mask) as (lane, address):
-        b.write(b.read(access.element, copy, lane), address)
+        target, source = [b.at(spilled, element, lane), address][:: 1 if is_load else -1]
+        b.write(b.read(element, source), target)

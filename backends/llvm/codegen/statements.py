@@ -10,7 +10,7 @@ from cinnpy.backends.llvm.codegen.builder import I1, I8, I32, I64, PTR, VOID, Va
 from cinnpy.backends.llvm.codegen.conversions import to_memory
 from cinnpy.backends.llvm.codegen.frames import Frame, is_parallel_loop
 from cinnpy.backends.llvm.codegen.lanes import Lanes
-from cinnpy.backends.llvm.codegen.transpose import read_tiles
+from cinnpy.backends.llvm.codegen.transpose import Transposer
 from cinnpy.backends.llvm.codegen.unread_lanes import with_unread_lanes
 from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.ir.expr import Buffer, Load, index
@@ -50,14 +50,17 @@ class Statements:
         self.stack = stack
         self.emit_parallel = emit_parallel
         self._unmasked: set[Buffer] = set()
+        self._transposer: Transposer | None = None  # that of the vectorized loop being emitted
         self._stage_word: Value | None = None
 
     def emit(self, body: Body) -> None:
-        tiles = read_tiles(self.values, body)
+        transposer = Transposer(self.values, body)
         for stmt in body:
             self.values.invalidate_loads()
             if isinstance(stmt, For) and stmt.kind == "vectorize":
-                self._vector_loop(stmt, tiles.get(stmt, {}))
+                self._transposer = transposer
+                self._vector_loop(stmt, transposer.loaded(stmt))
+                self._transposer = None
             else:
                 self._statement(stmt)
 
@@ -100,17 +103,17 @@ class Statements:
     def _vector_loop(self, loop: For, loaded: Mapping[Load, Value]) -> None:
         assert self.values.lanes is None, "vectorized loops do not nest"
         whole = Lanes.of(loop)
-        if whole.width == 1:
-            self.iteration(loop, I64(whole.values.start))
-            return
         # LLVM scalarizes a vector of 12 or 24 lanes that is live across a branch, so split it into powers of two. Do
         # not split around an inner loop, where the pieces must be interleaved to hide each other's latency.
-        splits = whole.width % 4 == 0 and not loaded and not any(isinstance(stmt, For) for stmt in walk(loop.body))
+        splits = not any(isinstance(stmt, For) for stmt in walk(loop.body))
         for lanes in whole.in_powers_of_two() if splits or not whole.width else [whole]:
             with self.values.scope():
                 for load, value in loaded.items():
                     self.values.bind(load, value)
-                self.iteration(loop, constant_vector(I64, lanes.values), lanes)
+                if lanes.width == 1:
+                    self.iteration(loop, I64(lanes.values.start))
+                else:
+                    self.iteration(loop, constant_vector(I64, lanes.values), lanes)
 
     def _unrolled_loop(self, loop: For, trips: int) -> None:
         stop = self.values.of(loop.stop)
@@ -150,6 +153,8 @@ class Statements:
         values.wanted = {node for node, when in reach([stmt.value]).items() if when.always}
         value = to_memory(b, values.of(stmt.value, width), place.dtype)
         values.wanted = ()
+        if self._transposer is not None and self._transposer.holds(stmt, value):
+            return
         if width is None and stmt.atomic:
             memory.add_atomically(b, values.address(place.buffer, place.indices[0]), value, place.dtype)
         elif width is None:

@@ -1,101 +1,194 @@
-"""Reads a tile by rows and transposes it in registers, where unrolled vector code would read it by columns."""
+"""Transposes tiles in registers, where unrolled vector code would read or write memory by columns.
+
+for k in vectorized(8): ... = A[k * n + 0]
+for k in vectorized(8): ... = A[k * n + 1]    becomes one short load from each row of A, and shuffles
+...
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 from llvmlite import ir
 
-from cinnpy.backends.llvm.codegen.builder import Builder, Value, bytes_of, memory_type
+from cinnpy.backends.llvm.codegen import shuffles
+from cinnpy.backends.llvm.codegen.builder import Value, constant, memory_type
 from cinnpy.backends.llvm.codegen.conversions import from_memory
-from cinnpy.backends.llvm.codegen.lanes import LaneIndex, Lanes
+from cinnpy.backends.llvm.codegen.lanes import Lanes
 from cinnpy.backends.llvm.codegen.values import Values
-from cinnpy.ir.expr import ZERO, Buffer, Expr, Load, index
-from cinnpy.ir.expr.walk import loads
-from cinnpy.ir.nodes.stmt import Body, For, Store
+from cinnpy.ir.analysis.accesses import transposed_side
+from cinnpy.ir.expr import Buffer, Expr, Load, Var, index
+from cinnpy.ir.expr.walk import loads, substitute
+from cinnpy.ir.nodes.stmt import Body, For, If, Store, all_exprs
 
-_SIDES = (16, 8, 4)
-# Whatever does not fit in registers is spilled to the stack, which may be small.
-_MAX_TILE_BYTES = 8 << 10
-
-
-def read_tiles(values: Values, body: Body) -> dict[For, dict[Load, Value]]:
-    """Preloads the loads in the vectorized loops of `body` that read adjacent columns of a tile, for each loop."""
-    tiles: dict[tuple[Buffer, LaneIndex], dict[int, list[tuple[For, Load]]]] = defaultdict(lambda: defaultdict(list))
-    for loop, load, lane_index in _columns(values, body):
-        coefficients, column = index.terms(lane_index.base)
-        rows = LaneIndex(index.from_terms(coefficients), lane_index.offsets, lane_index.stride, ZERO)
-        tiles[load.buffer, rows][column].append((loop, load))
-    found: dict[For, dict[Load, Value]] = defaultdict(dict)
-    budget = _MAX_TILE_BYTES
-    for (buffer, rows), users in tiles.items():
-        for columns in _runs(sorted(users), len(rows.offsets), buffer.dtype.itemsize, values.b.machine.vector_bits):
-            budget -= len(columns) * len(rows.offsets) * buffer.dtype.itemsize
-            if budget < 0:
-                return found
-            for column, vector in zip(columns, _read_columns(values, buffer, rows, columns), strict=True):
-                for loop, load in users[column]:
-                    found[loop][load] = from_memory(values.b, vector, load.dtype)
-    return found
+_LANE = Var("lane")  # stands for the variable of any vectorized loop
+_MAX_INTERLEAVED = 4  # up to this many columns with no gaps between the rows, one shuffle does as well as a transpose
 
 
-def _columns(values: Values, body: Body) -> Iterator[tuple[For, Load, LaneIndex]]:
-    """The strided loads that run unconditionally and can be hoisted to the start of `body`."""
-    loops = [stmt for stmt in body if isinstance(stmt, For) and stmt.kind == "vectorize"]
-    stores = {loop: [stmt for stmt in loop.body if isinstance(stmt, Store)] for loop in loops}
-    if sum(map(len, stores.values())) < _SIDES[-1]:
-        return
-    changed = values.written_by(body)
-    for loop in loops:
-        lanes = Lanes.of(loop)
-        for load in loads(store.value for store in stores[loop] if lanes.width >= _SIDES[-1]):
-            position = load.indices[0]
-            if load.mask is None and load.buffer not in changed and not position.has_load:
-                lane_index = lanes.decompose(position)
-                is_strided = (
-                    lane_index.stride is not ZERO or abs(lane_index.offsets[1] - lane_index.offsets[0]) >= _SIDES[-1]
-                )
-                if is_strided and lane_index.rest is ZERO and lane_index.stride not in (load.buffer.strides or ()):
-                    yield loop, load, lane_index
+@dataclass(frozen=True)
+class _Rows:
+    """What the columns of one tile share. In each active lane, a row starts at `start` in `buffer`."""
+
+    buffer: Buffer
+    start: Expr
+    lanes: Lanes
+    active: tuple[bool, ...]
+
+    @property
+    def pitch(self) -> int | None:
+        """The distance between the first two rows, if it is a constant."""
+        found = self.lanes.decompose(self.start)
+        return abs(found.offsets[1] - found.offsets[0]) if found.is_fixed else None
 
 
-def _runs(columns: list[int], width: int, itemsize: int, vector_bits: int) -> Iterator[list[int]]:
-    """Runs of adjacent columns. Each run's length divides `width`, and is 4 or small enough for a vector register."""
-    sides = [side for side in _SIDES if width % side == 0 and (8 * side * itemsize <= vector_bits or side == 4)]
+_Run = tuple[int, ...]  # adjacent columns, which are transposed together
+
+
+class Transposer:
+    """The transposed accesses of the vectorized loops in `body`, which must be emitted in order."""
+
+    def __init__(self, values: Values, body: Body) -> None:
+        self._values, self._b = values, values.b
+        self._reads: dict[For, list[tuple[Load, _Rows, int, _Run]]] = defaultdict(list)
+        self._writes: dict[Store, tuple[_Rows, int, list[_Run]]] = {}
+        self._loaded: dict[tuple[_Rows, _Run], list[Value]] = {}
+        self._held: dict[tuple[_Rows, int], Value] = {}
+        loops = [stmt for stmt in body if isinstance(stmt, For) and stmt.kind == "vectorize"]
+        if len(loops) > 1 or any(len(loads(all_exprs(loop.body))) > 2 for loop in loops):
+            self._plan_reads(loops, values.written_by(body))
+        if len(loops) > 1:
+            self._plan_writes(body)
+
+    def _plan_reads(self, loops: Sequence[For], changed: set[Buffer]) -> None:
+        tiles: dict[_Rows, dict[int, list[tuple[For, Load]]]] = defaultdict(lambda: defaultdict(list))
+        for loop in loops:
+            lanes, active, stores = _unconditional_stores(loop)
+            for load in loads(store.value for store in stores):
+                if load.mask is None and load.buffer not in changed and (found := _column(load, lanes, active)):
+                    tiles[found[0]][found[1]].append((loop, load))
+        for rows, users in tiles.items():
+            if (rows.pitch or _MAX_INTERLEAVED) >= _MAX_INTERLEAVED:
+                first_runs = {x: run for run in _runs(rows, sorted(users))[::-1] for x in run}
+                for column, run in first_runs.items():
+                    for loop, load in users[column]:
+                        self._reads[loop].append((load, rows, column, run))
+
+    def _plan_writes(self, body: Body) -> None:
+        """A store may wait only for those of the loops right after it, and only if nothing there reads its buffer."""
+        read = {load.buffer for load in _loads_in(body)}
+        columns = [self._only_column(stmt, read) if isinstance(stmt, For) else None for stmt in body]
+        for rows, group in groupby(columns, lambda column: column and column[0]):
+            stores = {column[1]: column[2] for column in group if column} if rows else {}
+            order = list(stores)
+            if rows and order == sorted(order) and len(order) == sum(bool(x and x[0] == rows) for x in columns):
+                is_interleaved = rows.pitch == len(order) == order[-1] - order[0] + 1 <= _MAX_INTERLEAVED
+                runs = [tuple(order)] if is_interleaved else _runs(rows, order)
+                for column in {x for run in runs for x in run}:
+                    self._writes[stores[column]] = rows, column, [run for run in runs if run[-1] == column]
+
+    def _only_column(self, loop: For, read: set[Buffer]) -> tuple[_Rows, int, Store] | None:
+        if loop.kind != "vectorize":
+            return None
+        lanes, active, stores = _unconditional_stores(loop)
+        candidates = [store for store in stores if store.place.buffer not in read]
+        if len(candidates) != 1 or candidates[0].atomic or not _is_straight(loop, stores):
+            return None
+        found = _column(candidates[0].place, lanes, active)
+        return found and (*found, candidates[0])
+
+    def loaded(self, loop: For) -> dict[Load, Value]:
+        """The values of the loop's transposed loads. Call it just before emitting the loop."""
+        found = {}
+        for load, rows, column, run in self._reads.get(loop, ()):
+            if (rows, run) not in self._loaded:
+                self._loaded[rows, run] = self._read(rows, run)
+            found[load] = from_memory(self._b, self._loaded[rows, run][run.index(column)], load.dtype)
+        return found
+
+    def holds(self, store: Store, value: Value) -> bool:
+        """Takes over a store that is a column of a tile, and writes the tiles that it completes."""
+        if store not in self._writes:
+            return False
+        rows, column, runs = self._writes[store]
+        self._held[rows, column] = self._b.splat(value, rows.lanes.width)
+        for run in runs:
+            self._write(rows, run, [self._held[rows, x] for x in run])
+        return True
+
+    def _address(self, rows: _Rows, lane: int, column: int) -> Value:
+        start = substitute(rows.start, {rows.lanes.var: index.of(rows.lanes.values[lane])})
+        return self._values.address(rows.buffer, start + column)
+
+    def _read(self, rows: _Rows, run: _Run) -> list[Value]:
+        b, side = self._b, len(run)
+        kind = ir.VectorType(memory_type(rows.buffer.dtype), side)
+        pieces = [
+            b.read(kind, self._address(rows, lane, run[0])) if is_active else constant(kind, 0)
+            for lane, is_active in enumerate(rows.active)
+        ]
+        return shuffles.transposed(b, [b.concatenate(pieces[k::side]) for k in range(side)])
+
+    def _write(self, rows: _Rows, run: _Run, columns: list[Value]) -> None:
+        b, side = self._b, len(run)
+        if rows.pitch == side:
+            found = rows.lanes.decompose(rows.start)
+            lanes = list(zip(found.offsets, rows.active, strict=True))
+            offsets = [offset + column if is_active else None for column in run for offset, is_active in lanes]
+            shuffles.store(b, self._values.address(rows.buffer, found.base), offsets, b.concatenate(columns))
+            return
+        vectors = shuffles.transposed(b, columns)
+        for lane in (lane for lane, is_active in enumerate(rows.active) if is_active):
+            first = lane - lane % side
+            b.write(b.shuffle(vectors[lane % side], range(first, first + side)), self._address(rows, lane, run[0]))
+
+
+def _unconditional_stores(loop: For) -> tuple[Lanes, tuple[bool, ...], list[Store]]:
+    """The loop's lanes, which of them are active, and the stores that all of those run."""
+    lanes, body = Lanes.of(loop), loop.body
+    active = (True,) * lanes.width
+    match body:
+        case (If(condition, then, ()),) if (known := lanes.known(condition)) is not None:
+            active, body = known, then
+    is_usable = lanes.width > 1 and lanes.width.bit_count() == 1 and any(active)
+    return lanes, active, [stmt for stmt in body if isinstance(stmt, Store) and is_usable]
+
+
+def _is_straight(loop: For, stores: Sequence[Store]) -> bool:
+    """Whether the loop holds nothing but `stores`, apart from their guard."""
+    body = loop.body[0].then if len(loop.body) == 1 and isinstance(loop.body[0], If) else loop.body
+    return len(body) == len(stores)
+
+
+def _loads_in(body: Body) -> Iterator[Load]:
+    for stmt in body:
+        yield from loads((*stmt.place.indices, stmt.value) if isinstance(stmt, Store) else stmt.exprs)
+        for inner in stmt.bodies:
+            yield from _loads_in(inner)
+
+
+def _column(access: Load, lanes: Lanes, active: tuple[bool, ...]) -> tuple[_Rows, int] | None:
+    """The rows and the column of an access whose lanes are in different rows."""
+    position = access.indices[0]
+    if position.has_load or not lanes.varies(position):
+        return None
+    usual = lanes.fast_path_index(access)
+    found = lanes.decompose(position if usual is None else usual[0])
+    if found.is_fixed and abs(found.offsets[1] - found.offsets[0]) < 2:
+        return None
+    coefficients, column = index.terms(position)
+    start = substitute(index.from_terms(coefficients), {lanes.var: _LANE})
+    return _Rows(access.buffer, start, Lanes(_LANE, lanes.values, frozenset([_LANE])), active), column
+
+
+def _runs(rows: _Rows, columns: list[int]) -> list[_Run]:
+    """Covers each stretch of two or more adjacent columns by runs of one length. The last two may overlap."""
+    runs = []
     for _, group in groupby(enumerate(columns), lambda pair: pair[1] - pair[0]):
-        run = [column for _, column in group]
-        for side in sides:
-            while len(run) >= side:
-                yield run[:side]
-                run = run[side:]
-
-
-def _read_columns(values: Values, buffer: Buffer, rows: LaneIndex, columns: list[int]) -> list[Value]:
-    b, side = values.b, len(columns)
-    starts: list[Expr] = [
-        rows.base + rows.stride * lane + (offset + columns[0]) for lane, offset in enumerate(rows.offsets)
-    ]
-    vectors = [b.read(ir.VectorType(memory_type(buffer.dtype), side), values.address(buffer, x)) for x in starts]
-    squares = [_transposed(b, vectors[first : first + side]) for first in range(0, len(vectors), side)]
-    return [b.concatenate(pieces) for pieces in zip(*squares, strict=True)]
-
-
-def _transposed(b: Builder, rows: list[Value]) -> list[Value]:
-    """Swaps whole 128-bit blocks, and then interleaves within them: each step is one instruction for each row."""
-    side = len(rows)
-    block = min(side, 16 // bytes_of(rows[0].type.element))
-    distance = side // 2
-    while distance >= block:
-        low = [side + k - distance if k & distance else k for k in range(side)]
-        high = [pick + distance for pick in low]
-        rows = [b.shuffle(rows[k & ~distance], high if k & distance else low, rows[k | distance]) for k in range(side)]
-        distance //= 2
-    half = block // 2
-    low = [k - k % block + k % block // 2 + k % 2 * side for k in range(side)]
-    high = [pick + half for pick in low]
-    for _ in range(block.bit_length() - 1):
-        firsts = [k - k % block + k % block // 2 for k in range(side)]
-        rows = [b.shuffle(rows[first], high if k % 2 else low, rows[first + half]) for k, first in enumerate(firsts)]
-    return rows
+        stretch = [column for _, column in group]
+        side = transposed_side(min(len(stretch), rows.lanes.width), rows.buffer.dtype.itemsize)
+        firsts = [min(first, len(stretch) - side) for first in range(0, len(stretch), side) if side > 1]
+        runs += [tuple(stretch[first : first + side]) for first in firsts]
+    return runs

@@ -9,10 +9,11 @@ from functools import reduce
 import numpy as np
 from llvmlite import ir
 
-from cinnpy.backends.llvm.codegen import arithmetic, conversions, memory
+from cinnpy.backends.llvm.codegen import arithmetic, conversions, division, memory
 from cinnpy.backends.llvm.codegen.builder import (
     I64,
     Builder,
+    KnownMask,
     Value,
     constant,
     constant_vector,
@@ -39,6 +40,7 @@ from cinnpy.ir.expr import (
     Var,
     index,
 )
+from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.operators import to_numpy
 from cinnpy.ir.nodes.stmt import Body, buffers_written
 
@@ -54,6 +56,7 @@ class Values:
         self.storage = storage
         self.wanted: Collection[Expr] = ()  # the nodes that the current store uses, whichever arms its selects take
         self._written = self.written_by(body)
+        self.parameters: set[Var] = set()
         self.lanes: Lanes | None = None
         self.mask: Value | None = None
         self._cache: dict[Expr, Value] = {}
@@ -88,6 +91,8 @@ class Values:
     ) -> Value:
         """Runs `then` for the active lanes where `condition` holds, or `otherwise` if there are none."""
         mask = None if width_of(condition) is None else self.b.both(self.mask, condition)
+        if isinstance(mask, KnownMask):
+            return self._scoped(then, mask)() if any(mask.lanes) else self._scoped(otherwise)()
         taken = condition if mask is None else self.b.any(mask)
         return self.b.choose(taken, self._scoped(then, mask), self._scoped(otherwise), likely)
 
@@ -144,6 +149,8 @@ class Values:
 
         A load computes its own index, since few indices are needed as vectors.
         """
+        if self._known_mask(node) is not None:
+            return ()
         if isinstance(node, Load):
             loaded = [atom for atom in index.terms(node.indices[0])[0] if atom.has_load]
             return loaded if node.mask is None else [*loaded, node.mask]
@@ -151,11 +158,17 @@ class Values:
             return [self.lanes.decompose(node.value).base]
         return node.operands
 
+    def _known_mask(self, node: Expr) -> tuple[bool, ...] | None:
+        return self.lanes.known(node) if self.lanes is not None and node.dtype is BOOL else None
+
     def _emit_region(self, region: Region) -> None:
         for node in region.nodes:
             if self._is_cached(node):  # already computed as part of an index
                 continue
-            value = self._select(node, region) if isinstance(node, Select) else self._emit(node)
+            if (known := self._known_mask(node)) is not None:
+                value: Value = KnownMask(known)
+            else:
+                value = self._select(node, region) if isinstance(node, Select) else self._emit(node)
             (self._mutable_cache if self._reads_mutable_memory(node) else self._cache)[node] = value
 
     def _reads_mutable_memory(self, node: Expr) -> bool:
@@ -179,6 +192,9 @@ class Values:
             case Cast(source):
                 cast = conversions.reinterpret if node.bits else conversions.convert
                 return cast(b, self.of(source), source.dtype, node.dtype)
+            case IndexOp(_, (x, y)) | Op(_, (x, y)) if division.is_division(node):
+                is_invariant = y.free <= self.parameters and not y.has_load
+                return division.emit_division(b, node, self.of(x, width), self.of(y), is_invariant)
             case IndexOp():
                 return arithmetic.emit_index_op(b, node, [self.of(x, width) for x in node.operands])
             case Op():

@@ -11,30 +11,31 @@ from cinnpy.ir.expr import FALSE, TRUE, Expr, NonNegative, Select, Var, index
 from cinnpy.ir.expr.operators import negate
 from cinnpy.ir.expr.walk import Rewriter, postorder
 from cinnpy.ir.nodes.program import Program
-from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Body, For, Stmt, descend, guarded, map_exprs, walk
+from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Body, For, Stmt, all_exprs, descend, guarded, map_exprs, walk
 from cinnpy.ir.passes.loops.loop_ranges import clamped, threshold
 from cinnpy.ir.passes.loops.simplify_indices import simplified
 
-_MAX_CUTS = 16  # per nest, to limit code growth: each cut duplicates a loop
+# Cuts may grow a nest to this many times its nodes. Those of a concatenation divide its expression, so all of them fit.
+_MAX_GROWTH = 16
 _MAX_STATEMENTS = 24
 _TILED = ("vectorize", "unroll")
 _THREADS = frozenset(GPU_VARS[axis] for axis in THREAD_AXES)
 
 
 def split_on_where(program: Program) -> Program:
-    return program.with_bodies(lambda body, ranges: _Splitter().body(body, ranges))
+    return program.with_bodies(lambda body, ranges: _Splitter(_MAX_GROWTH * _size(body)).body(body, ranges))
 
 
 class _Splitter:
-    def __init__(self) -> None:
-        self._cuts = 0
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
 
     def body(self, body: Body, ranges: Ranges) -> Body:
         return tuple(new for stmt in body for new in self._stmt(stmt, ranges))
 
     def _stmt(self, stmt: Stmt, ranges: Ranges) -> Body:
         is_rolled = isinstance(stmt, For) and stmt.kind in ("serial", "parallel")
-        if is_rolled and self._cuts < _MAX_CUTS and len(list(walk((stmt,)))) <= _MAX_STATEMENTS:
+        if is_rolled and self._budget > 0 and len(list(walk((stmt,)))) <= _MAX_STATEMENTS:
             assert isinstance(stmt, For)
             inner = ranges.within(stmt.var, stmt.stop, stmt.start)
             for test, least, most in _tests(stmt.body, inner, ()):
@@ -49,8 +50,8 @@ class _Splitter:
         has_loops = any(isinstance(stmt, For) for stmt in walk(loop.body))
         if not is_linear and not has_loops:
             return None
-        self._cuts += 1
         holds, fails = _decided(loop.body, test, True), _decided(loop.body, test, False)
+        self._budget -= max(_size(holds) + _size(fails) - _size(loop.body), 1)
         if not weight or not is_linear or (loop.kind == "parallel" and has_loops):
             inner = ranges.within(loop.var, loop.stop, loop.start)
             holds, fails = (self.body(simplified(side, inner), inner) for side in (holds, fails))
@@ -59,11 +60,17 @@ class _Splitter:
         edges = [threshold(value, loop.var, weight) for value in ((most, least) if weight > 0 else (least, most))]
         first, second = (clamped(edge, loop.start, loop.stop) for edge in edges)
         before, after = (fails, holds) if weight > 0 else (holds, fails)
+        # Between the edges the test differs by lane, but most other tests are decided.
+        mixed = simplified(loop.body, ranges.within(loop.var, edges[1], edges[0])) if first is not second else ()
         return (
             *self.body(simplified((replace(loop, stop=first, body=before),), ranges), ranges),
-            *([] if first is second else [replace(loop, start=first, stop=second)]),
+            *([replace(loop, start=first, stop=second, body=mixed)] if mixed else []),
             *self.body(simplified((replace(loop, start=second, body=after),), ranges), ranges),
         )
+
+
+def _size(body: Body) -> int:
+    return sum(1 for _ in postorder(all_exprs(body)))
 
 
 def _decided(body: Body, test: NonNegative, holds: bool) -> Body:

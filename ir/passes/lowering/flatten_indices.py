@@ -1,12 +1,16 @@
-"""Flattens the indices of each access to one offset, in elements."""
+"""Flattens the indices of each access to one offset, in elements.
+
+On the CPU it runs before any index is simplified, so the two halves of a fused loop's index are still recognisable, and
+recombine however that loop was split.
+"""
 
 from __future__ import annotations
 
 from cinnpy.ir.analysis.accesses import flat_position
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.arith.simplify import recombined
-from cinnpy.ir.expr import Load
-from cinnpy.ir.expr.walk import load_rewriter
+from cinnpy.ir.expr import Load, SplitIndex
+from cinnpy.ir.expr.walk import Rewriter, load_rewriter, plain_rule
 from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.nodes.stmt import map_exprs
 
@@ -17,4 +21,5 @@ def flatten_indices(program: Program) -> Program:
 
 
 def _flat(load: Load) -> Load:
-    return Load(load.buffer, (recombined(flat_position(load), Ranges()),), load.mask)
+    position = Rewriter(lambda node: plain_rule(node) if isinstance(node, SplitIndex) else node)(flat_position(load))
+    return Load(load.buffer, (recombined(position, Ranges()),), load.mask)

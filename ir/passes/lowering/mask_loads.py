@@ -19,7 +19,9 @@ def mask_loads(program: Program) -> Program:
 
 
 def _body(body: Body, ranges: Ranges) -> Body:
-    return tuple(descend(_masked(stmt, ranges), ranges, _body) for stmt in body)
+    # Simplified bounds and guards give the facts that the proofs need. Accesses keep their fused indices.
+    stmts = [stmt.with_exprs(simplifier(ranges)) if stmt.bodies else stmt for stmt in body]
+    return tuple(descend(_masked(stmt, ranges), ranges, _body) for stmt in stmts)
 
 
 def _masked(stmt: Stmt, ranges: Ranges) -> Stmt:
