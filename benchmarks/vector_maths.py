@@ -11,11 +11,19 @@ import cinnpy as cn
 from cinnpy.cost.processor import Processor
 
 COUNT = 16384
-FUNCTIONS = {
-    "float32": ["exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "power"],
-    "float64": ["exp", "log", "tanh"],
-}
-_IN_NUMPY = {"sigmoid": scipy.special.expit, "erf": scipy.special.erf}
+_UNARY = "exp exp2 expm1 log log2 log10 log1p sinh cosh tanh sigmoid sin cos tan arcsin arccos arctan erf erfc lgamma"
+_BINARY = ["arctan2", "power", "fmod", "remainder", "floor_divide"]
+FUNCTIONS = [*_UNARY.split(), *_BINARY]
+_IN_SCIPY = {"sigmoid": "expit", "erf": "erf", "erfc": "erfc", "lgamma": "gammaln"}
+
+
+def _inputs(name, dtype):
+    """Arguments of an everyday size, inside the function's domain."""
+    x = random(COUNT, dtype=dtype) * 2
+    if name in ("arcsin", "arccos"):
+        return [np.sin(x)]
+    first = np.abs(x) + 0.01 if name.startswith(("log", "pow", "lgamma")) else x
+    return [first, np.roll(x, 1)] if name in _BINARY else [first]
 
 
 def _kernel(name, dtype, arity):
@@ -31,12 +39,11 @@ def functions():
     row = table(
         f"Vector maths, ns for each of {COUNT} elements", "Function", "Type", "cinnpy", "NumPy", "PyTorch", "Ratio"
     )
-    for dtype, names in FUNCTIONS.items():
-        for name in names:
-            x = random(COUNT, dtype=dtype) * 2
-            inputs = [np.abs(x) + 0.01 if name.startswith(("log", "pow")) else x] + [x] * (name == "power")
-            out, kernel = np.empty_like(x), _kernel(name, dtype, len(inputs))
-            in_numpy = _IN_NUMPY.get(name) or getattr(np, name)
+    for dtype in ("float32", "float64"):
+        for name in FUNCTIONS:
+            inputs = _inputs(name, dtype)
+            out, kernel = np.empty_like(inputs[0]), _kernel(name, dtype, len(inputs))
+            in_numpy = getattr(scipy.special, _IN_SCIPY[name]) if name in _IN_SCIPY else getattr(np, name)
             check(name, kernel(*inputs), in_numpy(*[each.astype(np.float64) for each in inputs]), 1e-6)
             in_torch = getattr(torch, name.replace("power", "pow"))
             contenders = {

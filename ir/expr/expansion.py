@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 from cinnpy.ir.expr import operators
-from cinnpy.ir.expr.dtypes import BOOL, FLOAT32, DType
+from cinnpy.ir.expr.dtypes import BOOL, FLOAT32, INT32, DType
 from cinnpy.ir.expr.maths import halves
 from cinnpy.ir.expr.maths.term import Term
-from cinnpy.ir.expr.nodes import Expr
+from cinnpy.ir.expr.nodes import Cast, Expr, Op, Select, Var
+from cinnpy.ir.expr.walk import postorder
+
+_DIVISIONS = frozenset({"divide", "sqrt", "trunc_quotient", "trunc_remainder"})
+_LIBM_CALL = 160  # a guess: one call for each lane, for an operator that has no expansion
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +32,7 @@ class ExpandedTerm(Term):
             first, *rest = [operand.cast(FLOAT32) for operand in operands]
             return first.apply(name, *rest).cast(BOOL if row.is_test else self.dtype)
         if row.expand is not None and not (self.prefers_libm and row.libm and self.dtype.is_float):
-            expanded = row.expand(*operands)
-            if expanded is not None:
-                return expanded
+            return row.expand(*operands)
         return self.unexpanded(name, *operands[1:])
 
     def unexpanded(self, name: str, *others: Term) -> Term:
@@ -46,3 +49,38 @@ class ExpandedTerm(Term):
         typed = then if isinstance(then, Term) else otherwise
         assert isinstance(typed, Term), "one side must give the type"
         return self._wrap(operators.select(self.node, typed.like(then).node, typed.like(otherwise).node))
+
+
+@cache
+def instruction_count(name: str, dtype: DType) -> int:
+    """Roughly how many CPU instructions the operator takes on operands of `dtype`, whether scalars or vectors.
+
+    Counts the primitives of its expansion, except for select arms that call libm, which are rarely taken branches.
+    A division or a square root counts as 8, or as 10 in 64 bits.
+    """
+    row = operators.OPERATORS[name]
+    dtype = dtype if dtype.kind in row.kinds else FLOAT32 if row.kinds == "f" else INT32
+    first, *rest = [ExpandedTerm(Var(f"x{k}", dtype)) for k in range(row.arity)]
+    nodes = list(postorder([first.apply(name, *rest).node]))
+    calling: set[Expr] = set()
+    for node in nodes:
+        if _is_libm_call(node) or not calling.isdisjoint(node.operands):
+            calling.add(node)
+    common = {nodes[-1]}
+    for node in reversed(nodes):
+        if node in common:
+            rare = calling.intersection(node.operands[1:]) if isinstance(node, Select) else set()
+            common |= set(node.operands) - rare
+    return sum(map(_weight, common))
+
+
+def _is_libm_call(node: Expr) -> bool:
+    return isinstance(node, Op) and operators.OPERATORS[node.name].libm is not None
+
+
+def _weight(node: Expr) -> int:
+    if isinstance(node, Op) and node.name in _DIVISIONS:
+        return 10 if node.dtype.bits == 64 else 8
+    if not node.operands or (isinstance(node, Cast) and node.bits):
+        return 0
+    return _LIBM_CALL if _is_libm_call(node) else 1

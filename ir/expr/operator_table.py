@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from cinnpy.ir.expr import values
-from cinnpy.ir.expr.maths import arithmetic, exponential, logarithm, trigonometric
+from cinnpy.ir.expr.maths import (
+    arithmetic,
+    division,
+    exponential,
+    hyperbolic,
+    inverse_trigonometric,
+    logarithm,
+    power,
+    special,
+    trigonometric,
+)
 from cinnpy.ir.expr.maths.term import Term
 
 
@@ -28,8 +38,8 @@ class Operator:
     symbol: str | None = None  # how it is printed, if not as a call
     is_test: bool = False  # the result is a bool
     exact: bool = True  # `reference` matches the back ends bit for bit, so constants may be folded
-    expand: Callable[..., Term | None] | None = None  # in terms of other operators; gives None to fall back to `libm`
-    libm: str | None = None  # the C function for float64; float32 appends "f"
+    expand: Callable[..., Term] | None = None  # in terms of other operators
+    libm: str | None = None  # the C function for float64; float32 appends "f". The GPU prefers it to `expand`
 
 
 def _formula(name: str, arity: int, kinds: str, formula: Callable[..., Any]) -> Operator:
@@ -38,11 +48,7 @@ def _formula(name: str, arity: int, kinds: str, formula: Callable[..., Any]) -> 
 
 
 def _inexact(
-    name: str,
-    libm: str | None,
-    reference: Callable[..., Any],
-    expand: Callable[..., Term | None] | None = None,
-    arity: int = 1,
+    name: str, libm: str | None, reference: Callable[..., Any], expand: Callable[..., Term], arity: int = 1
 ) -> Operator:
     """A function whose last bits differ between targets. The reference computes it in float64."""
     return Operator(name, arity, "f", values.through_float64(reference), exact=False, expand=expand, libm=libm)
@@ -80,11 +86,11 @@ _ROWS = [
     Operator("left_shift", 2, "iu", np.left_shift, "<<"),
     Operator("right_shift", 2, "iu", np.right_shift, ">>"),
     # The rest are not primitives.
-    Operator("floor_divide", 2, "iuf", np.floor_divide, "//", expand=arithmetic.floor_divide),
-    Operator("remainder", 2, "iuf", np.remainder, "%", expand=arithmetic.remainder),
-    Operator("trunc_divide", 2, "iuf", values.trunc_divide, expand=arithmetic.trunc_divide),
-    Operator("fmod", 2, "iuf", np.fmod, expand=arithmetic.fmod, libm="fmod"),
-    Operator("power", 2, "iuf", values.power, exact=False, expand=logarithm.power, libm="pow"),
+    Operator("floor_divide", 2, "iuf", np.floor_divide, "//", expand=division.floor_divide),
+    Operator("remainder", 2, "iuf", np.remainder, "%", expand=division.remainder),
+    Operator("trunc_divide", 2, "iuf", values.trunc_divide, expand=division.trunc_divide),
+    Operator("fmod", 2, "iuf", np.fmod, expand=division.fmod, libm="fmod"),
+    Operator("power", 2, "iuf", values.power, exact=False, expand=power.power, libm="pow"),
     Operator("sign", 1, "iuf", np.sign, expand=arithmetic.sign),
     Operator("signbit", 1, "biuf", lambda x: np.signbit(x) & (x == x), is_test=True, expand=arithmetic.signbit),
     Operator("isnan", 1, "f", np.isnan, is_test=True, expand=lambda x: x.differs(x)),
@@ -106,22 +112,22 @@ _ROWS = [
     _inexact("exp2", "exp2", np.exp2, exponential.exp2),
     _inexact("expm1", "expm1", np.expm1, exponential.expm1),
     _inexact("sigmoid", None, values.sigmoid, exponential.sigmoid),
-    _inexact("sinh", "sinh", np.sinh),
-    _inexact("cosh", "cosh", np.cosh),
-    _inexact("tanh", "tanh", np.tanh, exponential.tanh),
+    _inexact("sinh", "sinh", np.sinh, hyperbolic.sinh),
+    _inexact("cosh", "cosh", np.cosh, hyperbolic.cosh),
+    _inexact("tanh", "tanh", np.tanh, hyperbolic.tanh),
     _inexact("log", "log", np.log, logarithm.log),
     _inexact("log2", "log2", np.log2, logarithm.log2),
-    _inexact("log10", "log10", np.log10),
+    _inexact("log10", "log10", np.log10, logarithm.log10),
     _inexact("log1p", "log1p", np.log1p, logarithm.log1p),
     _inexact("sin", "sin", np.sin, trigonometric.sin),
     _inexact("cos", "cos", np.cos, trigonometric.cos),
-    _inexact("tan", "tan", np.tan),
-    _inexact("arcsin", "asin", np.arcsin),
-    _inexact("arccos", "acos", np.arccos),
-    _inexact("arctan", "atan", np.arctan),
-    _inexact("arctan2", "atan2", np.arctan2, arity=2),
-    _inexact("erf", "erf", values.each(math.erf), exponential.erf),
-    _inexact("erfc", "erfc", values.each(math.erfc)),
-    _inexact("lgamma", "lgamma", values.each(values.lgamma)),
+    _inexact("tan", "tan", np.tan, trigonometric.tan),
+    _inexact("arcsin", "asin", np.arcsin, inverse_trigonometric.arcsin),
+    _inexact("arccos", "acos", np.arccos, inverse_trigonometric.arccos),
+    _inexact("arctan", "atan", np.arctan, inverse_trigonometric.arctan),
+    _inexact("arctan2", "atan2", np.arctan2, inverse_trigonometric.arctan2, arity=2),
+    _inexact("erf", "erf", values.each(math.erf), special.erf),
+    _inexact("erfc", "erfc", values.each(math.erfc), special.erfc),
+    _inexact("lgamma", "lgamma", values.each(values.lgamma), special.lgamma),
 ]
 OPERATORS = {row.name: row for row in _ROWS}

@@ -1,4 +1,4 @@
-"""The exponentials, and the saturating functions sigmoid, tanh and erf.
+"""The exponentials, and the sigmoid.
 
 Range reduction takes an integer n out of the argument, a polynomial covers the rest, and `2 ** n` is built from bits.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from cinnpy.ir.expr.maths import coefficients
 from cinnpy.ir.expr.maths.floats import (
-    LN2,
     LOG2_E,
     bias,
     clamped,
@@ -16,7 +15,6 @@ from cinnpy.ir.expr.maths.floats import (
     rounder,
     two_to_the,
     unsigned_bits,
-    with_sign_of,
 )
 from cinnpy.ir.expr.maths.term import Term
 
@@ -26,15 +24,19 @@ _LN2_32 = (0.693145751953125, 1.4286068203094173e-06)
 _LN2_64 = (0.6931471805598903, 5.497923018708371e-14)
 
 
-def _reduce(x: Term, offset: int, sign: int = 1) -> tuple[Term, Term, Term]:
+def ln2_parts(x: Term) -> tuple[float, float]:
+    return _LN2_32 if is_single(x) else _LN2_64
+
+
+def reduce_by_ln2(x: Term, offset: int, sign: int = 1) -> tuple[Term, Term, Term]:
     """Range reduction, `x = sign * n * log(2) + r`. Returns a float with `n + offset` in its low bits, n, and r."""
     rounded = x.times_plus(sign * LOG2_E, rounder(x, offset))
     whole = rounded - rounder(x, offset)
-    high, low = _LN2_32 if is_single(x) else _LN2_64
+    high, low = ln2_parts(x)
     return rounded, whole, whole.times_plus(-sign * low, whole.times_plus(-sign * high, x))
 
 
-def _scale(value: Term, rounded: Term) -> Term:
+def scaled(value: Term, rounded: Term) -> Term:
     """`value * 2 ** n`, in two multiplications so that the result can be subnormal or infinite.
 
     `rounded` holds n plus twice the bias.
@@ -44,18 +46,18 @@ def _scale(value: Term, rounded: Term) -> Term:
     return value * first.bitcast(value.dtype) * ((bits << shift) - first).bitcast(value.dtype)
 
 
-def _exp_series(x: Term) -> tuple[float, ...]:
+def exp_series(x: Term) -> tuple[float, ...]:
     return coefficients.EXP_32 if is_single(x) else coefficients.EXP_64
 
 
-def _expm1_series(x: Term) -> tuple[float, ...]:
+def expm1_series(x: Term) -> tuple[float, ...]:
     return coefficients.EXPM1_32 if is_single(x) else coefficients.EXPM1_64
 
 
 def exp(x: Term) -> Term:
     limit = 120 if is_single(x) else 800
-    rounded, _, rest = _reduce(clamped(x, -limit, limit), 2 * bias(x))
-    return _scale(rest.polynomial(_exp_series(x)), rounded)
+    rounded, _, rest = reduce_by_ln2(clamped(x, -limit, limit), 2 * bias(x))
+    return scaled(rest.polynomial(exp_series(x)), rounded)
 
 
 def exp2(x: Term) -> Term:
@@ -63,13 +65,13 @@ def exp2(x: Term) -> Term:
     x = clamped(x, -limit, limit)
     rounded = x + shift
     rest = x - (rounded - shift)
-    return _scale(rest.polynomial(coefficients.EXP2_32 if is_single(x) else coefficients.EXP2_64), rounded)
+    return scaled(rest.polynomial(coefficients.EXP2_32 if is_single(x) else coefficients.EXP2_64), rounded)
 
 
 def expm1(x: Term) -> Term:
-    rounded, whole, rest = _reduce(clamped(x, -40, 89 if is_single(x) else 710), bias(x) - 1)
+    rounded, whole, rest = reduce_by_ln2(clamped(x, -40, 89 if is_single(x) else 710), bias(x) - 1)
     # The largest 2 ** n overflows, so compute with half of it.
-    small, half = rest * rest.polynomial(_expm1_series(x)), two_to_the(rounded)
+    small, half = rest * rest.polynomial(expm1_series(x)), two_to_the(rounded)
     halved = small.times_plus(half, half - 0.5)
     return whole.equals(0).select(small, halved + halved)
 
@@ -77,31 +79,6 @@ def expm1(x: Term) -> Term:
 def sigmoid(x: Term) -> Term:
     """`1 / (1 + exp(-x))`, with numerator and denominator scaled down so that the result can be subnormal."""
     shift, low, high = (48, -120, 20) if is_single(x) else (100, -775, 40)
-    rounded, _, rest = _reduce(clamped(x, low, high), bias(x) - shift, sign=-1)
-    falling = rest.polynomial([c * (-1) ** k for k, c in enumerate(_exp_series(x))])
+    rounded, _, rest = reduce_by_ln2(clamped(x, low, high), bias(x) - shift, sign=-1)
+    falling = rest.polynomial([c * (-1) ** k for k, c in enumerate(exp_series(x))])
     return 2.0**-shift / falling.times_plus(two_to_the(rounded), 2.0**-shift)
-
-
-def tanh(x: Term) -> Term:
-    """`e / (e + 1)`, where e is `expm1(2 * |x|) / 2`."""
-    size, shift = abs(x).apply("clamp_max", 10 if is_single(x) else 20), rounder(x, bias(x))
-    rounded = size.times_plus(2 * LOG2_E, shift)
-    # One part of log(2) is enough: tanh saturates faster than the error grows.
-    rest, scale = (rounded - shift).times_plus(-LN2 / 2, size), two_to_the(rounded)
-    series = rest.polynomial([c * 2**k for k, c in enumerate(_expm1_series(x))])
-    grown = series.times_plus(rest * scale, scale.times_plus(0.5, -0.5))
-    return with_sign_of(x, grown / (grown + 1))
-
-
-def erf(x: Term) -> Term | None:
-    """`1 - (1 - v / 8) ** 8`, where v is a polynomial: one formula for the whole range, with no exponential.
-
-    The squarings are done on v itself, which keeps its relative accuracy near 0 and damps its error near 1.
-    """
-    if not is_single(x):
-        return None
-    size = abs(x).apply("clamp_max", 4)
-    v = size.polynomial(coefficients.ERF_32).times_plus(size, size)
-    for power in (8, 4, 2):
-        v = (v * (-0.5 / power)).times_plus(v, v)
-    return with_sign_of(x, v)

@@ -46,6 +46,16 @@ def with_sign_of(x: Term, magnitude: Term) -> Term:
     return (magnitude.bits | (x.bits & x.like(-0.0).bits)).bitcast(x.dtype)
 
 
+def flipped_by(x: Term, value: Term) -> Term:
+    """`value`, negated if the sign bit of `x` is set."""
+    return (value.bits ^ (x.bits & x.like(-0.0).bits)).bitcast(x.dtype)
+
+
+def is_normal(x: Term) -> Term:
+    """Whether `x` is positive, finite and not subnormal."""
+    return is_between(x, 2.0 ** (1 - bias(x)), math.inf)
+
+
 def is_between(x: Term, low: float, high: float) -> Term:
     """`low <= x < high`, for positive bounds, in one comparison."""
     first = unsigned_bits(x.like(low))

@@ -69,6 +69,12 @@ class Term(ABC):
             total = total.times_plus(self, coefficient)
         return total
 
+    def long_polynomial(self, coefficients: Sequence[float]) -> Term:
+        """By second-order Horner, whose two chains halve the latency. The first terms stay serial, for accuracy."""
+        square = self * self
+        high = square.polynomial(coefficients[3::2]).times_plus(self, square.polynomial(coefficients[2::2]))
+        return high.times_plus(self, coefficients[1]).times_plus(self, coefficients[0])
+
     def equals(self, other: Term | float) -> Term:
         return self.apply("equal", other)
 
