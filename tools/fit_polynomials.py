@@ -19,6 +19,7 @@ POINTS = 400
 HALF_LN2 = 0.3466
 LOG_RANGE = (0.7071 - 1, 1.41422 - 1)
 RATIO_RANGE = (0, 0.02944)  # of (f / (2 + f)) ** 2 for f in LOG_RANGE
+LGAMMA_ANCHOR = 2.640625  # as in ir/expr/maths/special.py
 
 
 @dataclass
@@ -167,11 +168,11 @@ FITS = [
     Fit("ERFC", "(1 + 2 * a - 1 / erfcx(a)) / a", erfc_tail, (0, 27.3), {"float64": (10, 10)}, lambda a: a * erfcx(a)),
     Fit(
         "LGAMMA",
-        "(lgamma(x) / ((x - 1) * (x - 2)) - (1 - euler)) / (x - 2), where t = x - 0.5",
-        lambda t: (lgamma_ratio(t + 0.5) - (1 - mp.euler)) / (t - 1.5),
+        f"the slope of lgamma(x) / ((x - 1) * (x - 2)) from {LGAMMA_ANCHOR} to x = t + 0.5",
+        lambda t: (lgamma_ratio(t + 0.5) - lgamma_ratio(LGAMMA_ANCHOR)) / (t + 0.5 - LGAMMA_ANCHOR),
         (0, 3.5),
         {"float32": (4, 4), "float64": (9, 9)},
-        lambda t: (t - 1.5) / lgamma_ratio(t + 0.5),
+        lambda t: (t + 0.5 - LGAMMA_ANCHOR) / lgamma_ratio(t + 0.5),
     ),
     Fit(
         "STIRLING",

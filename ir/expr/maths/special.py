@@ -19,7 +19,8 @@ from cinnpy.ir.expr.maths.floats import (
 )
 from cinnpy.ir.expr.maths.term import Term
 
-_ONE_MINUS_EULER = 0.42278433509846713  # the slope of lgamma at 2
+# An x, and lgamma(x) / ((x - 1) * (x - 2)) there, which both types hold almost exactly. The fit is relative to it.
+_ANCHOR, _RATIO_AT_ANCHOR = 2.640625, 0.36945521771387996
 _STIRLING_CONSTANT = 0.4189385332046727  # log(2 * pi) / 2 - 1 / 2
 
 
@@ -41,13 +42,9 @@ def erfc(x: Term) -> Term:
 
     `a * k` is a small share of the denominator, which damps the rounding errors of k.
     """
-    if is_single(x):
-        low, high, top, bottom = -4, 10.1, coefficients.ERFC_TOP_32, coefficients.ERFC_BOTTOM_32
-        series = (1.0, *expm1_series(x))  # one term longer than that of exp
-    else:
-        low, high, top, bottom = -6, 27.3, coefficients.ERFC_TOP_64, coefficients.ERFC_BOTTOM_64
-        series = exp_series(x)
-    size = abs(clamped(x, low, high))
+    top = coefficients.ERFC_TOP_32 if is_single(x) else coefficients.ERFC_TOP_64
+    bottom = coefficients.ERFC_BOTTOM_32 if is_single(x) else coefficients.ERFC_BOTTOM_64
+    size = abs(clamped(x, -4, 10.1) if is_single(x) else clamped(x, -6, 27.3))
     denominator = size.times_plus(2, (-size).times_plus(size.polynomial(top) / size.polynomial(bottom), 1))
 
     # 2 ** n is scaled up and the polynomial down, so that only the last multiplication can give a subnormal.
@@ -56,6 +53,7 @@ def erfc(x: Term) -> Term:
     rounded = (size * size).times_plus(-LOG2_E, shift)
     whole, (ln2_high, ln2_low) = rounded - shift, ln2_parts(x)
     rest = whole.times_plus(-ln2_low, (-size).fma(size, whole * -ln2_high))
+    series = (1.0, *expm1_series(x)) if is_single(x) else exp_series(x)  # float32 needs one more term than exp has
     tail = rest.polynomial([c * 2.0**-headroom for c in series]) / denominator * two_to_the(rounded)
     return (x < 0).select(2 - tail, tail)
 
@@ -65,10 +63,9 @@ def lgamma(x: Term) -> Term:
 
     Below 0.5, it is `lgamma(x + 1) - log(x)`. Negative and subnormal arguments call libm.
     """
-    if is_single(x):
-        top, bottom, stirling = coefficients.LGAMMA_TOP_32, coefficients.LGAMMA_BOTTOM_32, coefficients.STIRLING_32
-    else:
-        top, bottom, stirling = coefficients.LGAMMA_TOP_64, coefficients.LGAMMA_BOTTOM_64, coefficients.STIRLING_64
+    top = coefficients.LGAMMA_TOP_32 if is_single(x) else coefficients.LGAMMA_TOP_64
+    bottom = coefficients.LGAMMA_BOTTOM_32 if is_single(x) else coefficients.LGAMMA_BOTTOM_64
+    stirling = coefficients.STIRLING_32 if is_single(x) else coefficients.STIRLING_64
     is_small, is_large = x < 0.5, x >= 4
     exponent, f = logarithm.split(x)
     log_fraction = logarithm.log1p_near_zero(f)
@@ -77,11 +74,13 @@ def lgamma(x: Term) -> Term:
     shifted = past_one + 0.5  # from 0, where Horner's rule rounds least
     # The two ranges share one division.
     quotient = is_large.select(1, shifted.polynomial(top)) / is_large.select(x, shifted.polynomial(bottom))
-    ratio = (past_one - 1).times_plus(quotient, _ONE_MINUS_EULER)
+    ratio = (past_one - (_ANCHOR - 1)).times_plus(quotient, _RATIO_AT_ANCHOR)
     recurrence = is_small.select(logarithm.plus_exponent(log_fraction, exponent, LN2), 0)
     moderate = past_one.fma(past_one, -past_one).times_plus(ratio, -recurrence)
 
-    log_less_one = logarithm.plus_exponent(log_fraction - 1, exponent, LN2)
+    ln2_high, ln2_low = ln2_parts(x)
+    exact_part = logarithm.plus_exponent(x.like(-1), exponent, ln2_high)
+    log_less_one = exact_part + logarithm.plus_exponent(log_fraction, exponent, ln2_low)
     tail = (quotient * quotient).polynomial(stirling).times_plus(quotient, _STIRLING_CONSTANT)
     large = x.times_plus(log_less_one, log_less_one.times_plus(-0.5, tail))
     rare = (x.equals(0) | ~(abs(x) < math.inf)).select(x.equals(0).select(math.inf, abs(x)), x.unexpanded("lgamma"))

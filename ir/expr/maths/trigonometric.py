@@ -51,10 +51,8 @@ def cos(x: Term) -> Term:
 
 def tan(x: Term) -> Term:
     """A rational function of `x - n * pi / 2`. An odd n gives its negated reciprocal, so one division serves both."""
-    if is_single(x):
-        top, bottom = coefficients.TAN_TOP_32, coefficients.TAN_BOTTOM_32
-    else:
-        top, bottom = coefficients.TAN_TOP_64, coefficients.TAN_BOTTOM_64
+    top = coefficients.TAN_TOP_32 if is_single(x) else coefficients.TAN_TOP_64
+    bottom = coefficients.TAN_BOTTOM_32 if is_single(x) else coefficients.TAN_BOTTOM_64
     rounded = x.times_plus(2 / math.pi, rounder(x))
     rest = _reduce(x, rounded - rounder(x), 0.5)
     square = rest * rest
