@@ -28,7 +28,14 @@ def benchmark_environment():
     return {name: value for name, value in os.environ.items() if name not in _UNSET} | _SET
 
 
-def _describe_machine():
+def restart_for_benchmarks():
+    """Runs this script again in the benchmarks' environment, which `malloc` and OpenBLAS read as they load."""
+    environment = benchmark_environment()
+    if environment != dict(os.environ):
+        os.execve(sys.executable, [sys.executable, *sys.argv], environment)
+
+
+def describe_machine():
     import numpy  # noqa: F401 (loads the BLAS that is asked about)
     from threadpoolctl import threadpool_info
 
@@ -48,10 +55,8 @@ def main():
     chosen = parser.parse_args().sections or list(SECTIONS)
     if unknown := set(chosen) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}")
-    environment = benchmark_environment()
-    if environment != dict(os.environ):
-        os.execve(sys.executable, [sys.executable, *sys.argv], environment)
-    _describe_machine()
+    restart_for_benchmarks()
+    describe_machine()
     for section in chosen:
         getattr(importlib.import_module(SECTIONS[section]), section)()
 

@@ -25,7 +25,7 @@ class Binding:
     """One checked call."""
 
     signature: Signature
-    scalars: dict[Var, Number]  # the listed scalars and the sizes; strides are added after staging
+    scalars: dict[Var, Number]  # the listed scalars, the sizes and the strides, which staging may change
     shapes: dict[Buffer, tuple[int, ...]]  # of every buffer
     passed: dict[Buffer, object]  # the user's objects, without the outputs that are to be allocated
     views: dict[Buffer, View]  # of those objects
@@ -102,6 +102,8 @@ def bind(signature: Signature, args: Sequence[object], viewer: Viewer = host_vie
     for buffer in signature.buffers:
         binding.shapes[buffer] = tuple(evaluate(extent, binding.scalars) for extent in buffer.shape)
     _check_shapes(binding, [buffer for buffer in binding.views if buffer not in signature.outputs])
+    for buffer, view in binding.views.items():
+        binding.set_strides(buffer, view)
     binding.require(signature.requirements)
     _check_shapes(binding, signature.outputs)
     check_disjoint([(out.name, binding.views[out]) for out in signature.outputs if out in binding.views])

@@ -72,6 +72,8 @@ def overwritten_inputs(bindings: Sequence[Binding], may_alias: Aliases) -> Calla
 
 def is_usable(buffer: Buffer, view: View) -> bool:
     """Whether code compiled for `buffer` can work on `view` in place."""
+    if buffer.known_strides:  # only the CPU has these, and it can read unaligned elements
+        return not view.swapped
     return view.is_dense if buffer.strides is None else view.is_addressable
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from cinnpy.auto.choices import Choices
 from cinnpy.cost.sizes import TYPICAL_SIZE, Estimates
-from cinnpy.ir.analysis.accesses import row_major
+from cinnpy.ir.analysis.accesses import flat_position, row_major
 from cinnpy.ir.analysis.tree import Tree
 from cinnpy.ir.errors import ScheduleError
-from cinnpy.ir.expr import Const, Expr, Load, Var
+from cinnpy.ir.expr import Buffer, Const, Expr, Load, Var
 from cinnpy.ir.nodes.block import Axis, Block
 from cinnpy.schedule import Schedule
 from cinnpy.schedule.handles import Loop
@@ -38,7 +38,7 @@ class AxisLoop:
 class ScheduleContext:
     def __init__(self, schedule: Schedule, choices: Choices, sizes: Mapping[Var, int]) -> None:
         self.s, self.choices, self.hints = schedule, choices, sizes
-        self._estimates = Estimates(dict.fromkeys(schedule.module.signature.sizes, TYPICAL_SIZE) | dict(sizes))
+        self.estimates = Estimates(dict.fromkeys(schedule.module.signature.sizes, TYPICAL_SIZE) | dict(sizes))
 
     @property
     def tree(self) -> Tree:
@@ -49,7 +49,7 @@ class ScheduleContext:
 
     def attempt(self, steps: Callable[..., object], *args: object) -> bool:
         """Runs `steps(*args)` and returns whether it succeeded. On failure the schedule is rolled back."""
-        before = self.s.copy()
+        schedule, before = self.s, self.s.copy()
         try:
             steps(*args)
         except (Inapplicable, ScheduleError) as error:
@@ -57,15 +57,18 @@ class ScheduleContext:
                 _log.debug(
                     "%s keeps a plainer schedule, as %s was refused: %s", before.module.name, steps.__name__, error
                 )
-            self.s = before
+            vars(schedule).update(vars(before))  # in place, since callers hold on to the schedule
             return False
         return True
 
     def size(self, extent: Expr) -> int:
-        return max(self._estimates.extent(extent), 1)
+        return max(self.estimates.extent(extent), 1)
 
     def count(self, extents: Iterable[Expr]) -> int:
         return math.prod(map(self.size, extents))
+
+    def bytes(self, buffer: Buffer) -> int:
+        return self.count(buffer.shape) * buffer.dtype.itemsize
 
     def points(self, block: Block) -> int:
         return self.count(axis.extent for axis in block.axes)
@@ -80,12 +83,17 @@ class ScheduleContext:
             return 0
         if any(value.has_load and var in value.free for value in load.indices):
             return IRREGULAR
+        return self.estimates.stride(self.position(load), var) or 1
+
+    def position(self, load: Load) -> Expr:
+        """The load's offset in its whole buffer. Strides of which nothing is known are taken to be row-major."""
+        if load.buffer.known_strides:
+            return flat_position(load)
         order: Sequence[int] = range(len(load.indices))
         layout = self.s.module.storage_of(load.buffer).layout
         if layout and set(layout.indices) == set(layout.axes):
             order = [layout.axes.index(axis) for axis in layout.indices]
-        position = row_major([load.indices[k] for k in order], [load.buffer.shape[k] for k in order])
-        return self._estimates.stride(position, var) or 1
+        return row_major([load.indices[k] for k in order], [load.buffer.shape[k] for k in order])
 
     def loops(self, name: str, depth: int) -> list[AxisLoop]:
         """The block's loops, without the outermost `depth`. Each is paired with the last axis whose binding uses it."""

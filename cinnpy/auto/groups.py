@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection
+import itertools
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from cinnpy.auto.context import ScheduleContext
@@ -35,11 +36,11 @@ class Member:
 
 @dataclass
 class Group:
-    """A fusion group. `members[0]` is the root. Tiling its first `depth` axes recomputes no member, halos aside."""
+    """A fusion group. `members[0]` is the root. Tiling the axes `tiled` recomputes no member, halos aside."""
 
     axes: list[Axis]
     members: list[Member]
-    depth: int
+    tiled: list[int]
     contraction: str | None = None  # the contraction whose blocking sets the tile sizes
     tile_local: list[str] = field(default_factory=list)  # contractions whose results exist only one tile at a time
 
@@ -73,10 +74,15 @@ class _Collector:
         self._members = {
             root: Member(root, tuple(Follows(k) if x.kind == "spatial" else None for k, x in enumerate(axes)))
         }
-        depth = next((k for k, axis in enumerate(axes) if axis.kind != "spatial"), len(axes))
-        self._group = Group(axes, [], depth, root if as_contraction(ctx, block) else None)
+        # A GPU block, or a tile with a contraction in it, takes whole rows.
+        self._needs_rows = cross_contractions or ctx.s.module.target.is_gpu
+        tiled = self._kept(range(len(axes)), lambda k: axes[k].kind == "spatial")
+        self._group = Group(axes, [], tiled, root if as_contraction(ctx, block) else None)
         self._queue: list[tuple[int, str]] = []
         self._seen = {root}
+
+    def _kept(self, axes: Iterable[int], can_tile: Callable[[int], bool]) -> list[int]:
+        return list(itertools.takewhile(can_tile, axes) if self._needs_rows else filter(can_tile, axes))
 
     def collect(self) -> Group:
         tree, group = self._ctx.tree, self._group
@@ -131,40 +137,38 @@ class _Collector:
         return Follows(known[0][0].axis, halo) if len(spread) == len(offsets) and halo <= _MAX_HALO else None
 
     def _admit(self, site: Site, member: Member) -> bool:
-        """Whether fusing the member is profitable. If so, reduces the group's tiling depth to suit it."""
+        """Whether the member can be fused. If so, the group tiles only the axes that it follows."""
         ctx, group = self._ctx, self._group
         followed = {dim.axis for dim in member.dims if dim}
-        sizes = [ctx.size(axis.extent) for axis in group.axes]
-        depth = next((k for k in range(group.depth) if k not in followed and sizes[k] > 1), group.depth)
-        tiles = ctx.count(axis.extent for axis in group.axes[:depth])
-        if tiles < self._min_tiles or (
-            ctx.tree.is_output(site.block.buffer) and any(x and x.halo for x in member.dims)
-        ):
+        tiled = self._kept(group.tiled, lambda k: k in followed or ctx.size(group.axes[k].extent) == 1)
+        has_halo = any(x and x.halo for x in member.dims)
+        if ctx.count(group.axes[k].extent for k in tiled) < self._min_tiles:
+            return False
+        if has_halo and ctx.tree.is_output(site.block.buffer):
             return False
         if as_contraction(ctx, site.block) is None:
-            if depth < group.depth and not _is_or_follows_reduction(ctx, site):
+            if tiled != group.tiled and not _is_or_follows_reduction(ctx, site):
                 return False  # a small broadcast operand is not worth restricting the tiling
-            if (
-                group.contraction
-                and not self._cross_contractions
-                and (depth < group.depth or not site.block.is_elementwise)
-            ):
+            is_epilogue = tiled == group.tiled and site.block.is_elementwise
+            if group.contraction and not self._cross_contractions and not is_epilogue:
                 return False
-        elif not self._admit_contraction(site, member, depth):
+        elif not self._admit_contraction(site, member, tiled):
             return False
-        group.depth = depth
+        group.tiled = tiled
         return True
 
-    def _admit_contraction(self, site: Site, member: Member, depth: int) -> bool:
+    def _admit_contraction(self, site: Site, member: Member, axes: Collection[int]) -> bool:
         ctx, group = self._ctx, self._group
         is_alone = group.contraction is None and all(ctx.block(x).is_elementwise for x in self._members)
         dims = {axis: dim for axis, dim in zip(site.block.axes, member.dims, strict=False) if axis.extent is not ONE}
         wanted = [Follows(k) for k, axis in enumerate(group.axes) if axis.extent is not ONE]
-        is_aligned = group.depth == len(group.axes) and len(dims) == len(wanted) and set(dims.values()) == set(wanted)
+        is_aligned = (
+            len(group.tiled) == len(group.axes) and len(dims) == len(wanted) and set(dims.values()) == set(wanted)
+        )
         is_epilogue = is_alone and is_aligned
         contraction = as_contraction(ctx, site.block)
         sides = (contraction.rows, contraction.columns) if contraction else ()
-        tiled = {axis for axis, dim in dims.items() if dim and dim.axis < depth}
+        tiled = {axis for axis, dim in dims.items() if dim and dim.axis in axes}
         if not is_epilogue and not any(tiled.isdisjoint(side) for side in sides):
             return False  # tiling both its rows and its columns narrowly would leave no operand reuse
         operands = sum(ctx.count(buffer.shape) for buffer in site.block.reads)

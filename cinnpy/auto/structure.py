@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cinnpy.auto.context import IRREGULAR, ScheduleContext
-from cinnpy.ir.expr import Cast, Expr, Load, Op
-from cinnpy.ir.expr.walk import loads, postorder
+from cinnpy.ir.expr import Const, Expr, IndexOp, Load, Op, Var
+from cinnpy.ir.expr.walk import free_vars, loads, postorder
 from cinnpy.ir.nodes.block import Axis, Block
 
+_MIN_PERIOD = 4
 _MIN_REUSE = 2  # with fewer rows or columns, a contraction is memory-bound like any other reduction
 
 
@@ -19,13 +20,6 @@ def reads(block: Block) -> list[Load]:
 def is_pointwise(block: Block) -> bool:
     """Whether every load has either the indices of the block's store or constant indices."""
     return all(not load.free or load.indices == block.indices for load in reads(block))
-
-
-def widest_element(block: Block) -> int:
-    """The size in bytes of the widest type that the block computes in, which sets the lanes per vector."""
-    nodes = [node for node in postorder(block.values) if isinstance(node, Load | Op | Cast) and node.has_load]
-    result_dtype = block.reducer.dtype if block.reducer else block.buffer.dtype
-    return max(4 if dtype.is_half else dtype.itemsize for dtype in [result_dtype, *[node.dtype for node in nodes]])
 
 
 def largest_read(ctx: ScheduleContext, block: Block) -> Load | None:
@@ -63,9 +57,11 @@ class Contraction:
     right: Expr
     rows: tuple[Axis, ...]  # the spatial axes that only `left` depends on
     columns: tuple[Axis, ...]
+    # As in a grouped convolution, the other side may depend on such an axis through `axis // period` alone.
+    periods: tuple[tuple[Axis, int], ...] = ()
 
     def transposed(self) -> Contraction:
-        return Contraction(self.right, self.left, self.columns, self.rows)
+        return Contraction(self.right, self.left, self.columns, self.rows, self.periods)
 
 
 def as_contraction(ctx: ScheduleContext, block: Block) -> Contraction | None:
@@ -73,11 +69,28 @@ def as_contraction(ctx: ScheduleContext, block: Block) -> Contraction | None:
         return None
     match block.values:
         case (left, right) | (Op("multiply", (left, right)),) if left.has_load and right.has_load:
-            if any(not axis.extent.free.isdisjoint(x.var for x in block.axes) for axis in block.axes):
+            is_gpu = ctx.s.module.target.is_gpu
+            pinned = free_vars(axis.extent for axis in block.axes) & {axis.var for axis in block.axes}
+            if pinned and is_gpu:
                 return None
-            spatial = [axis for axis in block.axes_of("spatial") if ctx.size(axis.extent) > 1]
-            rows = tuple(axis for axis in spatial if axis.var in left.free - right.free)
-            columns = tuple(axis for axis in spatial if axis.var in right.free - left.free)
-            if min(ctx.count(axis.extent for axis in side) for side in (rows, columns)) >= _MIN_REUSE:
-                return Contraction(left, right, rows, columns)
+            spatial = [x for x in block.axes_of("spatial") if ctx.size(x.extent) > 1 and x.var not in pinned]
+            sides: list[list[Axis]] = [[], []]
+            periods = {}
+            for axis in spatial:
+                for side, own, other in zip(sides, (left, right), (right, left), strict=True):
+                    period = _period(other, axis.var) if not is_gpu and axis.var in own.free & other.free else 0
+                    if axis.var in own.free - other.free or (period and not _period(own, axis.var)):
+                        side.append(axis)
+                        periods |= {axis: period} if period else {}
+            if min(ctx.count(axis.extent for axis in side) for side in sides) >= _MIN_REUSE:
+                return Contraction(left, right, tuple(sides[0]), tuple(sides[1]), tuple(periods.items()))
     return None
+
+
+def _period(value: Expr, var: Var) -> int:
+    """The `period` if `value` depends on `var` only through `var // period`, or else 0."""
+    users = [node for node in postorder([value], lambda node: var not in node.free) if var in node.operands]
+    match users:
+        case [IndexOp("floordiv", (_, Const(period)))] if period >= _MIN_PERIOD:
+            return int(period)
+    return 0

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from cinnpy.ir.expr import Cast, Expr, Load, Op, Select
-from cinnpy.ir.expr.operators import OPERATORS
-from cinnpy.ir.expr.walk import postorder
+from cinnpy.ir.expr import Cast, Expr, Fault, Load, NonNegative, Op, Select
+from cinnpy.ir.expr.dtypes import FLOAT32, DType
+from cinnpy.ir.expr.expansion import instruction_count
+from cinnpy.ir.expr.operators import OPERATORS, conjuncts
+from cinnpy.ir.expr.reducers import Reducer
+from cinnpy.ir.expr.walk import loads, postorder
 from cinnpy.ir.nodes.block import Block
 
-# In instructions.
-_FUNCTION_COST, _DIVISION_COST = 16, 4
-_DIVISIONS = ("divide", "sqrt", "rsqrt", "reciprocal", "floor_divide", "remainder")
+_HALF_COSTS = {DType.float16: 1, DType.bfloat16: 5}  # instructions to round a float32
 
 
 def is_function(node: Op) -> bool:
@@ -19,9 +20,11 @@ def is_function(node: Op) -> bool:
 
 def node_cost(node: Expr) -> int:
     """About how many scalar instructions one node takes. Index arithmetic is taken to be free."""
+    rounding = _HALF_COSTS.get(node.dtype, 0)
     if isinstance(node, Op):
-        return _DIVISION_COST if node.name in _DIVISIONS else _FUNCTION_COST if is_function(node) else 1
-    return isinstance(node, Load | Select | Cast)
+        dtype = node.operands[0].dtype
+        return instruction_count(node.name, FLOAT32 if dtype.is_half else dtype) + rounding + dtype.is_half
+    return max(rounding, 1) if isinstance(node, Cast) else isinstance(node, Load | Select)
 
 
 def _nodes(block: Block) -> list[Expr]:
@@ -45,3 +48,66 @@ def flops_per_point(block: Block) -> int:
     if block.reducer is not None and block.reducer.dtype.is_float:
         count += len(block.values) if block.reducer.is_sum else 1
     return count
+
+
+def is_index_test(condition: Expr) -> bool:
+    """Whether it compares only indices, so that the passes can split a loop where it changes."""
+    parts = conjuncts(condition) if not condition.has_load else []
+    return bool(parts) and all(isinstance(part, NonNegative) for part in parts)
+
+
+def is_piecewise(node: Select) -> bool:
+    """Whether it picks one of two arrays by position, as a concatenation does."""
+    is_cut = isinstance(node.condition, NonNegative) and not node.condition.has_load
+    return is_cut and node.then.has_load and node.otherwise.has_load
+
+
+def shares(block: Block) -> dict[Expr, float]:
+    """The nodes that are computed in vectors, with the share of the points at which each is needed.
+
+    Addresses and the checks of loaded indices are left out, but not the loads of those indices.
+    """
+    is_arg = block.reducer is not None and block.reducer.is_arg
+    roots = [x for k, x in enumerate(block.values) if k or not is_arg or x.has_load]
+    found = dict.fromkeys([*roots, *loads(block.indices)], 1.0)
+    for node in reversed(list(postorder(roots))):
+        share, operands = found.get(node, 0), node.operands
+        if isinstance(node, Load):
+            operands = tuple(loads(node.indices))
+        elif isinstance(node, Select) and isinstance(node.otherwise, Fault):
+            operands = (node.then,)
+        elif isinstance(node, Select) and is_index_test(node.condition):
+            share, operands = share / (1 + is_piecewise(node)), operands[1:]
+        for operand in operands if share else ():
+            found[operand] = min(found.get(operand, 0) + share, 1)
+    return found
+
+
+def vector_instructions(block: Block, shares: dict[Expr, float]) -> float:
+    """The arithmetic of one point, with the update of its accumulator."""
+
+    def is_free(node: Expr) -> bool:
+        is_decided = isinstance(node, Select) and (isinstance(node.otherwise, Fault) or is_index_test(node.condition))
+        return is_decided or isinstance(node, Load) or not node.free
+
+    total = sum(share * node_cost(node) for node, share in shares.items() if not is_free(node))
+    return total + (_update_instructions(block.reducer) if block.reducer else 0)
+
+
+def widest_element(block: Block, shares: dict[Expr, float]) -> int:
+    """The size in bytes of the widest type that the block computes in, which sets the lanes of a register."""
+    indices = loads(index for node in shares if isinstance(node, Load) for index in node.indices)
+    nodes = [node for node in shares if isinstance(node, Load | Op | Cast) and node.has_load and node not in indices]
+    result = block.reducer.dtype if block.reducer else block.buffer.dtype
+    is_copy = not block.reducer and all(isinstance(node, Load) for node in nodes)
+    return max(4 if x.is_half and not is_copy else x.itemsize for x in [result, *[node.dtype for node in nodes]])
+
+
+def _update_instructions(reducer: Reducer) -> int:
+    # A float's maximum has to propagate NaN and order the zeros.
+    return 8 if reducer.is_arg else 5 if reducer.needs_a_value and reducer.dtype.is_float else 1
+
+
+def update_latency(reducer: Reducer) -> int:
+    """The cycles from one update of an accumulator to the next."""
+    return 4 if reducer.dtype.is_float or reducer.is_arg else 1

@@ -60,6 +60,10 @@ class Estimates:
         positions = [int(self.value(position, self._interior | {var: k})) for k in range(2, 6)]
         return statistics.median_low(abs(b - a) for a, b in pairwise(positions))
 
+    def offset(self, position: Expr) -> int:
+        """The flat index `position` at an interior point."""
+        return int(self.value(position, self._interior))
+
     def samples(self, loops: Sequence[For]) -> Iterator[tuple[dict[Var, Any], float]]:
         """A fixed pseudo-random sample of a loop nest's iterations, each weighted by how many it represents."""
         generator = random.Random(0)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from numpy import ndarray
 
+from cinnpy.auto import Choices
 from cinnpy.backends.kernel import Kernel
 from cinnpy.compiler import build
 from cinnpy.ir.errors import DefinitionError
@@ -20,22 +21,23 @@ from cinnpy.jit.arguments import FLOAT, PLAIN_TYPES, bits_of, children, key_of, 
 from cinnpy.jit.calls import Call, Place, Traced
 from cinnpy.jit.equivalence import bindings
 from cinnpy.language.value import Arithmetic, Var
-from cinnpy.scheduling import Schedule, auto_schedule
+from cinnpy.scheduling import Schedule, auto_schedule, schedule_with
 
 Run = Callable[..., Any]  # takes a call's argument values: the positional ones, then the keyword ones
 _Item = TypeVar("_Item")
 
 _MAX_CALLS, _MAX_FAMILIES, _MAX_KERNELS = 4096, 256, 32
-# A schedule made for small arrays is serial and has small tiles. So a kernel is reused only for arrays of up to _GROWTH
-# times the elements that it was built for, counted as at least _SMALL.
-_SMALL, _GROWTH = 1 << 10, 32
+# Calls share a kernel with symbolic sizes only within a size class, since a schedule is fast only near the sizes that it
+# was made for. Calls with few elements are one class. In others, a short row keeps its length, and each other extent is
+# known within a factor of 4.
+_FEW_ELEMENTS, _SHORT_ROW = 1 << 12, 32
 
 
 @dataclass(frozen=True)
 class _Built:
     traced: Traced
     kernel: Kernel
-    largest: int  # the largest total element count for which the kernel is reused
+    size_class: Hashable
 
 
 @dataclass
@@ -70,7 +72,7 @@ class Jitted:
         for value in values:
             kind = type(value)
             if kind is ndarray:
-                key += (value.shape, value.dtype)
+                key += (value.shape, value.dtype, value.strides)
             elif kind in PLAIN_TYPES:
                 key += (kind, value)
             else:
@@ -116,7 +118,7 @@ class Jitted:
         If more scalars have to be compile-time constants, the callable dispatches on their values.
         """
         split = len(values) - len(names)
-        call = Call(self._function, values[:split], dict(zip(names, values[split:], strict=True)))
+        call = Call(self._function, values[:split], dict(zip(names, values[split:], strict=True)), in_place=True)
         traced, fixed = _trace_floats(call, known)
         fixed |= known | traced.specialised
         is_flat = all(children(value) is None for value in values)
@@ -140,17 +142,23 @@ class Jitted:
     def _kernel_for(self, call: Call, exact: Traced, fixed: frozenset[int]) -> Kernel:
         key = call.family(fixed)
         family = self._families.get(key) or _insert_bounded(self._families, key, _Family(call.extents), _MAX_FAMILIES)
+        typical = _typical_extents(call)
+        size_class = tuple(typical.values()) if call.elements > _FEW_ELEMENTS else None
         for built in reversed(family.built):
-            if call.elements <= built.largest and bindings(built.traced, exact, call.leaves) is not None:
+            if built.size_class == size_class and bindings(built.traced, exact, call.leaves) is not None:
                 return built.kernel
         family.varying.update(place for place, size in call.extents.items() if size != family.first[place])
         # An extent of 1 stays constant, because it broadcasts and a symbol does not. Equal extents share a symbol.
-        sizes = {place: size for place, size in call.extents.items() if place in family.varying and size > 1}
+        constant = {1, 0, *[size for place, size in call.extents.items() if size_class and typical[place] == -size]}
+        sizes = {
+            place: size for place, size in call.extents.items() if place in family.varying and size not in constant
+        }
         symbols = {size: Var(f"n{number}") for number, size in enumerate(dict.fromkeys(sizes.values()))}
         general = sizes and _try_generalize(call, exact, fixed, {place: symbols[size] for place, size in sizes.items()})
-        hints = {var: size for size, var in symbols.items()} if general else {}
-        kernel = build(auto_schedule(call.lower(general or exact), hints))
-        family.built.append(_Built(general or exact, kernel, max(call.elements, _SMALL) * _GROWTH))
+        traced = general or exact
+        hints = {symbols[size].node: abs(typical[place]) for place, size in sizes.items()} if general else {}
+        kernel = build(schedule_with(call.lower(traced), Choices(), hints | call.stride_hints(traced)))
+        family.built.append(_Built(traced, kernel, size_class))
         del family.built[:-_MAX_KERNELS]
         return kernel
 
@@ -164,6 +172,18 @@ def jit(function: Callable[..., Any]) -> Jitted:
     it is traced.
     """
     return Jitted(function)
+
+
+def _typical_extents(call: Call) -> dict[Place, int]:
+    """The middle of each extent's class. For a short row, whose class is its own length, it is negated."""
+    typical = {}
+    for (leaf, axis), size in call.extents.items():
+        layout = call.arrays[leaf].layout
+        is_outermost = (axis,) == (layout.order[-1:] if layout else (0,))
+        is_short = size <= _SHORT_ROW and not is_outermost
+        # It is odd, so that the cost model sees no conflicts in the cache that other extents would not have.
+        typical[leaf, axis] = -size if is_short else (2 << (max(size, 1).bit_length() - 1 & ~1)) + 1
+    return typical
 
 
 def _insert_bounded(table: dict[Hashable, _Item], key: Hashable, item: _Item, limit: int) -> _Item:

@@ -18,13 +18,14 @@ from cinnpy.ir.errors import ArgumentError
 from cinnpy.ir.expr.dtypes import DType
 from cinnpy.ir.expr.index import SIZE_LIMIT
 from cinnpy.ir.support.locks import critical_section
+from cinnpy.jit.layouts import Layout, strides_of
 from cinnpy.language.value import Arithmetic
 
 FLOAT = object()  # the key of any Python float
 PLAIN_TYPES: frozenset[type] = frozenset([int, bool, str, types.NoneType])
 _IMMUTABLE = (int, str, bytes, enum.Enum, np.dtype, type, types.NoneType, types.EllipsisType, types.FunctionType)
 _KEY_FUNCTIONS: dict[type, Callable[[Any], Any]] = {
-    np.ndarray: attrgetter("dtype", "shape"),
+    np.ndarray: attrgetter("dtype", "shape", "strides"),
     float: lambda value: FLOAT,
     **dict.fromkeys(PLAIN_TYPES, lambda value: (type(value), value)),
 }
@@ -35,6 +36,8 @@ class Array:
     dtype: DType
     shape: tuple[int, ...]
     on_gpu: bool
+    layout: Layout | None = None
+    strides: tuple[int, ...] = ()  # with a layout, in elements
 
 
 @dataclass(frozen=True)
@@ -87,11 +90,16 @@ def _register_key_function(value: Any) -> Callable[[Any], Any]:
     elif isinstance(value, np.generic | Arithmetic) and not isinstance(value, str):
         key = type
     elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        key = attrgetter("dtype", "shape", "is_cuda")
+        key = _torch_key
     elif all(hasattr(type(value), name) for name in ("dtype", "__dlpack_device__")) and hasattr(value, "shape"):
         key = lambda each: (type(each), each.dtype, tuple(each.shape), each.__dlpack_device__())  # noqa: E731
     _KEY_FUNCTIONS[type(value)] = key
     return key
+
+
+def _torch_key(tensor: Any) -> Hashable:
+    is_plain = tensor.is_contiguous() if tensor.layout is sys.modules["torch"].strided else True
+    return tensor.dtype, tensor.shape, tensor.is_cuda, is_plain or (tensor.stride(), tensor.is_neg())
 
 
 def describe(name: str, value: Any) -> Any:
@@ -115,7 +123,11 @@ def describe(name: str, value: Any) -> Any:
             f"{name} is a {type(value).__name__}, which could change without its kernel being rebuilt. A jit function "
             "takes arrays, numbers, strings, None, types, enums and functions, and tuples, lists and dicts of them."
         )
-    return Array(_element_type(name, view.type_name), view.shape, not view.on_host)
+    # The keys of other libraries' arrays have no strides.
+    has_strides = isinstance(value, np.ndarray | getattr(sys.modules.get("torch"), "Tensor", np.ndarray))
+    layout = Layout.of(view) if has_strides else None
+    dtype = _element_type(name, view.type_name)
+    return Array(dtype, view.shape, not view.on_host, layout, strides_of(view) if layout else ())
 
 
 def bits_of(scalar: float | np.generic) -> Hashable:

@@ -7,17 +7,18 @@ import contextvars
 import inspect
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from cinnpy.ir import expr
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.nodes.module import Module
 from cinnpy.jit.arguments import Array, Scalar, bits_of, describe, leaves, mapped, structure
 from cinnpy.language.lowering import lower
 from cinnpy.language.stages import compute
-from cinnpy.language.tensor import Tensor, placeholder
+from cinnpy.language.tensor import Tensor, fix_strides, placeholder
 from cinnpy.language.traced_call import TracedCall, tracing
 from cinnpy.language.value import PythonFloat, Value, Var
 
@@ -35,12 +36,17 @@ class Traced:
 class Call:
     """A function and the arguments of one call. A leaf is an argument, or an item inside one that is a container."""
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], in_place: bool = False
+    ) -> None:
+        """With `in_place`, the kernel is for these arguments' layouts alone."""
         self._function, self._args, self._keywords = function, args, keywords
         self.name = getattr(function, "__name__", "").strip("<>") or "function"
         self.leaves = leaves((args, keywords))
         self.kinds: list[Hashable] = []
         self._mapped(lambda name, leaf: self.kinds.append(describe(name, leaf)))
+        if not in_place or any(isinstance(kind, Array) and kind.on_gpu for kind in self.kinds):
+            self.kinds = [replace(x, layout=None) if isinstance(x, Array) else x for x in self.kinds]
         self.arrays = {k: kind for k, kind in enumerate(self.kinds) if isinstance(kind, Array)}
         self.floats = frozenset(k for k, kind in enumerate(self.kinds) if kind == Scalar(None))
         self.extents = {(k, axis): size for k, array in self.arrays.items() for axis, size in enumerate(array.shape)}
@@ -57,7 +63,7 @@ class Call:
 
     def family(self, fixed: Collection[int]) -> Hashable:
         """The cache key of the kernel family: everything that the kernel depends on, except array extents."""
-        kinds = [(x.dtype, len(x.shape), x.on_gpu) if isinstance(x, Array) else x for x in self.kinds]
+        kinds = [(x.dtype, len(x.shape), x.on_gpu, x.layout) if isinstance(x, Array) else x for x in self.kinds]
         values = [(k, bits_of(self.leaves[k])) for k in sorted(fixed)]
         return structure((self._args, self._keywords), lambda leaf: None), tuple(kinds), tuple(values)
 
@@ -70,7 +76,9 @@ class Call:
             k, kind = next(kinds)
             if isinstance(kind, Array):
                 shape = [symbols.get((k, axis), size) for axis, size in enumerate(kind.shape)]
-                params[k] = leaf = placeholder(shape, kind.dtype, name)
+                params[k] = leaf = placeholder(shape, kind.dtype, name, strided=kind.layout is not None)
+                if kind.layout is not None:
+                    fix_strides(leaf, kind.layout.known_strides(leaf.buffer.shape, leaf.buffer.strides or ()))
             elif isinstance(kind, Scalar) and kind.dtype:
                 params[k] = var = Var(name, kind.dtype)
                 call.scalars[var.node] = leaf.item()
@@ -101,6 +109,13 @@ class Call:
             )
         is_new = value.blocks and not any(value is each for each in earlier)
         return value if is_new else compute(value.shape, lambda *point: value[point], f"{value.name}_copy")
+
+    def stride_hints(self, traced: Traced) -> dict[expr.Var, int]:
+        """The strides that the kernel takes at run time, as they are in this call."""
+        views = [(x, self.arrays[k]) for k, x in traced.params.items() if isinstance(x, Tensor) and x.buffer.strides]
+        return {
+            var: step for x, array in views for var, step in zip(x.buffer.strides or (), array.strides, strict=True)
+        }
 
     def lower(self, traced: Traced) -> Module:
         target = "cuda" if any(array.on_gpu for array in self.arrays.values()) else "cpu"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -237,6 +238,18 @@ class _Incomparable(Arithmetic):
 def placeholder(shape: Shape, dtype: object = "float32", name: str | None = None, strided: bool = False) -> Tensor:
     """An input. With `strided=True` the kernel reads a transposed, sliced or broadcast view in place."""
     return Tensor(name_or(name, "input"), shape, as_dtype(dtype), bool(strided))
+
+
+def fix_strides(view: Tensor, known: tuple[Expr, ...]) -> None:
+    """Compiles a new strided placeholder for these strides, which each call then has to have."""
+    view.buffer = replace(view.buffer, known_strides=known)
+    view.requirements += tuple(
+        Requirement(
+            operators.apply("equal", var, value), f"{view.name} has other strides than the kernel was built for"
+        )
+        for var, value in zip(view.buffer.strides or (), known, strict=True)
+        if var is not value
+    )
 
 
 def name_or(name: str | None, default: str) -> str:

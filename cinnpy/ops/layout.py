@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cinnpy.ir.expr import ONE, ZERO, Const, Expr, index
-from cinnpy.ir.expr.operators import all_of, any_of, in_range
+from cinnpy.ir.expr.operators import all_of, any_of, in_range, select
 from cinnpy.language.stages import checked_axis
 from cinnpy.language.tensor import Shape, Tensor
 from cinnpy.language.value import Value, cast, python_number, where
@@ -162,6 +162,12 @@ def _reflected(at: Expr, period: Expr, turn: Expr) -> Expr:
     return index.minimum(at % period, turn - at % period)
 
 
+def _padded_index(mode: str, at: Expr, extent: Expr) -> Expr:
+    # The test lets the inside of the padded region run with no division.
+    outside = _PAD_SOURCES[mode](at, extent)
+    return outside if mode == "edge" else select(in_range(at, extent), at, outside)
+
+
 _PAD_SOURCES: dict[str, Callable[[Expr, Expr], Expr]] = {
     "edge": lambda at, n: index.minimum(index.maximum(at, 0), n - 1),
     "wrap": lambda at, n: at % n,
@@ -191,7 +197,7 @@ def pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_value
     def element(*point: Value) -> Any:
         at = [each.node - before for each, (before, _) in zip(point, widths, strict=True)]
         if mode != "constant":
-            return array[tuple(Value(_PAD_SOURCES[mode](x, old[k]) if k in padded else x) for k, x in enumerate(at))]
+            return array[tuple(Value(_padded_index(mode, x, old[k]) if k in padded else x) for k, x in enumerate(at))]
         value = array[tuple(map(Value, at))]
         values = [[cast(fill, array.dtype) for fill in pair] for pair in fills]
         if len({fill.node for pair in values for fill in pair}) == 1:

@@ -70,14 +70,14 @@ class _Window:
         return self._padded[*point[:-2], *[Value(at.node * x.stride + tap.node * x.dilation) for x, at, tap in moves]]
 
 
-def _images(name: str, input: Tensor) -> Definition:
+def of_images(name: str, input: Tensor) -> Definition:
     op = Definition(name, input)
     if input.ndim not in (3, 4):
         raise op.error(f"expected (batch, channels, height, width), with or without the batch, not {input.shape}")
     return op
 
 
-def _pair(op: Definition, value: object, role: str, least: int) -> list[int]:
+def as_pair(op: Definition, value: object, role: str, least: int) -> list[int]:
     given = listed(value)
     if len(given) not in (1, 2):
         raise op.error(f"{role} must be an int or a pair of them, not {value!r}")
@@ -97,7 +97,7 @@ def conv2d(
 
     `padding` may also be "valid" or, with a stride of 1, "same".
     """
-    op = _images("conv2d", input)
+    op = of_images("conv2d", input)
     if op.tensor(weight).ndim != 4:
         raise op.error(f"weight must be (filters, channels / groups, height, width), not {weight.shape}")
     groups = op.integer(groups, "groups", 1)
@@ -107,10 +107,10 @@ def conv2d(
     op.same(filters % groups, ZERO, f"{filters} filters do not make {groups} equal groups")
     if bias is not None:
         op.match(bias, (filters,), "bias")
-    strides, dilations = _pair(op, stride, "stride", 1), _pair(op, dilation, "dilation", 1)
+    strides, dilations = as_pair(op, stride, "stride", 1), as_pair(op, dilation, "dilation", 1)
     if isinstance(padding, str) and padding != "valid" and (padding != "same" or strides != [1, 1]):
         raise op.error(f'padding may be "valid", or "same" with a stride of 1, not {padding!r} with {stride}')
-    margins = [0, 0] if isinstance(padding, str) else _pair(op, padding, "padding", 0)
+    margins = [0, 0] if isinstance(padding, str) else as_pair(op, padding, "padding", 0)
     slides = []
     for axis in (-2, -1):
         taps = weight.buffer.shape[axis]
@@ -143,9 +143,9 @@ def _pool_slides(
     dilation: Pair,
     ceil_mode: bool,
 ) -> list[_WindowAxis]:
-    taps = _pair(op, kernel_size, "kernel_size", 1)
-    strides = taps if stride is None else _pair(op, stride, "stride", 1)
-    margins, dilations = _pair(op, padding, "padding", 0), _pair(op, dilation, "dilation", 1)
+    taps = as_pair(op, kernel_size, "kernel_size", 1)
+    strides = taps if stride is None else as_pair(op, stride, "stride", 1)
+    margins, dilations = as_pair(op, padding, "padding", 0), as_pair(op, dilation, "dilation", 1)
     if any(2 * margin > size for margin, size in zip(margins, taps, strict=True)):
         raise op.error(f"padding may be at most half of kernel_size, not {padding} of {kernel_size}")
     return [
@@ -165,7 +165,7 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> Tensor:
     """The maximum of each window. `stride` defaults to `kernel_size`, and padding counts as the type's least value."""
-    op, dtype = _images("max_pool2d", input), input.buffer.dtype
+    op, dtype = of_images("max_pool2d", input), input.buffer.dtype
     slides = _pool_slides(op, input, kernel_size, stride, padding, dilation, ceil_mode)
     window = _Window(op, input, slides, -math.inf if dtype.is_float else dtype.limits[0])
     return op.stage((*input.buffer.shape[:-2], *window.shape), lambda *point: reduce_max(window[point], window.taps))
@@ -181,7 +181,7 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Tensor:
     """The mean of each window. `stride` defaults to `kernel_size`."""
-    op = _images("avg_pool2d", input)
+    op = of_images("avg_pool2d", input)
     work = op.floating(input)
     if divisor_override is not None and op.integer(divisor_override, "divisor_override") == 0:
         raise op.error("divisor_override cannot be 0")

@@ -11,6 +11,8 @@ from cinnpy import ops
 from cinnpy.ir.expr.dtypes import DType
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value
+from cinnpy.ops.convolutions import conv2d_weight, spread
+from cinnpy.ops.shapes import Definition
 from cinnpy.pytorch.metadata import Result, Unsupported
 from cinnpy.pytorch.pointwise import converted
 
@@ -41,42 +43,12 @@ class _Convolution:
         return ops.conv2d(images, weight, bias, self.strides, self.paddings, self.dilations, self.groups)
 
     def images(self, features: Tensor, weight: Tensor, sides: Sequence[Any], bias: Tensor | None = None) -> Tensor:
-        reach = [(taps - 1) * spacing for taps, spacing in zip(weight.shape[2:], self.dilations, strict=True)]
-        filters, depth, height, width = weight.shape[0] // self.groups, *weight.shape[1:]
-
-        def spread(image: Value, f: Value, *point: Value) -> Any:
-            """The features dilated by the stride and padded: zero wherever no window starts."""
-            starts = [at - far + pad for at, far, pad in zip(point, reach, self.paddings, strict=True)]
-            inside: Any = True
-            for start, step, stops in zip(starts, self.strides, features.shape[2:], strict=True):
-                inside = (start >= 0) & (start < stops * step) & (start % step == 0) & inside
-            return cn.where(inside, features[image, f, starts[0] // self.strides[0], starts[1] // self.strides[1]], 0)
-
-        def flipped(c: Value, f: Value, y: Value, x: Value) -> Any:
-            first, channel = (0, c) if self.groups == 1 else (c // depth * filters, c % depth)
-            return weight[first + f, channel, height - 1 - y, width - 1 - x]
-
-        padded = [extent + far for extent, far in zip(sides, reach, strict=True)]
-        return ops.conv2d(
-            cn.compute((*features.shape[:2], *padded), spread, "spread"),
-            cn.compute((depth * self.groups, filters, height, width), flipped, "flipped"),
-            bias,
-            dilation=self.dilations,
-            groups=self.groups,
-        )
+        op = Definition("conv_transpose2d")
+        extents = op.sizes(sides, "a side")
+        return spread(op, features, weight, bias, extents, self.strides, self.paddings, self.dilations, self.groups)
 
     def weight_gradient(self, images: Tensor, features: Tensor, shape: Sequence[Any]) -> Tensor:
-        padded = ops.pad(images, [(0, 0), (0, 0), *[(pad, pad) for pad in self.paddings]])
-        n, y, x = (cn.reduce_axis(features.shape[axis]) for axis in (0, 2, 3))
-
-        def element(f: Value, c: Value, ry: Value, rx: Value) -> Value:
-            channel = c if self.groups == 1 else f // (shape[0] // self.groups) * shape[1] + c
-            seen = padded[
-                n, channel, y * self.strides[0] + ry * self.dilations[0], x * self.strides[1] + rx * self.dilations[1]
-            ]
-            return cn.reduce_sum(features[n, f, y, x] * seen, [n, y, x])
-
-        return cn.compute(shape, element, "weight_gradient")
+        return conv2d_weight(images, shape, features, self.strides, self.paddings, self.dilations, self.groups)
 
 
 def _pair(values: Sequence[int]) -> Pair:

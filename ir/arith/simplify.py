@@ -139,3 +139,13 @@ def recombined(value: Expr, ranges: Ranges) -> Expr:
                 if all(coefficients.get(x) == share for x, share in index.terms(partner)[0].items()):
                     return recombined(value - atom * weight - partner + whole * scale, ranges)
     return value
+
+
+def unfusing_rule(node: Expr) -> Expr:
+    node = plain_rule(node) if isinstance(node, SplitIndex) else node
+    return recombined(node, Ranges()) if isinstance(node, Sum) else node
+
+
+def unfused(value: Expr) -> Expr:
+    """Recombines the halves of fused indices in `value`. It must come before any simplifying, which would hide them."""
+    return Rewriter(unfusing_rule)(value)

@@ -103,8 +103,6 @@ class Caller:
 
     def _checked(self, binding: Binding) -> Binding:
         """Checks the requirements that the passes added, before anything is allocated for the call."""
-        for buffer, view in binding.views.items():
-            binding.set_strides(buffer, view)
         if status := self._check(binding.pack_scalars()):
             raise self._error(status, binding)
         return binding

@@ -1,304 +1,259 @@
-"""CPU rules for contractions, as in BLAS: a register tile of results, fed from a packed panel that stays in cache."""
+"""Candidates for a contraction, as in BLAS: a register tile of results, fed from panels that stay in cache.
+
+Either operand may give the vectors, and either, both or neither may be packed. The dot-product form, with its vectors
+along the sum, is one of the plans that any reduction has.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, balanced_tile, ceil_div, handles, round_up
-from cinnpy.auto.cpu import elementwise
-from cinnpy.auto.structure import Contraction, as_contraction, widest_element
-from cinnpy.cost.processor import LEVEL_2, Processor
-from cinnpy.ir.expr import Const, Expr, IndexOp, Load, index
-from cinnpy.ir.expr.walk import loads
-from cinnpy.ir.nodes.block import Axis, Block
-from cinnpy.schedule.handles import Loop
+from cinnpy.auto.context import ScheduleContext, balanced_tile, ceil_div, round_up
+from cinnpy.auto.cpu import packing
+from cinnpy.auto.cpu.candidates import split_sum
+from cinnpy.auto.cpu.describing import LoopNest
+from cinnpy.auto.cpu.packing import Operand
+from cinnpy.auto.structure import Contraction, as_contraction
+from cinnpy.cost import model
+from cinnpy.cost.instructions import fits
+from cinnpy.cost.nests import Access, Factors, Nest, Plan, RegisterTile
+from cinnpy.cost.processor import Processor
+from cinnpy.ir.nodes.block import Axis
 
-_DEPTH = 512  # the reduction block size (BLAS's KC): terms summed in each pass over the results
-_ONE_PASS_BYTES = 4096  # the reduction is not blocked if a row of the left operand is at most this long
-_MAX_BAND_ROWS = 2048
-_MIN_BAND_ROWS = 384  # each band of rows repacks the right operand, so bands must not be too small
-_PREFETCHED_ROWS = 8
-_FEW_ROWS = 16  # with no more rows than this, packing the right operand costs more than it saves
-_STREAMED_DEPTH = 16
-_CACHE_WAYS = 8  # more rows than this evict each other when their stride is a power of two
-_TRANSPOSE_CYCLES = 5  # cycles for each vector of results that has to be transposed
-_LINE_MISS = 12  # cycles
-_FMAS_PER_CYCLE, _LOADS_PER_CYCLE = 2, 1.7
-_LATENCY = 4 * 1.15  # cycles of a multiply-add, with a margin
+_DEPTHS = (512, 256, 1024)  # terms that are summed in each pass over the results: BLAS's KC
+_STREAMED_DEPTHS = (16,)
+_MAX_ROWS = 8  # more rows evict each other from a cache of 8 ways when their stride is a power of two
+_FUSED_BELOW = 48  # shorter rows are fused with the axes outside them, which makes their tails rare
+_LEFT_TILES = 16  # register tiles in a packed block of the left operand
+_BAND_ROWS = (384, 2048)  # each band of rows packs the right operand again, so it must not be small
+_STREAMED_COLUMNS = 2048
 
 
 @dataclass(frozen=True)
-class RegisterTile:
-    """The micro-kernel's shape: `rows` elements of `left` times `width` elements of `right` along axis `column`."""
+class Blocking:
+    """A plan for a contraction, and the operands to pack, each inside that many of the plan's loops."""
 
-    contraction: Contraction
+    described: LoopNest
+    plan: Plan
+    packed: tuple[tuple[Operand, int], ...]
     column: Axis
-    rows: int
-    width: int
+    is_transposed: bool  # the lanes are not along the result's last axis
+    task_sizes: dict[Axis, int]
 
-    @property
-    def panel(self) -> Load:
-        return next(load for load in reversed(loads([self.contraction.right])) if self.column.var in load.free)
-
-
-def _register_tile(ctx: ScheduleContext, processor: Processor, name: str) -> RegisterTile | None:
-    block = ctx.block(name)
-    contraction = as_contraction(ctx, block)
-    ranked = sorted(_candidates(ctx, processor, block, contraction) if contraction else [], key=lambda each: each[0])
-    shapes = {f"{block.axes.index(x.column)}:{x.rows}x{x.width}": x for _, x in ranked[:6]}
-    return shapes[ctx.choices.pick(f"{name}.registers", next(iter(shapes)), shapes)] if shapes else None
+    def __str__(self) -> str:
+        axes = ",".join("*".join(x.axis.var.name for x in group) for group in self.described.loops)
+        return f"{axes}: {self.plan}{''.join(f' pack {x.load.buffer.name}' for x, _ in self.packed)}"
 
 
-def _candidates(
-    ctx: ScheduleContext, processor: Processor, block: Block, given: Contraction
-) -> Iterator[tuple[float, RegisterTile]]:
-    """Each tile that fits the registers, with an estimate of the cycles that the whole block would take."""
-    lanes = processor.lanes(widest_element(block))
-    depth = ctx.count(axis.extent for axis in block.axes_of("reduce"))
-    last = [axis for axis in block.axes_of("spatial") if ctx.size(axis.extent) > 1][-1]
-    for contraction in (given, given.transposed()):
-        column = contraction.columns[-1]
-        if not any(column.var in load.free for load in loads([contraction.right])):
-            continue
-        panel = RegisterTile(contraction, column, 1, 1).panel
-        is_contiguous = ctx.stride(panel, column.var) == 1
-        if not is_contiguous and _packed_dimension(panel, column) is None:
-            continue
-        height, length = ctx.count(x.extent for x in contraction.rows), ctx.size(column.extent)
-        repeats = ctx.count(x.extent for x in contraction.columns[:-1])
-        prepacked = _prepacked_width(panel, column)
-        packing = 0 if prepacked else depth * length * (0.15 if is_contiguous else 0.7)
-        thrashing = _LINE_MISS * any(_has_conflict_misses(ctx, block, x) for x in loads([contraction.left]))
-        for vectors in (count for count in range(1, 5) if prepacked % (count * lanes) == 0):
-            for rows in range(1, min((processor.registers - 1) // vectors - 1, _CACHE_WAYS) + 1):
-                fma_cycles, load_cycles = rows * vectors / _FMAS_PER_CYCLE, (rows + vectors) / _LOADS_PER_CYCLE
-                loop_overhead = 0.3 + 0.1 * vectors
-                step = max(fma_cycles, load_cycles, _LATENCY) + loop_overhead + thrashing
-                stores = rows * vectors * (1 if column is last else _TRANSPOSE_CYCLES)
-                tiles = _tile_cost(height, rows, contraction.rows[-1].extent) * _tile_cost(
-                    length, vectors * lanes, column.extent
-                )
-                yield (
-                    repeats * (tiles * (depth * step + stores) + packing),
-                    RegisterTile(contraction, column, rows, vectors * lanes),
-                )
+@dataclass(frozen=True)
+class _Knobs:
+    tile: RegisterTile
+    right: Literal["packed", "in place", "streamed"]
+    depth: int
+    packs_left: bool = False
+    split: tuple[int, int] = (1, 1)  # the tasks along the columns and the rows are a multiple of these
 
 
-def _has_conflict_misses(ctx: ScheduleContext, block: Block, load: Load) -> bool:
-    """Whether a large operand's stride along the reduction is a multiple of 1 KiB, which causes conflict misses."""
-    step = min((ctx.stride(load, axis.var) for axis in block.axes_of("reduce") if axis.var in load.free), default=1)
-    return step * load.dtype.itemsize % 1024 == 0 and ctx.count(load.buffer.shape) * load.dtype.itemsize > LEVEL_2
+def ranked_blockings(
+    ctx: ScheduleContext, processor: Processor, described: LoopNest, has_tasks: bool
+) -> list[tuple[float, Blocking]]:
+    """Blockings with their cycles, the fastest first. `described` has one dimension for each loop."""
+    given = as_contraction(ctx, ctx.block(described.name))
+    found: list[tuple[float, Blocking]] = []
+    for contraction in (given, given.transposed()) if given else ():
+        for orientation in _orientations(ctx, processor, described, contraction, has_tasks):
+            found += orientation.search()
+    return sorted(found, key=lambda each: each[0])
 
 
-def _tile_cost(total: int, size: int, extent: Expr) -> float:
-    """The cost of covering `total` with tiles of `size`, in full tiles.
-
-    A partial tail tile is slower than a full one.
-    """
-    return total // size + (1.3 * (total % size > 0) if isinstance(extent, Const) else 0.7 + total % size / size)
-
-
-def _prepacked_width(panel: Load, column: Axis) -> int:
-    """The panel width of an operand that is already packed, or 0 if it is not."""
-    match panel.indices[-1]:
-        case IndexOp("mod", (dividend, Const(width))) if dividend is column.var:
-            return int(width)
-    return 0
-
-
-def _packed_dimension(panel: Load, column: Axis) -> int | None:
-    dims = [k for k, value in enumerate(panel.indices) if column.var in value.free]
-    is_linear = len(dims) == 1 and column.var not in (panel.indices[dims[0]] - column.var).free
-    return dims[0] if is_linear and not any(value.has_load for value in panel.indices) else None
-
-
-def _blocking(ctx: ScheduleContext, name: str, shape: RegisterTile) -> tuple[int, int]:
-    """Cache blocking: the reduction terms in one pass, and the columns of the right operand kept in L2 for it."""
-    block = ctx.block(name)
-    itemsize = shape.panel.dtype.itemsize
-    depth = ctx.count(axis.extent for axis in block.axes_of("reduce"))
-    if _is_streamed(ctx, shape):
-        return ctx.choices.scaled(f"{name}.depth", _STREAMED_DEPTH), round_up(2048, shape.width)
-    max_depth = ctx.choices.scaled(f"{name}.depth", _DEPTH)
-    # Partial sums stay in registers only for a rectangular tile. A tile over several fused row axes is not one, so such
-    # a reduction is blocked only when it is much longer.
-    longest = max_depth * _ONE_PASS_BYTES // (_DEPTH * itemsize) * (1 if len(shape.contraction.rows) == 1 else 8)
-    step = depth if depth <= longest else balanced_tile(depth, max_depth)
-    columns = max(LEVEL_2 // (step * itemsize) // shape.width, 1) * shape.width
-    return step, ctx.choices.scaled(f"{name}.columns", columns, shape.width)
-
-
-def _is_streamed(ctx: ScheduleContext, shape: RegisterTile) -> bool:
-    """Whether the right operand has too little reuse to be worth packing, and is streamed in memory order."""
-    few = ctx.count(axis.extent for axis in shape.contraction.rows) <= _FEW_ROWS
-    return few and ctx.stride(shape.panel, shape.column.var) == 1 and not _is_narrow(ctx, shape)
-
-
-def _is_narrow(ctx: ScheduleContext, shape: RegisterTile) -> bool:
-    """Whether the right operand's rows are contiguous and so short that packing would gain nothing."""
-    panel = shape.panel
-    is_short = ctx.size(panel.buffer.shape[-1]) * panel.dtype.itemsize <= 512
-    return is_short and ctx.stride(panel, shape.column.var) == 1 and not panel.buffer.strides
-
-
-def _is_transposed(ctx: ScheduleContext, name: str, shape: RegisterTile) -> bool:
-    """Whether the vectorized axis is not the result's innermost axis, so that stores need a transpose."""
-    return shape.column != [x for x in ctx.block(name).axes_of("spatial") if ctx.size(x.extent) > 1][-1]
-
-
-def _store_lanes_innermost(
-    ctx: ScheduleContext, processor: Processor, name: str, shape: RegisterTile, depth: int
-) -> None:
-    """Stores a tile's results with the vectorized axis innermost. Their consumer transposes them in registers."""
-    s, position = ctx.s, ctx.block(name).axes.index(shape.column)
-    copy = None if ctx.tree.scope(ctx.block(name).buffer) else s.cache_write(name, "local")
-    if copy is not None:
-        s.reverse_compute_at(copy, s.get_loops(name)[depth - 1])
-    s.transform_layout(name, lambda *at: (*at[:position], *at[position + 1 :], at[position]))
-    if copy is not None:
-        elementwise.schedule(ctx, processor, copy.name, depth)
-
-
-def cache_tile(ctx: ScheduleContext, processor: Processor, name: str) -> list[int | None]:
-    """The tile size along each spatial axis, for one parallel task. None means the whole axis."""
-    spatial, shape = ctx.block(name).axes_of("spatial"), _register_tile(ctx, processor, name)
-    if shape is None:
-        return [1 if axis is not spatial[-1] else None for axis in spatial]
-    rows, length = shape.contraction.rows, ctx.size(shape.column.extent)
-    batches = ctx.count(axis.extent for axis in spatial if axis not in rows and axis is not shape.column)
-    height = ctx.count(axis.extent for axis in rows)
-    panels = ceil_div(length, _blocking(ctx, name, shape)[1])
-    # Of one result row of a tile, live until it is read again.
-    row_bytes = ceil_div(length, panels) * shape.panel.dtype.itemsize
-    is_read = bool(ctx.tree.consumers(ctx.tree.sites[name])) or _is_transposed(ctx, name, shape)
-    bands = ceil_div(height, max(LEVEL_2 // row_bytes, _MIN_BAND_ROWS) if is_read else _MAX_BAND_ROWS)
-    # Balance the load: add tasks until the threads divide them evenly. Split the side, rows or columns, of which each
-    # thread would otherwise read more.
-    while (tasks := batches * panels * bands) % processor.threads and tasks < 6 * processor.threads:
-        if length / panels >= max(2 * shape.width, height / bands / 4):
-            panels += 1
-        elif height / bands >= 4 * shape.rows:
-            bands += 1
-        else:
-            break
-    tile: dict[Axis, int | None] = {shape.column: round_up(ceil_div(length, panels), shape.width)}
-    rows_left = ceil_div(height, bands)
-    for axis in reversed(rows):
-        size = ctx.size(axis.extent)
-        if rows_left >= size and (axis is not rows[0] or isinstance(axis.extent, Const)):
-            tile[axis], rows_left = None, rows_left // size
-        else:
-            unit = shape.rows if axis is rows[-1] else 1
-            tile[axis], rows_left = (
-                balanced_tile(size, rows_left, unit) if bands > 1 else round_up(max(rows_left, 256), unit),
-                1,
-            )
-    return [tile.get(axis, 1) for axis in spatial]
-
-
-def schedule(ctx: ScheduleContext, processor: Processor, name: str, depth: int) -> None:
-    shape, loops = _register_tile(ctx, processor, name), ctx.loops(name, depth)
-    column = next((each for each in loops if shape and each.axis == shape.column), None)
-    rows = [each for each in loops if shape and each.axis in shape.contraction.rows]
-    reducing = [each for each in loops if each.axis.kind == "reduce"]
-    if shape is None or column is None or not rows or not reducing:
-        raise Inapplicable(f"{name} has no tile to keep in registers")
-    block = ctx.block(name)
-    if depth and _is_transposed(ctx, name, shape):
-        ctx.attempt(_store_lanes_innermost, ctx, processor, name, shape, depth)
-    s = ctx.s
-    batches = handles(each for each in loops if each not in (column, *rows, *reducing))
-    ctx.reorder([*batches, column.loop, *handles(rows), *handles(reducing)])
-    *bands, band = [ctx.fused(rows)] if all(each.is_fixed for each in rows[1:]) else rows
-    tiles_down, row = ctx.split_by(band, shape.rows)
-
-    step, panel_columns = _blocking(ctx, name, shape)
-    panels, column = _split_axis_loop(
-        ctx, column, panel_columns if column.size > panel_columns * 5 // 4 or not column.is_fixed else column.size
-    )
-    tiles_across, lane = ctx.split_by(column, shape.width)
-    inside = math.prod(each.size for each in reducing[1:])
-    passes, first = _split_axis_loop(
-        ctx, reducing[0], max(step // inside, 1) if reducing[0].is_fixed else max(step // inside, 64)
-    )
-    sweep = [*handles(bands), *tiles_down, *tiles_across]
-    if _is_streamed(ctx, shape):
-        sweep = [*tiles_across, *handles(bands), *tiles_down]
-    # The longest loop goes innermost: LLVM would unroll a short one, and run out of registers.
-    terms = handles(sorted([first, *reducing[1:]], key=lambda each: each.size))
-    ctx.reorder([*batches, *panels, *passes, *sweep, *terms, row, lane])
-    s.unroll(row)
-    s.vectorize(lane)
-    if (steps := ctx.choices.pick(f"{name}.unroll", 1, [1, 2, 4])) > 1:
-        s.unroll(s.split(terms[-1], [-1, steps])[1])
-    inner = name
-    if passes:
-        position = ctx.block(name).axes.index(shape.column)
-        inner = s.rfactor(passes[0]).name
-        s.reverse_compute_at(name, (passes + sweep)[-1])
-        _accumulate_tile(ctx, name, len(ctx.tree.paths[(passes + sweep)[-1].var]), position)
-    if not _is_streamed(ctx, shape) and not _is_narrow(ctx, shape):
-        enclosing = s.get_loops(inner)[:depth] + batches + panels + passes
-        ctx.attempt(_pack, ctx, processor, block, inner, shape, enclosing[-1] if enclosing else None)
-
-
-def _accumulate_tile(ctx: ScheduleContext, name: str, depth: int, column: int) -> None:
-    """Unrolls and vectorizes the addition of a pass's partial sums to the results, so that they stay in registers."""
-    loops = ctx.loops(name, depth)
-    lanes = [each for each in loops if each.axis == ctx.block(name).axes[column]]
-    rows = [each for each in loops if each not in lanes]
-    ctx.reorder(handles(rows + lanes))
-    for each in rows + lanes[:-1]:
-        ctx.s.unroll(each.loop)
-    for each in lanes[-1:]:
-        ctx.s.vectorize(each.loop)
-
-
-def _split_axis_loop(ctx: ScheduleContext, loop: AxisLoop, size: int) -> tuple[list[Loop], AxisLoop]:
-    outer, inner = ctx.split_by(loop, size)
-    return outer, AxisLoop(inner, loop.axis, size, True) if outer else loop
-
-
-def _pack(
-    ctx: ScheduleContext, processor: Processor, block: Block, name: str, shape: RegisterTile, loop: Loop | None
-) -> None:
-    """Packs the right operand, so that the panel read by each column of register tiles is contiguous."""
-    s, panel = ctx.s, shape.panel
-    dim = _packed_dimension(panel, shape.column)
-    on_both_sides = any(load.buffer is panel.buffer for load in loads([shape.contraction.left]))
-    is_contiguous = ctx.stride(panel, shape.column.var) == 1
-    coefficients, offset = index.terms(panel.indices[dim or 0] - shape.column.var)
-    is_aligned = all(x % shape.width == 0 for x in (offset, *coefficients.values()))
-    if dim is None or (is_contiguous and (on_both_sides or not is_aligned)):
+def _orientations(
+    ctx: ScheduleContext, processor: Processor, described: LoopNest, contraction: Contraction, has_tasks: bool
+) -> Iterator[_Orientation]:
+    nest, axes = described.nest, [loop.axis for (loop,) in described.loops]
+    moving = [d for d, dim in enumerate(nest.dims) if dim.size > 1 or not dim.is_fixed]
+    rows, columns = ([d for d in moving if axes[d] in side] for side in (contraction.rows, contraction.columns))
+    if not rows or not columns or len(set(axes)) < len(axes) or not set(nest.of_kind("reduce")) & set(moving):
         return
-    packed = s.cache_read(name, panel, "global")
-    if loop is not None and not on_both_sides:
-        s.compute_at(packed, loop)
+    periods = {axes.index(axis): period for axis, period in contraction.periods if axis in axes}
+    is_rectangle = all(nest.dims[d].is_fixed for d in rows[1:]) and periods.keys().isdisjoint(rows)
+    fused_rows = tuple(rows if is_rectangle and nest.dims[rows[-1]].size < _FUSED_BELOW else rows[-1:])
+    adjacent = next(group for group in nest.coalescing() if columns[-1] in group)
+    for fused_columns in dict.fromkeys([(columns[-1],), adjacent if set(adjacent) <= set(columns) else (columns[-1],)]):
+        others = [(d,) for d in moving if d not in fused_rows + fused_columns]
+        groups = [*others, fused_rows, fused_columns]
+        yield _Orientation(ctx, processor, described, groups, contraction, periods, has_tasks)
 
-    # Lay the dimensions out in loop order, which has the longest reduction loop innermost.
-    terms = {axis.var: ctx.size(axis.extent) for axis in block.axes_of("reduce")}
-    lengths = [max((terms.get(var, 0) for var in value.free), default=0) for value in panel.indices]
-    order = sorted((k for k in range(len(lengths)) if k != dim), key=lengths.__getitem__)
 
-    def layout(*indices: Expr) -> tuple[Expr, ...]:
-        others, along = [indices[k] for k in order], indices[dim]
-        return (along // shape.width, *others, along % shape.width) if is_aligned else (*others, along)
+class _Orientation:
+    """One choice of the axes along which a register tile has its rows and its lanes: the last two of `groups`."""
 
-    s.transform_layout(packed, layout)
-    loops = ctx.loops(packed.name, len(ctx.tree.paths[loop.var]) if loop and not on_both_sides else 0)
-    columns = next(each for each in loops if each.axis == ctx.block(packed.name).axes[dim])
-    others = [each for each in loops if each is not columns]
-    if is_contiguous or not others:
-        s.vectorize(ctx.split_by(columns, shape.width)[1])
-        if others and ctx.count(panel.buffer.shape) * panel.dtype.itemsize > LEVEL_2:
-            # Each row of the panel is too short for the hardware prefetcher.
-            distance = ctx.choices.pick(f"{block.name}.prefetch", _PREFETCHED_ROWS, [0, 4, 16])
-            if distance:
-                ctx.attempt(s.prefetch, packed, panel, others[-1].loop, distance)
-        return
-    ctx.reorder([columns.loop, *handles(others)])
-    others = [ctx.fused(others)] if all(each.is_fixed for each in others) else others
-    side = min(processor.lanes(max(panel.dtype.itemsize, 4)), 8)
-    elementwise.transpose(ctx, [columns, *others], others[-1], columns, side)
+    def __init__(
+        self,
+        ctx: ScheduleContext,
+        processor: Processor,
+        described: LoopNest,
+        groups: Sequence[tuple[int, ...]],
+        contraction: Contraction,
+        periods: dict[int, int],
+        has_tasks: bool,
+    ) -> None:
+        self._processor, self._has_tasks = processor, has_tasks
+        self._described = described = described.fused(groups)
+        self._nest = nest = described.nest
+        self._row, self._column = len(groups) - 2, len(groups) - 1
+        self._periods = {k: periods[group[-1]] for k, group in enumerate(groups) if group[-1] in periods}
+        self._rows = [d for d, loops in enumerate(described.loops) if loops[0].axis in contraction.rows]
+        self._terms = nest.of_kind("reduce")
+        self._batches = [d for d in nest.of_kind("spatial") if d not in (*self._rows, self._column)]
+        self._left = packing.operand(ctx, described, contraction.left, contraction.right, self._row)
+        self._right = packing.operand(ctx, described, contraction.right, contraction.left, self._column)
+        site = ctx.tree.sites[described.name]
+        last = [axis for axis in site.block.axes_of("spatial") if ctx.size(axis.extent) > 1][-1]
+        self._is_transposed = nest.accesses[-1].strides[self._column] != 1 and described.loops[-1][-1].axis != last
+        self._is_read = self._is_transposed or bool(ctx.tree.consumers(site))
+
+    def search(self) -> list[tuple[float, Blocking]]:
+        """Coordinate descent: tries each knob's settings in turn, with the best so far of the others."""
+        tiles, threads = self._tiles(), self._processor.threads
+        if not tiles or self._right is None:
+            return []
+        modes = [{"right": way, "depth": depth} for way in ("packed", "in place") for depth in _DEPTHS[:2]]
+        splits = [(threads, 1), (1, threads), (2 * threads, 1), (1, 4 * threads)] if self._has_tasks else []
+        settings: list[list[dict[str, Any]]] = [
+            [*modes, *[{"right": "streamed", "depth": depth} for depth in _STREAMED_DEPTHS]],
+            [{"split": split} for split in splits],
+            [{"tile": tile} for tile in tiles],
+            [{"packs_left": True}],
+            [{"right": "packed"}, {"right": "in place"}, *[{"depth": depth} for depth in _DEPTHS]],
+        ]
+        best, tried = _Knobs(tiles[0], "in place", _DEPTHS[0]), dict[_Knobs, tuple[float, Blocking]]()
+        for options in settings:
+            for knobs in [replace(best, **option) for option in options]:
+                if knobs not in tried and (priced := self._priced(knobs)) is not None:
+                    tried[knobs] = priced
+            best = min(tried, key=lambda knobs: tried[knobs][0], default=best)
+        return list(tried.values())
+
+    def _length(self, d: int) -> int:
+        return min(self._periods.get(d, self._nest.dims[d].size), self._nest.dims[d].size)
+
+    def _tiles(self) -> list[RegisterTile]:
+        """The best register tile of each width."""
+        processor, row, column = self._processor, self._row, self._column
+        nest = self._with_packed([x for x in (self._right,) if x and x.dimension is not None], 0)
+        nest = nest._replace(dims=tuple(x._replace(size=self._length(d)) for d, x in enumerate(nest.dims)))
+        lanes, prepacked = processor.lanes(nest.itemsize), self._right.prepacked if self._right else 0
+        widths = [count * lanes for count in range(1, 5) if prepacked % (count * lanes) == 0]
+        limits = [dim.size if dim.is_fixed else math.inf for dim in nest.dims]
+        best = []
+        for width in dict.fromkeys(int(min(width, limits[column])) for width in widths):
+            heights = range(1, int(min(_MAX_ROWS, limits[row])) + 1)
+            tiles = [RegisterTile(((column, width),), ((row, count),) * (count > 1)) for count in heights]
+            priced = [(model.tile_cycles(nest, x, processor), x) for x in tiles if fits(nest, x, processor)]
+            best += sorted(priced)[:1]
+        return [tile for _, tile in sorted(best)[:3]]
+
+    def _with_packed(self, operands: Sequence[Operand], result_bytes: int) -> Nest:
+        nest, held = self._nest, self._processor.caches[1] // 2
+
+        def packed(access: Access, d: int, held: int) -> Access:
+            strides = tuple(1 if k == d else x and x + nest.dims[d].size for k, x in enumerate(access.strides))
+            return access._replace(strides=strides, symbolic=frozenset(), held=held, is_packed=True)
+
+        accesses = list(nest.accesses)
+        for each in operands:
+            accesses[each.access] = packed(accesses[each.access], each.along, held)
+        if self._right and self._right.prepacked:
+            accesses[self._right.access] = packed(right := accesses[self._right.access], self._column, right.held)
+        if self._is_transposed:
+            accesses[-1] = packed(accesses[-1], self._column, result_bytes)
+        return nest._replace(accesses=tuple(accesses))
+
+    def _priced(self, knobs: _Knobs) -> tuple[float, Blocking] | None:
+        nest, processor, row, column = self._nest, self._processor, self._row, self._column
+        factors = knobs.tile.extents(len(nest.dims))
+        operands = [
+            x for x, is_packed in ((self._right, knobs.right == "packed"), (self._left, knobs.packs_left)) if is_packed
+        ]
+        packed = [replace(x, width=factors[x.along]) for x in operands if x and x.is_packable(factors[x.along])]
+        if len(packed) < len(operands):
+            return None
+        passes, terms = self._passes(knobs, factors)
+        depth = math.prod(span for _, span in terms)
+        panel = max(processor.caches[1] // 2 // (depth * nest.itemsize) // factors[column], 1) * factors[column]
+        panel = round_up(_STREAMED_COLUMNS, factors[column]) if knobs.right == "streamed" else panel
+        sizes = self._task_sizes(knobs, factors, panel) if self._has_tasks else {}
+        spans = [math.prod(min(sizes.get(x.axis, x.size), x.size) for x in loops) for loops in self._described.loops]
+        tiled = [d for d, loops in enumerate(self._described.loops) if any(x.axis in sizes for x in loops)]
+
+        def over(dims: Sequence[int]) -> Factors:
+            return tuple((d, spans[d]) for d in dims if spans[d] > factors[d] or not nest.dims[d].is_fixed)
+
+        has_panels = column not in tiled and (spans[column] > panel * 5 // 4 or not nest.dims[column].is_fixed)
+        outer = over([d for d in self._batches if d not in tiled]) + over([column]) * has_panels
+        across = ((column, panel),) if has_panels else over([column])
+        down = over(self._rows)
+        blocks: Factors = ()
+        if knobs.packs_left and (spans[row] > _LEFT_TILES * factors[row] or not nest.dims[row].is_fixed):
+            blocks, down = down, ((row, _LEFT_TILES * factors[row]),)
+        elif knobs.packs_left:
+            blocks, down = over(self._rows[:-1]), over([row])
+        loops = (*outer, *passes, *blocks, *(across + down if knobs.right == "streamed" else down + across), *terms)
+        order = sorted(tiled, key=lambda d: (d in self._rows, d == column))
+        plan = Plan(
+            knobs.tile, loops, tuple((d, spans[d]) for d in order), tuple(range(len(outer), len(outer + passes)))
+        )
+
+        results = math.prod(spans[d] for d in nest.of_kind("spatial")) * nest.itemsize
+        serial = model.serial_cycles(self._with_packed(packed, results), plan, processor)
+        places = [len(outer + passes) + len(blocks) * (x.along == row) for x in packed]
+        serial += sum(packing.cycles(nest, plan, x, place, processor) for x, place in zip(packed, places, strict=True))
+        serial += packing.transposing_cycles(nest, processor) if self._is_transposed else 0
+        cycles = model.on_threads(serial, model.task_count(nest, plan), processor) if self._has_tasks else serial
+        column_axis = self._described.loops[column][-1].axis
+        placed = tuple(zip(packed, places, strict=True))
+        return cycles, Blocking(self._described, plan, placed, column_axis, self._is_transposed, sizes)
+
+    def _passes(self, knobs: _Knobs, factors: Sequence[int]) -> tuple[Factors, Factors]:
+        """The reduction loops outside the register tile's sum, and those inside it."""
+        nest = self._nest
+        terms = tuple((d, nest.dims[d].size) for d in self._terms)
+        # A pass's sums stay in registers only for a rectangular tile, which one over fused axes is not.
+        is_rectangle = all(len(self._described.loops[d]) == 1 for d in (self._row, self._column))
+        is_short = math.prod(span for _, span in terms) <= 16 * knobs.depth and not is_rectangle
+        if is_short or any(nest.dims[d].is_ragged for d in self._terms):
+            passes: Factors = ()
+        else:
+            passes, terms = split_sum(nest, factors, terms, knobs.depth)
+        # The longest loop goes innermost: LLVM would unroll a short one, and run out of registers.
+        long = max((span for _, span in terms), default=0) // 2
+        return passes, tuple(sorted(terms, key=lambda term: term[1] > long))
+
+    def _task_sizes(self, knobs: _Knobs, factors: Sequence[int], panel: int) -> dict[Axis, int]:
+        """The extent of one task along each axis that is tiled."""
+        nest, loops, column = self._nest, self._described.loops, self._column
+        length, height = self._length(column), math.prod(map(self._length, self._rows))
+        panels = round_up(ceil_div(length, panel + panel // 4), knobs.split[0])
+        # Results that are read again have to stay in the cache until then.
+        kept = self._processor.caches[1] // 2 // (ceil_div(length, panels) * nest.itemsize)
+        bands = round_up(ceil_div(height, max(kept, _BAND_ROWS[0]) if self._is_read else _BAND_ROWS[1]), knobs.split[1])
+        sizes = {each.axis: 1 for d in self._batches for each in loops[d]}
+        for dims, count in ((self._rows, ceil_div(height, bands)), ([column], ceil_div(length, panels))):
+            axes = [(d, each) for d in dims for each in loops[d]]
+            for d, each in reversed(axes):
+                unit = factors[d] if each is loops[d][-1] else 1
+                if d in self._periods:
+                    sizes[each.axis], count = self._periods[d], 1
+                elif count >= each.size and (each.is_fixed or each is not axes[0][1]):
+                    count //= each.size
+                else:  # an estimate may be far too small
+                    least = panel if d == column else _BAND_ROWS[0]
+                    is_whole = count >= each.size and len(axes) == 1
+                    sizes[each.axis] = (
+                        round_up(max(count, least), unit) if is_whole else balanced_tile(each.size, count, unit)
+                    )
+                    count = 1
+        return sizes

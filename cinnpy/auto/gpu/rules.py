@@ -89,7 +89,7 @@ def _block_per_row(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
     length = max(ctx.count(axis.extent for axis in ctx.block(name).axes_of("reduce")) for name in rows)
     default = min(THREADS, max(_WARP, 1 << (length // 8).bit_length() >> 1))
     threads = ctx.choices.pick(f"{group.root}.threads", default, [32, 64, 128, 256, 512])
-    loop = tile_root(ctx, group.root, [1 if k < group.depth else None for k in range(len(group.axes))])
+    loop = tile_root(ctx, group.root, [1 if k in group.tiled else None for k in range(len(group.axes))])
     if loop is not None:
         ctx.s.bind(loop, "blockIdx.x")
     done += fuse_members(ctx, group, loop)

@@ -9,7 +9,7 @@ from cinnpy.ir.analysis.accesses import constant_stride
 from cinnpy.ir.analysis.region import invariant_bound
 from cinnpy.ir.analysis.space import guards
 from cinnpy.ir.analysis.tree import Site, Tree
-from cinnpy.ir.arith.simplify import simplify
+from cinnpy.ir.arith.simplify import simplify, unfused
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import TRUE, ZERO, Buffer, Expr, Load, NonNegative, Var, index
 from cinnpy.ir.expr.operators import all_of, any_of, apply, conjuncts, select
@@ -96,7 +96,7 @@ def _first_position(tree: Tree, position: Expr, runs: Expr, site: Site, reducing
     With that as the initial index, the loop needs no index comparison to break ties.
     """
     ranges, reach = tree.ranges(site.loops), index.of(0)
-    position, variables = simplify(position, ranges), {loop.var for loop in reducing}
+    position, variables = simplify(unfused(position), ranges), {loop.var for loop in reducing}
     limits = [x for x in conjuncts(simplify(runs, ranges)) if not variables.isdisjoint(x.free)]
     for loop in reversed(reducing):
         step = constant_stride(position, loop.var)

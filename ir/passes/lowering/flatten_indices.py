@@ -7,19 +7,19 @@ recombine however that loop was split.
 from __future__ import annotations
 
 from cinnpy.ir.analysis.accesses import flat_position
-from cinnpy.ir.arith.ranges import Ranges
-from cinnpy.ir.arith.simplify import recombined
-from cinnpy.ir.expr import Load, SplitIndex
-from cinnpy.ir.expr.walk import Rewriter, load_rewriter, plain_rule
+from cinnpy.ir.arith.simplify import unfusing_rule
+from cinnpy.ir.expr import Expr, Load
+from cinnpy.ir.expr.walk import Rewriter
 from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.nodes.stmt import map_exprs
 
 
 def flatten_indices(program: Program) -> Program:
-    flatten = load_rewriter(_flat)
+    flatten = Rewriter(_flat)
     return program.with_bodies(lambda body, _: map_exprs(body, flatten))
 
 
-def _flat(load: Load) -> Load:
-    position = Rewriter(lambda node: plain_rule(node) if isinstance(node, SplitIndex) else node)(flat_position(load))
-    return Load(load.buffer, (recombined(position, Ranges()),), load.mask)
+def _flat(node: Expr) -> Expr:
+    if isinstance(node, Load):
+        return Load(node.buffer, (unfusing_rule(flat_position(node)),), node.mask)
+    return unfusing_rule(node)

@@ -1,0 +1,106 @@
+"""Schedules one block by the candidate that the cost model predicts to be the fastest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cinnpy.auto.context import ScheduleContext
+from cinnpy.auto.cpu import packing
+from cinnpy.auto.cpu.candidates import ranked_plans
+from cinnpy.auto.cpu.contractions import Blocking, ranked_blockings
+from cinnpy.auto.cpu.describing import LoopNest, describe
+from cinnpy.auto.cpu.plans import apply_plan
+from cinnpy.cost import model
+from cinnpy.cost.nests import Plan
+from cinnpy.cost.processor import Processor
+
+Candidate = Plan | Blocking
+_OFFERED = 8  # the tuner tries this many
+_TRIED = 3  # if a step of a candidate is refused, the next is tried
+
+
+def candidates(
+    ctx: ScheduleContext, processor: Processor, described: LoopNest, has_tasks: bool
+) -> list[tuple[float, Candidate]]:
+    """With their cycles, the fastest first. A `Plan` is for `described` once it is coalesced."""
+    blockings = ranked_blockings(ctx, processor, described, has_tasks)
+    plans = ranked_plans(described.coalesced().nest, processor, has_tasks, 2 if blockings else 5)
+    return sorted([*blockings, *plans], key=lambda each: each[0])
+
+
+def shortlist(ctx: ScheduleContext, name: str, ranked: Sequence[tuple[float, Candidate]]) -> list[Candidate]:
+    """The candidates to try in turn: the model's pick, unless the tuner has another, and those after it."""
+    named: dict[str, Candidate] = {}
+    forms: dict[object, None] = {}
+    for _, each in ranked:  # the best of each form, since near twins would crowd the others out
+        form = (each.tile, each.passes) if isinstance(each, Plan) else (each.plan.tile, each.packed, each.plan.passes)
+        if form not in forms and len(named) < _OFFERED:
+            forms[form], named[str(each)] = None, each
+    first = named[ctx.choices.pick(f"{name}.plan", next(iter(named)), named)]
+    return [first, *[each for each in named.values() if each is not first]][:_TRIED]
+
+
+def schedule_in_tile(ctx: ScheduleContext, processor: Processor, name: str, depth: int) -> None:
+    """Schedules the block's loops inside the outermost `depth`, on one thread."""
+    if not ctx.block(name).is_call:
+        described = describe(ctx, name, depth, processor.threads)
+        for each in shortlist(ctx, name, candidates(ctx, processor, described, has_tasks=False)):
+            if ctx.attempt(carry_out, ctx, processor, described, each, depth):
+                return
+
+
+def carry_out(ctx: ScheduleContext, processor: Processor, described: LoopNest, chosen: Candidate, depth: int) -> None:
+    if isinstance(chosen, Blocking):
+        carry_out_blocking(ctx, processor, chosen, depth)
+        return
+    described = described.coalesced()
+    is_parallel = bool(chosen.tasks) and wants_threads(
+        ctx,
+        processor,
+        described.name,
+        model.serial_cycles(described.nest, chosen, processor),
+        model.task_count(described.nest, chosen),
+    )
+    applied = apply_plan(ctx, described, chosen, depth, is_parallel)
+    if not applied.is_finished:
+        schedule_in_tile(ctx, processor, described.name, applied.depth)
+
+
+def wants_threads(
+    ctx: ScheduleContext, processor: Processor, name: str, serial: float, tasks: tuple[int, float]
+) -> bool:
+    parallel = model.parallel_cycles(serial, tasks, processor)
+    if any(axis.extent.free & ctx.s.module.signature.sizes for axis in ctx.block(name).axes):
+        return True  # with small sizes there is one task, which runs with no fork
+    is_close = 0.7 < parallel / serial < 2
+    return ctx.choices.pick(f"{name}.parallel", parallel < serial, [True, False] if is_close else [])
+
+
+def carry_out_blocking(ctx: ScheduleContext, processor: Processor, chosen: Blocking, depth: int) -> None:
+    """The block's loops are those of one task, if the blocking has tasks."""
+    s, name = ctx.s, chosen.described.name
+    if depth and chosen.is_transposed:
+        ctx.attempt(_store_lanes_innermost, ctx, processor, chosen, depth)
+    loops = {each.axis: each for each in ctx.loops(name, depth)}
+    groups = tuple(tuple(loops.pop(x.axis) for x in group if x.axis in loops) for group in chosen.described.loops)
+    described = replace(chosen.described, loops=groups, units=tuple(loops.values()))
+    plan = chosen.plan._replace(tasks=())
+    applied = apply_plan(ctx, described, plan, depth)
+    inside = plan.loops[max(plan.passes, default=-1) + 1 :]
+    terms = [x.axis.var for d, _ in inside for x in groups[d] if x.axis.kind == "reduce"]
+    for operand, place in chosen.packed:
+        around = [*s.get_loops(applied.inner)[:depth], *filter(None, applied.loops[:place])]
+        ctx.attempt(packing.pack, ctx, processor, applied.inner, operand, around[-1] if around else None, terms)
+
+
+def _store_lanes_innermost(ctx: ScheduleContext, processor: Processor, chosen: Blocking, depth: int) -> None:
+    """Stores a tile's results with the vectorized axis innermost. Their consumer transposes them in registers."""
+    s, name = ctx.s, chosen.described.name
+    position = ctx.block(name).axes.index(chosen.column)
+    copy = None if ctx.tree.scope(ctx.block(name).buffer) else s.cache_write(name, "local")
+    if copy is not None:
+        s.reverse_compute_at(copy, s.get_loops(name)[depth - 1])
+    s.transform_layout(name, lambda *at: (*at[:position], *at[position + 1 :], at[position]))
+    if copy is not None:
+        schedule_in_tile(ctx, processor, copy.name, depth)

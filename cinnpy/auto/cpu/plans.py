@@ -1,0 +1,106 @@
+"""Carries out a plan, as schedule steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cinnpy.auto.context import AxisLoop, ScheduleContext, handles
+from cinnpy.auto.cpu.describing import LoopNest
+from cinnpy.cost.nests import Plan
+from cinnpy.schedule.handles import Loop
+
+
+@dataclass(frozen=True)
+class Applied:
+    inner: str  # the block that now holds the formula: after rfactor, that of the partial results
+    depth: int  # the loops round the plan's own, with that of its tasks
+    loops: list[Loop | None]  # for each of the plan's `loops`, or None where it has one iteration
+    is_finished: bool  # if not, the original block combines a vector's lanes, and is still to be scheduled
+
+
+def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int, is_parallel: bool = False) -> Applied:
+    s, name, dims, tile = ctx.s, described.name, described.nest.dims, plan.tile
+    rest = _fused(ctx, described)
+
+    def take(d: int, count: int) -> Loop | None:
+        """The loop over the parts of `count` iterations of what is left of dimension `d`."""
+        loop = rest[d]
+        if loop is None or count == 1:
+            rest[d] = None
+            return loop and loop.loop
+        outer, inner = ctx.split_by(loop, count)
+        rest[d] = AxisLoop(inner, loop.axis, count, True) if outer else loop
+        return outer[0] if outer else None
+
+    factors = tile.extents(len(dims))
+    tasks = _present([take(d, span) for d, span in plan.tasks])
+    loops = [
+        take(d, next((span for other, span in plan.loops[k + 1 :] if other == d), factors[d]))
+        for k, (d, _) in enumerate(plan.loops)
+    ]
+    unrolled, lanes = ([x for d, _ in part if (x := rest[d])] for part in (tile.unrolled, tile.lanes))
+    placed = {d for d, _ in tile.unrolled + tile.lanes}
+    units = [*described.units, *[x for d, x in enumerate(rest) if x and d not in placed]]
+    outer_units = handles(x for x in units if x.axis.kind == "spatial")
+    inner_units = handles(x for x in units if x.axis.kind != "spatial")
+    ctx.reorder([*outer_units, *tasks, *_present(loops), *inner_units, *handles(unrolled + lanes)])
+    if tasks:
+        task = _fuse(ctx, outer_units + tasks)
+        depth += 1
+        if is_parallel:
+            s.parallel(task)
+
+    inner = name
+    partial = next((each for each in lanes if each.axis.kind == "reduce"), None)
+    if partial is not None:
+        inner = s.rfactor(partial.loop, -1 if partial is lanes[-1] else 0).name
+        if depth and not ctx.tree.sites[name].is_under((around := s.get_loops(inner)[depth - 1]).var):
+            s.reverse_compute_at(name, around)
+    if lanes:
+        s.vectorize(ctx.fused(lanes).loop)
+    for each in unrolled:
+        s.unroll(each.loop)
+    if passes := _present([loops[k] for k in plan.passes]):
+        later = list(zip(plan.loops, loops, strict=True))[plan.passes[-1] + 1 :]
+        loops[plan.passes[-1]] = each_pass = _fuse(ctx, passes)
+        loops[plan.passes[0] : plan.passes[-1]] = [None] * (len(plan.passes) - 1)
+        around = _present([each_pass, *[loop for (d, _), loop in later if dims[d].kind == "spatial"]])[-1]
+        inner = _add_each_pass(ctx, inner, each_pass, around)
+    return Applied(inner, depth, loops, partial is None)
+
+
+def _present(loops: Sequence[Loop | None]) -> list[Loop]:
+    return [loop for loop in loops if loop is not None]
+
+
+def _fuse(ctx: ScheduleContext, loops: Sequence[Loop]) -> Loop:
+    return ctx.s.fuse(loops) if len(loops) > 1 else loops[0]
+
+
+def _fused(ctx: ScheduleContext, described: LoopNest) -> list[AxisLoop | None]:
+    """One loop for each dimension."""
+    if any(len(group) > 1 for group in described.loops):
+        groups = [*filter(None, described.loops), *[(unit,) for unit in described.units]]
+        groups.sort(key=lambda group: len(ctx.tree.paths[group[0].loop.var]))
+        ctx.reorder([each.loop for group in groups for each in group])
+    return [ctx.fused(group) if group else None for group in described.loops]
+
+
+def _add_each_pass(ctx: ScheduleContext, name: str, each_pass: Loop, around: Loop) -> str:
+    """Sums each pass in registers, and adds that tile to the results with the same vectors. Returns the sum's block."""
+    s = ctx.s
+    site = ctx.tree.sites[name]
+    vector = {loop.var for loop in site.loops if loop.kind == "vectorize"}
+    stored = [k for k, binding in enumerate(site.block.bindings) if vector & binding.free]
+    inner = s.rfactor(each_pass).name
+    s.reverse_compute_at(name, around)
+    loops = ctx.loops(name, len(ctx.tree.paths[around.var]))
+    in_lanes = [x for x in loops if ctx.block(name).axes.index(x.axis) in stored]
+    ctx.reorder(handles([x for x in loops if x not in in_lanes] + in_lanes))
+    if in_lanes:
+        s.vectorize(ctx.fused(in_lanes).loop)
+    for each in loops:
+        if each not in in_lanes:
+            s.unroll(each.loop)
+    return inner
