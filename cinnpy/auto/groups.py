@@ -14,7 +14,7 @@ from cinnpy.ir.expr import ONE, Expr, Load, Var, index
 from cinnpy.ir.expr.walk import loads
 from cinnpy.ir.nodes.block import Axis, Block
 
-_MAX_MEMBERS = 24
+_MAX_MEMBERS, _MAX_SIBLINGS = 24, 32
 _MAX_HALO = 16
 _MIN_RESULT_RATIO = 2  # a contraction is made tile-local only if its result is this many times its operands' size
 
@@ -102,7 +102,9 @@ class _Collector:
         tree = self._ctx.tree
         if as_contraction(self._ctx, site.block) and not self._cross_contractions:
             return
-        siblings = [x for buffer in site.block.reads for x in tree.readers(buffer)[-_MAX_MEMBERS:]]
+        # The many readers of a split share none of it.
+        shared = [buffer for buffer in site.block.reads if tree.reader_count(buffer) <= _MAX_SIBLINGS]
+        siblings = [x for buffer in shared for x in tree.readers(buffer)[-_MAX_MEMBERS:]]
         for other in tree.producers(site) + siblings:
             if other.name in self._waiting and other.name not in self._seen and _is_fusible(self._ctx, other):
                 self._seen.add(other.name)

@@ -13,12 +13,12 @@ from cinnpy.cost.nests import Access, Nest, Plan
 from cinnpy.cost.processor import Processor
 
 LINE = 64
-_LINE_CYCLES = (0, 1.5, 4, 9)  # to stream one line from each cache level, and from memory
-_RUN_CYCLES = (0, 1, 14, 40)  # to start a run of adjacent lines there, before the prefetcher has seen it
+_LINE_CYCLES = (0, 2, 3.2, 8)  # to stream one line from each cache level, and from memory
+_RUN_CYCLES = (0, 1.5, 5, 24)  # to start a run of adjacent lines there, before the prefetcher has seen it
 _STREAMS = 24  # the runs that the prefetcher follows at once
 _WAY = 4096  # addresses this far apart compete for the same few places
 _USABLE = 0.8  # of a cache's capacity
-_WRITE_COST = 1.5  # a written line is fetched, and later written back
+_WRITE_COST = 1.6  # a written line is fetched, and later written back
 
 
 class Footprint(NamedTuple):
@@ -33,8 +33,9 @@ class Footprint(NamedTuple):
         return self.rows * max(self.run / LINE + (0.5 if self.pitch % LINE else 0), 1)
 
     @property
-    def occupied(self) -> float:
-        return self.rows * max(self.run + LINE / 2, LINE, math.gcd(self.pitch, _WAY) if self.pitch else 0)
+    def conflicting(self) -> float:
+        """The size of the smallest cache in which its rows do not evict each other."""
+        return self.rows * math.gcd(self.pitch, _WAY) if self.pitch else 0
 
 
 def level_of(held: float, processor: Processor) -> int:
@@ -68,11 +69,9 @@ def memory_cycles(nest: Nest, plan: Plan, processor: Processor) -> float:
             boxes.append(tuple(extents))
     orders = [access.order for access in nest.accesses]
     table = [[_footprint(x, order, box) for x, order in zip(nest.accesses, orders, strict=True)] for box in boxes]
-    occupied = [sum(x.occupied * max(y.share, 1) for x, y in zip(row, nest.accesses, strict=True)) for row in table]
+    occupied = [max(sum(x.lines for x in row) * LINE / _USABLE, *[x.conflicting for x in row]) for row in table]
     last, points = len(boxes) - 1, math.prod(sizes)
-    reusing = [
-        next((k for k in range(last) if occupied[k] > _USABLE * capacity), last) for capacity in processor.caches
-    ]
+    reusing = [next((k for k in range(last) if occupied[k] > capacity), last) for capacity in processor.caches]
     repeats = [points / math.prod(boxes[k]) for k in reusing]
     total = 0.0
     for position, access in enumerate(nest.accesses):

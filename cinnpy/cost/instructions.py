@@ -16,6 +16,11 @@ from cinnpy.ir.passes.lowering.pad_vectors import padded_lanes
 # Instructions for each cycle. They are much the same on the x86 and Arm cores of the last ten years.
 _ARITHMETIC, _LOADS, _STORES, _SHUFFLES, _ISSUED = 2, 1.7, 1, 1.5, 4
 _LOOP_STEP, _LOOP_ENTRY = 0.4, 3  # cycles
+# The cost of a load that may cross a cache line, and of one in a window that slides by single elements.
+_UNALIGNED, _SLIDING = 1.25, 2
+# The instructions of a long formula wait for each other, unless there are several vectors to work on.
+_LONG_CHAIN, _CHAIN_STALLS = 8, 0.4
+_LATENCY_MARGIN = 1.15  # with just enough accumulators, any delay is lost for good
 _REORDER_WINDOW = 160  # instructions: a shorter chain of updates overlaps with the next chain
 
 
@@ -41,36 +46,44 @@ def registers_of(nest: Nest, tile: RegisterTile, processor: Processor) -> int:
 
 def fits(nest: Nest, tile: RegisterTile, processor: Processor) -> bool:
     """Whether the accumulators stay in registers, beside the operands that several of them share."""
-    registers, rows = (
-        registers_of(nest, tile, processor),
-        [x for x in tile.unrolled if nest.dims[x[0]].kind == "spatial"],
-    )
-    copies = math.prod(n for _, n in tile.unrolled)
-    shared = [
-        math.prod(n for d, n in rows if x.strides[d]) * (registers if _varies(x, tile.lanes) else 1)
-        for x in nest.accesses[:-1]
-        if _distinct(x, tile.unrolled) < copies
-    ]
-    accumulators = math.prod(n for _, n in rows) * registers * nest.accumulators
-    return not nest.latency or accumulators + min(shared, default=1) + 1 <= processor.registers
+    registers = registers_of(nest, tile, processor)
+    rows = [(d, count) for d, count in tile.unrolled if nest.dims[d].kind == "spatial"]
+    shared, kept, scratch = [], 0, 1
+    for access in nest.accesses[:-1] if nest.latency else ():
+        live = math.prod(n for d, n in rows if access.strides[d]) * (registers if _varies(access, tile.lanes) else 1)
+        loaded = math.prod(n for d, n in tile.unrolled if access.strides[d])
+        if loaded < math.prod(n for _, n in tile.unrolled):
+            shared.append(live)
+        if (
+            _copies(access.strides, access.offsets, tile.unrolled)[0] < loaded
+        ):  # a window, whose rows the next step of the sum reads again
+            kept += live
+        if any(access.strides[d] > 1 for d, _ in tile.lanes[-1:]):
+            scratch = 3
+    accumulators = math.prod(n for _, n in rows) * registers * nest.accumulators * bool(nest.latency)
+    return accumulators + max(min(shared, default=1), kept) + scratch <= processor.registers
 
 
 @lru_cache(maxsize=4096)
 def step_of(nest: Nest, tile: RegisterTile, processor: Processor) -> Step:
     registers, copies = registers_of(nest, tile, processor), math.prod(n for _, n in tile.unrolled)
+    if nest.is_memcpy:
+        return Step(nest.itemsize / processor.vector_bytes, 0, 1)
     # A vector that straddles the pieces of a concatenation loads from each of them.
     pieces = math.prod(
         min(1 + nest.dims[d].pieces * n / nest.dims[d].size, nest.dims[d].pieces, n) for d, n in tile.lanes
     )
-    *reads, written = (_moves(x, tile, registers, processor) for x in nest.accesses)
+    *reads, written = (_moves(nest, x, tile, registers, processor) for x in nest.accesses)
     loads, _, shuffles = (pieces * sum(column) for column in zip(Moves(), *reads, strict=True))
     arithmetic = (nest.instructions + pieces - 1) * registers * copies
+    if nest.instructions > _LONG_CHAIN:
+        arithmetic *= 1 + _CHAIN_STALLS / (registers * copies)
     partial = math.prod(n for d, n in tile.lanes if nest.dims[d].kind == "reduce")
     if not nest.is_reduction:
         moves, flush = Moves(loads, written.stores, shuffles + written.shuffles), 0.0
     elif partial > 1:  # the lanes are stored, and another block transposes and combines them
         results = math.prod(n for d, n in tile.unrolled if nest.dims[d].kind == "spatial")
-        moves, flush = Moves(loads, 0, shuffles), results * registers * nest.accumulators * (2.5 + nest.latency / 3)
+        moves, flush = Moves(loads, 0, shuffles), results * nest.accumulators * (2 + 2 * registers)
     else:
         moves, flush = Moves(loads, 0, shuffles), _issue(written, 0)
     return Step(_issue(moves, arithmetic) + _LOOP_STEP, flush, sum(moves) + arithmetic + sum(written) * bool(flush))
@@ -102,8 +115,9 @@ def core_cycles(
         steps *= dim.size / length * (whole + bool(tail))
         work *= dim.size / length * (whole + tail)
     updates = math.prod(n for d, n in tile.unrolled if nest.dims[d].kind != "spatial")
-    waiting = nest.latency * updates * min(chain * step.instructions / _REORDER_WINDOW, 1)
-    return max(work * step.cycles, steps * (waiting + _LOOP_STEP)) + steps * (step.flush / chain + _LOOP_ENTRY / inner)
+    waiting = _LATENCY_MARGIN * nest.latency * updates * min(chain * step.instructions / _REORDER_WINDOW, 1)
+    waiting += _LOOP_STEP * bool(waiting)
+    return max(work * step.cycles, steps * waiting) + steps * (step.flush / chain + _LOOP_ENTRY / inner)
 
 
 def _varies(access: Access, factors: Factors) -> bool:
@@ -115,27 +129,35 @@ def _offsets(strides: Sequence[int], factors: Factors, starts: Sequence[int] = (
     return list(map(sum, itertools.product(starts, *steps)))
 
 
-def _distinct(access: Access, unrolled: Factors) -> int:
-    """How many of the unrolled copies, and of a stencil's taps, are at different addresses."""
-    moving = tuple(x for x in unrolled if access.strides[x[0]])
-    return len(set(_offsets(access.strides, moving, access.offsets)))
+@lru_cache(maxsize=1024)
+def _copies(strides: tuple[int, ...], taps: tuple[int, ...], unrolled: Factors) -> tuple[int, int]:
+    """How many of the unrolled copies of a stencil's taps are at different addresses, and how many are adjacent."""
+    offsets = set(_offsets(strides, tuple(x for x in unrolled if strides[x[0]]), taps))
+    first = min(offsets)
+    return len(offsets), next(n for n in itertools.count(1) if first + n not in offsets)
 
 
-def _moves(access: Access, tile: RegisterTile, registers: int, processor: Processor) -> Moves:
+def _moves(nest: Nest, access: Access, tile: RegisterTile, registers: int, processor: Processor) -> Moves:
     """The instructions for all the unrolled copies of an access."""
-    count, lanes, width = _distinct(access, tile.unrolled) * access.share, tile.lanes, tile.width
+    distinct, adjacent = _copies(access.strides, access.offsets, tile.unrolled)
+    count, lanes, width = distinct * access.share, tile.lanes, tile.width
     if not _varies(access, lanes):
         return Moves(stores=count) if access.writes else Moves(loads=count)
-    if len(lanes) > 1 and not access.strides[lanes[0][0]] and not access.writes:
+    if (
+        len(lanes) > 1
+        and not access.writes
+        and not any(access.strides[d] for d in (lanes[0][0], *nest.of_kind("reduce")))
+    ):
         return Moves(loads=count * registers / 2)  # the same pattern in each step, which is hoisted
     if any(d in access.gathered for d, _ in lanes):
         vector = Moves(loads=width, shuffles=2 * width)
     else:
         is_symbolic = any(d in access.symbolic for d, _ in lanes)
-        columns = set(_offsets(access.strides, tuple(x for x in tile.unrolled if access.strides[x[0]]), access.offsets))
-        adjacent = next(n for n in itertools.count(1) if min(columns) + n not in columns)
         pattern = tuple((access.strides[d], n) for d, n in lanes)
         vector = _vector_moves(pattern, access.itemsize, access.writes, is_symbolic, adjacent, registers, processor)
+        if not access.is_packed and not access.writes:
+            slides = pattern[-1][0] == 1 and (adjacent > 1 or access.strides.count(1) > 1)
+            vector = Moves(vector.loads * (_SLIDING if slides else _UNALIGNED), 0, vector.shuffles)
     return Moves(*[count * each for each in vector])
 
 

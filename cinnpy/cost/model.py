@@ -9,13 +9,15 @@ from cinnpy.cost.caches import memory_cycles
 from cinnpy.cost.instructions import core_cycles, registers_of, step_of
 from cinnpy.cost.nests import Nest, Plan, RegisterTile
 from cinnpy.cost.processor import Processor
+from cinnpy.ir.passes.lowering.pad_vectors import padded_lanes
 
 TASK_CYCLES = 6000  # enough work to hide the start of a task
 _FORK, _TASK = 5000, 60  # cycles, to start a parallel loop and one of its iterations
 _OVERLAP = 0.75  # how much of the shorter of computing and waiting for memory is hidden by the longer
-# Longer code takes longer to compile and to fetch, so it has to be faster by this share, and by these cycles, for each
-# instruction.
-_CODE_SHARE, _CODE_CYCLES = 1.5e-4, 4
+# Longer code takes longer to compile. So twice the statements have to save this share of the time, and each instruction
+# a smaller share and a few cycles.
+_DOUBLING_SHARE, _INSTRUCTION_SHARE, _INSTRUCTION_CYCLES = 0.015, 1e-4, 1
+_BLOCK_STATEMENTS = 6  # what another block, made by rfactor, is worth
 
 
 @lru_cache(maxsize=4096)
@@ -26,12 +28,12 @@ def tile_cycles(nest: Nest, tile: RegisterTile, processor: Processor) -> float:
     chain = math.prod(trips[d] for d in nest.of_kind("reduce", "ordered"))
     inner = next((trips[d] for d in nest.large_accesses()[0].order if trips[d] > 1), 1)
     cycles = core_cycles(nest, tile, processor, nest.sizes, max(inner, 4), chain)
-    return _with_code(cycles, nest, tile, processor)
+    return _with_code(cycles, nest, Plan(tile, ()), processor)
 
 
 def serial_cycles(nest: Nest, plan: Plan, processor: Processor) -> float:
     """The cycles on one thread, with a charge for the size of the code."""
-    return _with_code(run_cycles(nest, plan, processor), nest, plan.tile, processor)
+    return _with_code(run_cycles(nest, plan, processor), nest, plan, processor)
 
 
 @lru_cache(maxsize=4096)
@@ -56,8 +58,21 @@ def run_cycles(nest: Nest, plan: Plan, processor: Processor) -> float:
     return max(core, memory) + (1 - _OVERLAP) * min(core, memory)
 
 
-def _with_code(cycles: float, nest: Nest, tile: RegisterTile, processor: Processor) -> float:
-    return cycles + step_of(nest, tile, processor).instructions * (cycles * _CODE_SHARE + _CODE_CYCLES)
+def _with_code(cycles: float, nest: Nest, plan: Plan, processor: Processor) -> float:
+    tile, dims = plan.tile, nest.dims
+    statements = math.prod(n for _, n in tile.unrolled) * padded_lanes(tile.width).bit_count()
+    statements += _BLOCK_STATEMENTS * (bool(plan.passes) + any(dims[d].kind == "reduce" for d, _ in tile.lanes))
+    # A factor that leaves a tail has the code for that too.
+    tails = {
+        d for d, n in tile.lanes + tile.unrolled + plan.tasks if n > 1 and (dims[d].size % n or not dims[d].is_fixed)
+    }
+    share = _DOUBLING_SHARE * (math.log2(statements) + len(tails))
+    instructions = step_of(nest, tile, processor).instructions * (1 + len(tails))
+    return (
+        cycles
+        + (cycles + nest.beside) * (share + instructions * _INSTRUCTION_SHARE)
+        + instructions * _INSTRUCTION_CYCLES
+    )
 
 
 def task_count(nest: Nest, plan: Plan) -> tuple[int, float]:

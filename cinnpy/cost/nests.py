@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from cinnpy.ir.nodes.block import AxisKind
@@ -18,7 +19,7 @@ class Dim(NamedTuple):
     size: int
     kind: AxisKind = "spatial"
     is_fixed: bool = True  # if not, `size` is an estimate
-    is_pinned: bool = False  # the extent of another dimension depends on it, so it stays a plain outer loop
+    is_pinned: bool = False  # it stays a plain outer loop, as when the extent of another dimension depends on it
     is_ragged: bool = False  # its extent depends on another dimension, or on data
     pieces: int = 1  # how many arrays are concatenated along it
 
@@ -38,14 +39,19 @@ class Access(NamedTuple):
     is_packed: bool = False  # laid out in the order in which it is read
 
     @property
-    def order(self) -> list[int]:
+    def order(self) -> tuple[int, ...]:
         """The dimensions along which it moves, from the smallest stride to the largest."""
-        return sorted((d for d, stride in enumerate(self.strides) if stride), key=lambda d: (self.strides[d], -d))
+        return _order(self.strides)
 
     def elements(self, extents: Sequence[int]) -> float:
         """About how many different elements it touches over these extents."""
         moving = [(stride, extent) for stride, extent in zip(self.strides, extents, strict=True) if stride]
         return self.share * min(math.prod(n for _, n in moving), 1 + sum(stride * (n - 1) for stride, n in moving))
+
+
+@lru_cache(maxsize=256)
+def _order(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted((d for d, stride in enumerate(strides) if stride), key=lambda d: (strides[d], -d)))
 
 
 class Nest(NamedTuple):
@@ -57,6 +63,8 @@ class Nest(NamedTuple):
     accumulators: int = 1  # registers for each vector of results
     is_float_sum: bool = False
     mergeable: frozenset[tuple[int, int]] = frozenset()  # (outer, inner) pairs that fuse with no division left over
+    is_memcpy: bool = False  # it is one of many plain copies, each left to the C library to keep the code short
+    beside: int = 0  # the cycles of the other blocks in the same tile, which dwarf a small gain in this one
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -69,6 +77,7 @@ class Nest(NamedTuple):
     def of_kind(self, *kinds: AxisKind) -> list[int]:
         return [d for d, dim in enumerate(self.dims) if dim.kind in kinds]
 
+    @lru_cache(maxsize=64)  # noqa: B019
     def large_accesses(self) -> list[Access]:
         """The accesses that decide the order of the loops, the largest first."""
         sizes = self.sizes
@@ -130,7 +139,7 @@ class RegisterTile(NamedTuple):
 class Plan(NamedTuple):
     """One candidate. Its loops are the `tasks`, fused into one parallel loop, then `loops`, then the register tile.
 
-    An entry of `tasks` gives a dimension's extent in one task, and one of `loops` the extent that the whole loop covers.
+    An entry of `tasks` gives a dimension's extent in one task, and one of `loops` the extent that the loop covers.
     """
 
     tile: RegisterTile

@@ -27,9 +27,9 @@ Run = Callable[..., Any]  # takes a call's argument values: the positional ones,
 _Item = TypeVar("_Item")
 
 _MAX_CALLS, _MAX_FAMILIES, _MAX_KERNELS = 4096, 256, 32
-# Calls share a kernel with symbolic sizes only within a size class, since a schedule is fast only near the sizes that it
-# was made for. Calls with few elements are one class. In others, a short row keeps its length, and each other extent is
-# known within a factor of 4.
+# Calls share a kernel with symbolic sizes only within a size class, since a schedule is fast only near the sizes that
+# it was made for. Calls with few elements are one class. In others, a short row keeps its length, and each other extent
+# is known within a factor of 4.
 _FEW_ELEMENTS, _SHORT_ROW = 1 << 12, 32
 
 
@@ -229,6 +229,9 @@ def _wrap_kernel(kernel: Kernel, traced: Traced, count: int | None) -> Run:
         )
     if form == 0 or (outputs > 1 and type(form) is tuple and form == tuple(range(outputs))):
         return run
+
+    if outputs > 1 and form == list(range(outputs)):
+        return lambda *values: list(run(*values))
 
     def arranged(*values: Any) -> Any:
         result = run(*values)

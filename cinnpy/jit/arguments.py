@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator
@@ -24,8 +25,9 @@ from cinnpy.language.value import Arithmetic
 FLOAT = object()  # the key of any Python float
 PLAIN_TYPES: frozenset[type] = frozenset([int, bool, str, types.NoneType])
 _IMMUTABLE = (int, str, bytes, enum.Enum, np.dtype, type, types.NoneType, types.EllipsisType, types.FunctionType)
+_ARRAY_KEY = attrgetter("dtype", "shape", "strides")
 _KEY_FUNCTIONS: dict[type, Callable[[Any], Any]] = {
-    np.ndarray: attrgetter("dtype", "shape", "strides"),
+    np.ndarray: _ARRAY_KEY,
     float: lambda value: FLOAT,
     **dict.fromkeys(PLAIN_TYPES, lambda value: (type(value), value)),
 }
@@ -65,14 +67,25 @@ def mapped(fn: Callable[[str, Any], Any], value: Any, name: str = "") -> Any:
     return type(value)(*items.values()) if hasattr(value, "_fields") else type(value)(items.values())
 
 
+def _holds_only_arrays(container: Any) -> bool:
+    """A sequence of hundreds of arrays is then walked with no Python call for each."""
+    return not isinstance(container, dict) and set(map(type, container)) == {np.ndarray}
+
+
 def leaves(value: Any) -> list[Any]:
     pairs = children(value)
-    return [value] if pairs is None else [leaf for _, item in pairs for leaf in leaves(item)]
+    if pairs is None:
+        return [value]
+    if _holds_only_arrays(value):
+        return list(value)
+    return list(itertools.chain.from_iterable([leaves(item) for _, item in pairs]))
 
 
 def structure(value: Any, key_of_leaf: Callable[[Any], Hashable]) -> Hashable:
     if (pairs := children(value)) is None:
         return key_of_leaf(value)
+    if key_of_leaf is key_of and _holds_only_arrays(value):
+        return type(value), *map(_ARRAY_KEY, value)
     return type(value), *[(type(key), key, structure(item, key_of_leaf)) for key, item in pairs]
 
 

@@ -6,6 +6,7 @@ import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from cinnpy.backends.runtime.arrays import View
 from cinnpy.ir.expr import Expr, index
@@ -34,7 +35,7 @@ class Layout:
         steps = strides_of(view)
         order = sorted((axis for axis, step in enumerate(steps) if step), key=lambda axis: (abs(steps[axis]), -axis))
         strides: list[int | Stride] = [step if abs(step) <= _MAX_CONSTANT else Stride.ANY for step in steps]
-        for inner, outer in zip(order, order[1:], strict=False):
+        for inner, outer in pairwise(order):
             if steps[outer] == steps[inner] * view.shape[inner]:
                 strides[outer] = Stride.TIGHT
         return Layout(tuple(order), tuple(strides))
@@ -42,7 +43,7 @@ class Layout:
     def known_strides(self, shape: Sequence[Expr], passed: Sequence[Expr]) -> tuple[Expr, ...]:
         """Each stride as an expression. `passed` are the variables that hold them."""
         known = [index.of(x) if isinstance(x, int) else var for x, var in zip(self.strides, passed, strict=True)]
-        for inner, outer in zip(self.order, self.order[1:], strict=False):
+        for inner, outer in pairwise(self.order):
             if self.strides[outer] is Stride.TIGHT:
                 known[outer] = known[inner] * shape[inner]
         return tuple(known)

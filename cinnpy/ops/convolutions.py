@@ -1,4 +1,4 @@
-"""The adjoints of `conv2d`: the transposed convolution, which is also its input's gradient, and its weight's gradient."""
+"""The adjoints of `conv2d`: the transposed convolution, which is its input's gradient, and its weight's gradient."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from cinnpy.ir.expr.walk import stepping_vars
 from cinnpy.ir.nodes.block import AxisKind, Block
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.nodes.stmt import Body, For, Stmt
+from cinnpy.ir.support.caching import cached_property
 
 Path = tuple[For, ...]
 
@@ -80,6 +82,7 @@ class Tree:
     def updated(self, module: Module) -> Tree:
         tree = copy.copy(self)
         tree.module = module
+        vars(tree).pop("_nest_numbers", None)
         if module.body is not self.module.body:
             tree.sites, tree.paths = self.sites.copy(), self.paths.copy()
             tree._writers, tree._readers = self._writers.copy(), self._readers.copy()
@@ -111,7 +114,11 @@ class Tree:
         return sorted(found, key=self.position) if len(found) > 1 else found
 
     def nest_number(self, site: Site) -> int:
-        return self.module.body.index(site.nest)
+        return self._nest_numbers[site.nest]
+
+    @cached_property
+    def _nest_numbers(self) -> dict[Stmt, int]:
+        return dict(zip(self.module.body, itertools.count()))
 
     def position(self, site: Site) -> tuple[int, int]:
         return self.nest_number(site), site.rank
@@ -128,6 +135,9 @@ class Tree:
 
     def readers(self, buffer: Buffer) -> list[Site]:
         return self.in_order(self.sites[name] for name in self._readers.get(buffer, ()))
+
+    def reader_count(self, buffer: Buffer) -> int:
+        return len(self._readers.get(buffer, ()))
 
     def producers(self, site: Site) -> list[Site]:
         return self.in_order(writer for buffer in site.block.reads for writer in self.writers(buffer))

@@ -107,6 +107,8 @@ def _divide_by_constant(dividend: Expr, divisor: int, ranges: Ranges) -> tuple[E
     if math.isfinite(low) and math.isfinite(high) and low // divisor == high // divisor:
         quotient = int(low // divisor)
         return Const(quotient), dividend - quotient * divisor
+    if low >= 0 and high < 2 * divisor and ranges.proves(divisor - 1 - dividend):  # by the guard of a split
+        return ZERO, dividend
     # With dividend = coarse * step + fine, where step divides the divisor and 0 <= fine < step, only coarse matters.
     steps = {math.gcd(weight, divisor) for weight in index.terms(dividend)[0].values()}
     for step in sorted(steps - {1}, reverse=True):

@@ -19,7 +19,7 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 def each(function: Callable[..., float]) -> Callable[..., Any]:
     """Applies a function of Python floats elementwise to float64 arrays and scalars."""
     ufunc = np.vectorize(function, otypes=[np.float64])
-    return lambda *operands: ufunc(*operands)[()] if operands[0].ndim else np.float64(function(*operands))
+    return lambda *operands: ufunc(*operands)[()] if operands[0].ndim else np.float64(function(*map(float, operands)))
 
 
 def through_float64(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -58,11 +58,9 @@ def verify_memory(program: Program) -> None:
 
 
 def verify_memory_at(program: Program, scalars: Mapping[Var, Any]) -> None:
-    """Checks the program at `scalars`, which must meet its requirements. Strided inputs are treated as dense."""
+    """Checks the program at `scalars`, which must meet its requirements. Unknown strides are those of dense arrays."""
     known: dict[Expr, Any] = {var: var.dtype.numpy.type(value) for var, value in scalars.items()}
-    for buffer in program.signature.buffers:
-        for axis, stride in enumerate(buffer.strides or ()):
-            known[stride] = np.int64(evaluate(product(buffer.shape[axis + 1 :]), scalars))
+    known |= {var: np.int64(step) for var, step in _strides(program, scalars).items()}
     try:
         with np.errstate(all="ignore"):
             is_whole = _Enumeration(program, Instances(known)).run()
@@ -70,6 +68,17 @@ def verify_memory_at(program: Program, scalars: Mapping[Var, Any]) -> None:
         setting = ", ".join(f"{var.name} = {value}" for var, value in scalars.items())
         raise InvalidIRError(f"After the last pass: {problem}{setting and f' (with {setting})'}.") from None
     reached["whole" if is_whole else "in part"] += 1
+
+
+def _strides(program: Program, scalars: Mapping[Var, Any]) -> dict[Var, int]:
+    strides = {}
+    for buffer in program.signature.buffers:
+        variables = buffer.strides or ()
+        dense = {var: evaluate(product(buffer.shape[axis + 1 :]), scalars) for axis, var in enumerate(variables)}
+        strides |= {
+            var: evaluate(x, {**scalars, **dense}) for var, x in zip(variables, buffer.steps or (), strict=True)
+        }
+    return strides
 
 
 def _sample_scalars(program: Program) -> Iterator[dict[Var, int]]:
@@ -88,7 +97,7 @@ def _sample_scalars(program: Program) -> Iterator[dict[Var, int]]:
     for attempt in range(60):
         pool = edges[len(edges) // 2 :] if not seen and attempt < 20 else edges[: 6 + attempt * 2]
         scalars = {var: rng.choice(pool) if var.dtype is INT64 else rng.randrange(4) for var in variables}
-        dense = {**dict.fromkeys(strides, 1), **scalars}
+        dense = _strides(program, scalars) | scalars
         if scalars not in seen and all(evaluate(each.condition, dense) for each in program.requirements):
             seen.append(scalars)
             yield scalars
@@ -105,6 +114,7 @@ class _Storage:
     life: Var | None = None
     depth: int = 0
     is_given: bool = False  # the caller passes it, already initialised
+    origin: int = 0  # the elements before its first, in a view with negative strides
 
 
 @dataclass(frozen=True)
@@ -151,6 +161,11 @@ class _Enumeration:
 
     def _allocate(self, buffer: Buffer, life: Var | None = None, depth: int = 0) -> _Storage:
         storage = self._storage[buffer] = _Storage(buffer, max(int(self._entry(buffer.size)), 0), life, depth)
+        if buffer.known_strides and storage.size:
+            ends = [
+                int(self._entry((x - 1) * step)) for x, step in zip(buffer.shape, buffer.known_strides, strict=True)
+            ]
+            storage.size, storage.origin = sum(map(abs, ends)) + 1, -sum(min(end, 0) for end in ends)
         return storage
 
     def run(self) -> bool:
@@ -268,7 +283,7 @@ class _Enumeration:
         """Both sides of a select must be in range, but only the side that `is_used` must be initialised."""
         storage, verb = self._storage[load.buffer], "writes" if is_write else "reads"
         addresses, touches = here.each(here(load.indices[0])), here(load.mask or TRUE)
-        outside = (addresses.view(np.uint64) >= storage.size) & touches
+        outside = ((addresses + storage.origin).view(np.uint64) >= storage.size) & touches
         if outside.any():
             element = f"{load.buffer.name}[{addresses[outside.argmax()]}]"
             raise BadAccess(f"a statement {verb} {element}, which is outside its {storage.size} elements")

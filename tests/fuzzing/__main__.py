@@ -32,7 +32,7 @@ def main():
         tqdm.write(f"{path}: {failure.kind}")
 
     if options.exhaustive:
-        report = run_exhaustively(options.programs, options.exhaustive, options.jobs, save)
+        report = run_exhaustively(options.programs, options.exhaustive, options.jobs, save, options.first)
     else:
         with tqdm(total=options.cases, disable=None) as bar:
             settings = {"is_native": not options.interpret, "stops": options.first}

@@ -112,13 +112,15 @@ def _extended(name, steps):
     return counts, failures, made
 
 
-def run_exhaustively(names, depth, jobs=1, on_failure=lambda failure: None):
+def run_exhaustively(names, depth, jobs=1, on_failure=lambda failure: None, stops=False):
     """Breadth first. A case is one distinct module, however many sequences lead to it."""
     report = Report()
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), prepare_process) as pool:
         for name in names:
             seen, level = set(), [[]]
             for _ in range(depth):
+                # Sequences that move blocks and loops are fewer than those that split and mark, and riskier.
+                level.sort(key=lambda steps: sum(not re.search("compute_at|fuse|reorder|rfactor", x) for x in steps))
                 results, level = pool.map(partial(_extended, name), level), []
                 for counts, failures, made in results:
                     report.counts.update(counts)
@@ -128,5 +130,9 @@ def run_exhaustively(names, depth, jobs=1, on_failure=lambda failure: None):
                         failure.case = f"{name}_{len(report.failures)}"
                         report.failures.append(failure)
                         on_failure(failure)
+                    if failures and stops:
+                        pool.shutdown(cancel_futures=True)
+                        report.cases += len(seen)
+                        return report
             report.cases += len(seen)
     return report

@@ -47,15 +47,21 @@ FAULTS = {
     "any floor division may truncate": ("if ranges.proves(a) and ranges.proves(b - 1):", "if ranges.proves(b - 1):"),
     "a window's ring is too small": ("1 << max(known - 1, 0).bit_length()", "1 << max(known - 2, 0).bit_length()"),
     "a workspace slot is reused too early": ("if until < first and", "if until <= first and"),
-    "a fast path ignores its conditions": ("select(always, index.maximum(steady.stop, start), start)", "loop.stop"),
-    # Three faults that were once released
-    "a split trusts the loops round it": (
-        ".about(loop.stop)\n    if not isinstance(factors",
-        "\n    if not isinstance(factors",
-    ),
-    "rfactor pads a loop with no guard": ("tuple(padded(loop, extent) for", "tuple(replace(loop, stop=extent) for"),
-    "accumulators are initialised past their end": ("index.minimum(x.stop, sizes[x.var])", "x.stop"),
+    "a fast path ignores its conditions": ("parts(select(always, stop, start))", "parts(loop.stop)"),
 }
+# Three faults that were once released. Each takes a rare sequence of steps, so the exhaustive mode looks for it, on the
+# tiny program and to the depth that are given.
+RELEASED = {
+    "a split trusts the loops round it": (".about(loop.stop)\n    if not", "\n    if not", "empty", 2),
+    "rfactor pads a loop with no guard": (
+        "(padded(loop, extent) for",
+        "(replace(loop, stop=extent) for",
+        "siblings",
+        3,
+    ),
+    "an accumulator is initialised past its end": ("index.minimum(x.stop, sizes[x.var])", "x.stop", "running", 3),
+}
+FAULTS |= {name: fault[:2] for name, fault in RELEASED.items()}
 
 
 def place_of(text, root=ROOT):
@@ -75,6 +81,8 @@ def hunt(fault, cases, seed):
         path = place_of(old, Path(folder))
         path.write_text(path.read_text().replace(old, new))
         command = [sys.executable, "-m", "fuzzing", "--first", "--interpret", f"--cases={cases}", f"--seed={seed}"]
+        if fault in RELEASED:
+            command += ["--programs", RELEASED[fault][2], f"--exhaustive={RELEASED[fault][3]}"]
         paths = {"PYTHONPATH": os.pathsep.join([folder, str(ROOT / "tests")])}
         output = subprocess.run(command, cwd=folder, env=os.environ | paths, capture_output=True, text=True).stdout
     count, *kinds = output[output.rindex("\n", 0, output.index(" cases, ")) :].strip().splitlines()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -13,7 +13,7 @@ from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.evaluate import evaluate, evaluate_node
 from cinnpy.ir.expr.operators import all_of
 from cinnpy.ir.expr.walk import Rewriter, postorder, substitute
-from cinnpy.ir.nodes.stmt import For
+from cinnpy.ir.nodes.stmt import Body, For, If
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,6 @@ class Lanes:
     def varies(self, node: Expr) -> bool:
         return not self.varying.isdisjoint(node.free)
 
-    def in_powers_of_two(self) -> Iterator[Lanes]:
-        left = self.values
-        while left:
-            size = 1 << len(left).bit_length() - 1
-            yield Lanes(self.var, left[:size], self.varying)
-            left = left[size:]
-
     def including(self, var: Var) -> Lanes:
         return replace(self, varying=self.varying | {var}, _decomposed={})
 
@@ -94,6 +87,13 @@ class Lanes:
     def known(self, condition: Expr) -> tuple[bool, ...] | None:
         """The value of `condition` in each lane, if it depends on nothing else."""
         return _in_each_lane(condition, self.var, self.values) if self._is_constant_per_lane(condition) else None
+
+    def guarded(self, body: Body) -> tuple[tuple[bool, ...], Body]:
+        """The active lanes and the statements under the guard, if `body` is one guard that is known in each lane."""
+        match body:
+            case (If(condition, then, ()),) if (known := self.known(condition)) is not None:
+                return known, then
+        return (True,) * self.width, body
 
     def fast_path_index(self, access: Load) -> tuple[Expr, Expr] | None:
         """A simpler index for the common case, with constant lane offsets, and the run-time test for that case.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 from cinnpy.backends.llvm.codegen import memory
 from cinnpy.backends.llvm.codegen.builder import I1, I8, I32, I64, PTR, VOID, Value, constant_vector, mangled, width_of
@@ -13,8 +14,11 @@ from cinnpy.backends.llvm.codegen.lanes import Lanes
 from cinnpy.backends.llvm.codegen.transpose import Transposer
 from cinnpy.backends.llvm.codegen.unread_lanes import with_unread_lanes
 from cinnpy.backends.llvm.codegen.values import Values
+from cinnpy.ir.analysis.accesses import constant_stride
 from cinnpy.ir.expr import Buffer, Load, index
+from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.paths import reach
+from cinnpy.ir.expr.walk import substitute
 from cinnpy.ir.nodes.stmt import Allocate, Body, Call, Check, ExternFunction, For, If, Prefetch, Stmt, Store, walk
 
 
@@ -50,17 +54,18 @@ class Statements:
         self.stack = stack
         self.emit_parallel = emit_parallel
         self._unmasked: set[Buffer] = set()
-        self._transposer: Transposer | None = None  # that of the vectorized loop being emitted
+        self._write_later: Callable[[Store, Value], bool] | None = None  # in a vectorized loop
         self._stage_word: Value | None = None
 
     def emit(self, body: Body) -> None:
+        body = tuple(piece for stmt in body for piece in _in_powers_of_two(stmt))
         transposer = Transposer(self.values, body)
         for stmt in body:
             self.values.invalidate_loads()
             if isinstance(stmt, For) and stmt.kind == "vectorize":
-                self._transposer = transposer
+                self._write_later = partial(transposer.holds, stmt)
                 self._vector_loop(stmt, transposer.loaded(stmt))
-                self._transposer = None
+                self._write_later = None
             else:
                 self._statement(stmt)
 
@@ -70,6 +75,8 @@ class Statements:
                 self.emit_parallel(stmt)
             case For() if self.values.width(*stmt.exprs) is not None:
                 self._ragged_loop(stmt)
+            case For() if self.values.lanes is None and (source := _copied(stmt)) is not None:
+                self._copy(stmt, source)
             case For() if (trips := self.frame.trips_to_unroll(stmt)) is not None:
                 self._unrolled_loop(stmt, trips)
             case For():
@@ -102,18 +109,24 @@ class Statements:
 
     def _vector_loop(self, loop: For, loaded: Mapping[Load, Value]) -> None:
         assert self.values.lanes is None, "vectorized loops do not nest"
-        whole = Lanes.of(loop)
-        # LLVM scalarizes a vector of 12 or 24 lanes that is live across a branch, so split it into powers of two. Do
-        # not split around an inner loop, where the pieces must be interleaved to hide each other's latency.
-        splits = not any(isinstance(stmt, For) for stmt in walk(loop.body))
-        for lanes in whole.in_powers_of_two() if splits or not whole.width else [whole]:
-            with self.values.scope():
-                for load, value in loaded.items():
-                    self.values.bind(load, value)
-                if lanes.width == 1:
-                    self.iteration(loop, I64(lanes.values.start))
-                else:
-                    self.iteration(loop, constant_vector(I64, lanes.values), lanes)
+        lanes = Lanes.of(loop)
+        with self.values.scope():
+            for load, value in loaded.items():
+                self.values.bind(load, value)
+            if lanes.width == 1:
+                self.iteration(loop, I64(lanes.values.start))
+            else:
+                self.iteration(loop, constant_vector(I64, lanes.values), lanes)
+
+    def _copy(self, loop: For, source: Load) -> None:
+        """One call does as well as a loop, and takes LLVM less time, which counts in a concatenation of hundreds."""
+        (store,), values = loop.body, self.values
+        assert isinstance(store, Store)
+        ends = [
+            values.address(x.buffer, substitute(x.indices[0], {loop.var: loop.start})) for x in (store.place, source)
+        ]
+        size = values.of(index.maximum(loop.extent, 0) * source.dtype.itemsize)
+        self.b.external("llvm.memcpy.p0.p0.i64", VOID, [*ends, size, I1(0)])
 
     def _unrolled_loop(self, loop: For, trips: int) -> None:
         stop = self.values.of(loop.stop)
@@ -153,7 +166,7 @@ class Statements:
         values.wanted = {node for node, when in reach([stmt.value]).items() if when.always}
         value = to_memory(b, values.of(stmt.value, width), place.dtype)
         values.wanted = ()
-        if self._transposer is not None and self._transposer.holds(stmt, value):
+        if self._write_later is not None and self._write_later(stmt, value):
             return
         if width is None and stmt.atomic:
             memory.add_atomically(b, values.address(place.buffer, place.indices[0]), value, place.dtype)
@@ -211,3 +224,30 @@ class Statements:
         narrow = {k: x.dtype for k, x in enumerate(given) if not isinstance(x, Buffer) and x.dtype.bits < 32}
         extensions = {k: "signext" if dtype.kind == "i" else "zeroext" for k, dtype in narrow.items()}
         self.b.call_pointer(self.externs[stmt.function], VOID, operands, extensions)
+
+
+def _in_powers_of_two(loop: Stmt) -> Iterator[Stmt]:
+    """Splits a vectorized loop, since LLVM scalarizes a vector of 12 or 24 lanes that is live across a branch.
+
+    Pieces at the end with no active lane are dropped. One round an inner loop stays whole: its registers must be
+    interleaved to hide each other's latency.
+    """
+    if not (isinstance(loop, For) and loop.kind == "vectorize"):
+        yield loop
+        return
+    lanes, is_nest = Lanes.of(loop), any(isinstance(stmt, For) for stmt in walk(loop.body))
+    left, active = lanes.values, lanes.guarded(loop.body)[0]
+    while needed := max((k + 1 for k, is_active in enumerate(active) if is_active), default=0):
+        size = len(left) if is_nest else min(1 << len(left).bit_length() - 1, 1 << max(needed - 1, 1).bit_length())
+        yield replace(loop, start=index.of(left.start), stop=index.of(left.start + size))
+        left, active = left[size:], active[size:]
+
+
+def _copied(loop: For) -> Load | None:
+    """The source of a loop that only copies adjacent elements to another buffer."""
+    match loop.body:
+        case (Store(place, Load(mask=None) as source, False),) if source.buffer is not place.buffer:
+            positions = place.indices[0], source.indices[0]
+            is_adjacent = all(constant_stride(x, loop.var) == 1 and not x.has_load for x in positions)
+            return source if is_adjacent and source.dtype is not BOOL else None  # a bool is stored as 0 or 1
+    return None

@@ -22,7 +22,7 @@ from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.ir.analysis.accesses import transposed_side
 from cinnpy.ir.expr import Buffer, Expr, Load, Var, index
 from cinnpy.ir.expr.walk import loads, substitute
-from cinnpy.ir.nodes.stmt import Body, For, If, Store, all_exprs
+from cinnpy.ir.nodes.stmt import Body, For, Store, all_exprs
 
 _LANE = Var("lane")  # stands for the variable of any vectorized loop
 _MAX_INTERLEAVED = 4  # up to this many columns with no gaps between the rows, one shuffle does as well as a transpose
@@ -53,7 +53,7 @@ class Transposer:
     def __init__(self, values: Values, body: Body) -> None:
         self._values, self._b = values, values.b
         self._reads: dict[For, list[tuple[Load, _Rows, int, _Run]]] = defaultdict(list)
-        self._writes: dict[Store, tuple[_Rows, int, list[_Run]]] = {}
+        self._writes: dict[tuple[For, Store], tuple[_Rows, int, list[_Run]]] = {}
         self._loaded: dict[tuple[_Rows, _Run], list[Value]] = {}
         self._held: dict[tuple[_Rows, int], Value] = {}
         loops = [stmt for stmt in body if isinstance(stmt, For) and stmt.kind == "vectorize"]
@@ -77,24 +77,28 @@ class Transposer:
                         self._reads[loop].append((load, rows, column, run))
 
     def _plan_writes(self, body: Body) -> None:
-        """A store may wait only for those of the loops right after it, and only if nothing there reads its buffer."""
+        """A store may wait only while other columns of its tile are stored, and only if nothing reads its buffer."""
         read = {load.buffer for load in _loads_in(body)}
-        columns = [self._only_column(stmt, read) if isinstance(stmt, For) else None for stmt in body]
-        for rows, group in groupby(columns, lambda column: column and column[0]):
-            stores = {column[1]: column[2] for column in group if column} if rows else {}
-            order = list(stores)
-            if rows and order == sorted(order) and len(order) == sum(bool(x and x[0] == rows) for x in columns):
+        columns = [(stmt, self._only_column(stmt, read) if isinstance(stmt, For) else None) for stmt in body]
+        for _, group in groupby(columns, lambda each: each[1] and (each[1][0].buffer, each[1][0].start)):
+            tiles: dict[_Rows, list[tuple[int, For, Store]]] = defaultdict(list)
+            for loop, found in group:
+                if found and isinstance(loop, For):
+                    tiles[found[0]].append((found[1], loop, found[2]))
+            for rows, stores in tiles.items():
+                order = [column for column, _, _ in stores]
                 is_interleaved = rows.pitch == len(order) == order[-1] - order[0] + 1 <= _MAX_INTERLEAVED
-                runs = [tuple(order)] if is_interleaved else _runs(rows, order)
-                for column in {x for run in runs for x in run}:
-                    self._writes[stores[column]] = rows, column, [run for run in runs if run[-1] == column]
+                runs = [] if order != sorted(set(order)) else [tuple(order)] if is_interleaved else _runs(rows, order)
+                for column, loop, store in stores:
+                    if any(column in run for run in runs):
+                        self._writes[loop, store] = rows, column, [run for run in runs if run[-1] == column]
 
     def _only_column(self, loop: For, read: set[Buffer]) -> tuple[_Rows, int, Store] | None:
         if loop.kind != "vectorize":
             return None
         lanes, active, stores = _unconditional_stores(loop)
         candidates = [store for store in stores if store.place.buffer not in read]
-        if len(candidates) != 1 or candidates[0].atomic or not _is_straight(loop, stores):
+        if len(candidates) != 1 or candidates[0].atomic or len(stores) < len(lanes.guarded(loop.body)[1]):
             return None
         found = _column(candidates[0].place, lanes, active)
         return found and (*found, candidates[0])
@@ -108,11 +112,11 @@ class Transposer:
             found[load] = from_memory(self._b, self._loaded[rows, run][run.index(column)], load.dtype)
         return found
 
-    def holds(self, store: Store, value: Value) -> bool:
+    def holds(self, loop: For, store: Store, value: Value) -> bool:
         """Takes over a store that is a column of a tile, and writes the tiles that it completes."""
-        if store not in self._writes:
+        if (loop, store) not in self._writes:
             return False
-        rows, column, runs = self._writes[store]
+        rows, column, runs = self._writes[loop, store]
         self._held[rows, column] = self._b.splat(value, rows.lanes.width)
         for run in runs:
             self._write(rows, run, [self._held[rows, x] for x in run])
@@ -147,19 +151,10 @@ class Transposer:
 
 def _unconditional_stores(loop: For) -> tuple[Lanes, tuple[bool, ...], list[Store]]:
     """The loop's lanes, which of them are active, and the stores that all of those run."""
-    lanes, body = Lanes.of(loop), loop.body
-    active = (True,) * lanes.width
-    match body:
-        case (If(condition, then, ()),) if (known := lanes.known(condition)) is not None:
-            active, body = known, then
+    lanes = Lanes.of(loop)
+    active, body = lanes.guarded(loop.body)
     is_usable = lanes.width > 1 and lanes.width.bit_count() == 1 and any(active)
     return lanes, active, [stmt for stmt in body if isinstance(stmt, Store) and is_usable]
-
-
-def _is_straight(loop: For, stores: Sequence[Store]) -> bool:
-    """Whether the loop holds nothing but `stores`, apart from their guard."""
-    body = loop.body[0].then if len(loop.body) == 1 and isinstance(loop.body[0], If) else loop.body
-    return len(body) == len(stores)
 
 
 def _loads_in(body: Body) -> Iterator[Load]:

@@ -10,7 +10,7 @@ from cinnpy.auto.cpu import packing
 from cinnpy.auto.cpu.candidates import ranked_plans
 from cinnpy.auto.cpu.contractions import Blocking, ranked_blockings
 from cinnpy.auto.cpu.describing import LoopNest, describe
-from cinnpy.auto.cpu.plans import apply_plan
+from cinnpy.auto.cpu.plans import apply_plan, store_innermost
 from cinnpy.cost import model
 from cinnpy.cost.nests import Plan
 from cinnpy.cost.processor import Processor
@@ -25,11 +25,13 @@ def candidates(
 ) -> list[tuple[float, Candidate]]:
     """With their cycles, the fastest first. A `Plan` is for `described` once it is coalesced."""
     blockings = ranked_blockings(ctx, processor, described, has_tasks)
-    plans = ranked_plans(described.coalesced().nest, processor, has_tasks, 2 if blockings else 5)
+    if blockings and not blockings[0][1].is_narrow:
+        return [*blockings]
+    plans = ranked_plans(described.coalesced().nest, processor, has_tasks)
     return sorted([*blockings, *plans], key=lambda each: each[0])
 
 
-def shortlist(ctx: ScheduleContext, name: str, ranked: Sequence[tuple[float, Candidate]]) -> list[Candidate]:
+def shortlist(ctx: ScheduleContext, key: str, ranked: Sequence[tuple[float, Candidate]]) -> list[Candidate]:
     """The candidates to try in turn: the model's pick, unless the tuner has another, and those after it."""
     named: dict[str, Candidate] = {}
     forms: dict[object, None] = {}
@@ -37,15 +39,21 @@ def shortlist(ctx: ScheduleContext, name: str, ranked: Sequence[tuple[float, Can
         form = (each.tile, each.passes) if isinstance(each, Plan) else (each.plan.tile, each.packed, each.plan.passes)
         if form not in forms and len(named) < _OFFERED:
             forms[form], named[str(each)] = None, each
-    first = named[ctx.choices.pick(f"{name}.plan", next(iter(named)), named)]
+    first = named[ctx.choices.pick(f"{key}.plan", next(iter(named)), named)]
     return [first, *[each for each in named.values() if each is not first]][:_TRIED]
 
 
-def schedule_in_tile(ctx: ScheduleContext, processor: Processor, name: str, depth: int) -> None:
-    """Schedules the block's loops inside the outermost `depth`, on one thread."""
+def schedule_in_tile(
+    ctx: ScheduleContext, processor: Processor, name: str, depth: int, tile_cycles: float, key: str = ""
+) -> None:
+    """Schedules the block's loops inside the outermost `depth`, on one thread.
+
+    `tile_cycles` are those of all the blocks there. `key` names the tuner's choice.
+    """
     if not ctx.block(name).is_call:
         described = describe(ctx, name, depth, processor.threads)
-        for each in shortlist(ctx, name, candidates(ctx, processor, described, has_tasks=False)):
+        described = replace(described, nest=described.nest._replace(beside=int(tile_cycles)))
+        for each in shortlist(ctx, key or name, candidates(ctx, processor, described, has_tasks=False)):
             if ctx.attempt(carry_out, ctx, processor, described, each, depth):
                 return
 
@@ -55,16 +63,12 @@ def carry_out(ctx: ScheduleContext, processor: Processor, described: LoopNest, c
         carry_out_blocking(ctx, processor, chosen, depth)
         return
     described = described.coalesced()
-    is_parallel = bool(chosen.tasks) and wants_threads(
-        ctx,
-        processor,
-        described.name,
-        model.serial_cycles(described.nest, chosen, processor),
-        model.task_count(described.nest, chosen),
-    )
+    serial, tasks = model.run_cycles(described.nest, chosen, processor), model.task_count(described.nest, chosen)
+    is_parallel = bool(chosen.tasks) and wants_threads(ctx, processor, described.name, serial, tasks)
     applied = apply_plan(ctx, described, chosen, depth, is_parallel)
     if not applied.is_finished:
-        schedule_in_tile(ctx, processor, described.name, applied.depth)
+        beside = described.nest.beside or serial / tasks[1]
+        schedule_in_tile(ctx, processor, described.name, applied.depth, beside, f"{applied.inner}.lanes")
 
 
 def wants_threads(
@@ -97,10 +101,9 @@ def carry_out_blocking(ctx: ScheduleContext, processor: Processor, chosen: Block
 def _store_lanes_innermost(ctx: ScheduleContext, processor: Processor, chosen: Blocking, depth: int) -> None:
     """Stores a tile's results with the vectorized axis innermost. Their consumer transposes them in registers."""
     s, name = ctx.s, chosen.described.name
-    position = ctx.block(name).axes.index(chosen.column)
     copy = None if ctx.tree.scope(ctx.block(name).buffer) else s.cache_write(name, "local")
     if copy is not None:
         s.reverse_compute_at(copy, s.get_loops(name)[depth - 1])
-    s.transform_layout(name, lambda *at: (*at[:position], *at[position + 1 :], at[position]))
+    store_innermost(ctx, name, [each.axis for each in chosen.described.loops[-1]])
     if copy is not None:
-        schedule_in_tile(ctx, processor, copy.name, depth)
+        schedule_in_tile(ctx, processor, copy.name, depth, chosen.task_cycles)

@@ -17,6 +17,8 @@ from cinnpy.schedule.legality import MAX_LANES
 
 RUNS = (256, 1024, 4096, 16384)  # a task reads and writes runs of about this many adjacent bytes
 _MAX_UNROLLED, _MAX_UNROLLED_PIECES = 32, 256
+_SHORT_ROW = 32  # elements: a longer row has vectors of its own
+_LONG_ROW = 8  # vectors
 _MAX_CODE = 1500  # vector instructions in one step
 _PASS_STEPS = (8, 32)  # terms that are summed in registers, in each pass over a row of results
 # Rounding error grows with the length of a chain of additions, so a longer sum of floats is cascaded.
@@ -24,10 +26,11 @@ _MAX_CHAIN, _MIN_CASCADE = 64, 16
 
 
 @lru_cache(maxsize=512)
-def ranked_plans(nest: Nest, processor: Processor, has_tasks: bool, tiles: int = 5) -> list[tuple[float, Plan]]:
+def ranked_plans(nest: Nest, processor: Processor, has_tasks: bool, tiles: int = 3) -> list[tuple[float, Plan]]:
     """Plans with their cycles, the fastest first. Only the best few register `tiles` get loops round them."""
-    ranked = sorted(register_tiles(nest, processor), key=lambda tile: model.tile_cycles(nest, tile, processor))
+    ranked = _ranked_tiles(nest, processor)
     orders = dict.fromkeys(tuple(_memory_order(nest, access)) for access in nest.large_accesses()[:3])
+    tiles *= min(len(orders), 2)  # a transpose depends more on memory, which the tiles' ranking leaves out
     plans: dict[Plan, None] = {}
     for tile, order in itertools.product(ranked[:tiles], orders):
         for tasks in dict.fromkeys(_tasks(nest, tile, order, run, processor) for run in RUNS) if has_tasks else [()]:
@@ -38,7 +41,10 @@ def ranked_plans(nest: Nest, processor: Processor, has_tasks: bool, tiles: int =
     return sorted(((price(nest, plan, processor), plan) for plan in plans), key=lambda each: each[0])
 
 
-def register_tiles(nest: Nest, processor: Processor) -> list[RegisterTile]:
+@lru_cache(maxsize=64)
+def _ranked_tiles(nest: Nest, processor: Processor) -> list[RegisterTile]:
+    if nest.is_memcpy:
+        return [RegisterTile()]
     large = nest.large_accesses()
     tiles = dict.fromkeys(
         RegisterTile(lanes, unrolled)
@@ -50,7 +56,8 @@ def register_tiles(nest: Nest, processor: Processor) -> list[RegisterTile]:
         vectors = registers_of(nest, tile, processor) * math.prod(n for _, n in tile.unrolled)
         return vectors * nest.instructions <= _MAX_CODE or vectors == 1
 
-    return [tile for tile in tiles if tile == RegisterTile() or (is_small(tile) and fits(nest, tile, processor))]
+    usable = [tile for tile in tiles if tile == RegisterTile() or (is_small(tile) and fits(nest, tile, processor))]
+    return sorted(usable, key=lambda tile: model.tile_cycles(nest, tile, processor))
 
 
 def _vectors(nest: Nest, large: Sequence[Access], processor: Processor) -> Iterator[Factors]:
@@ -69,21 +76,30 @@ def _vectors(nest: Nest, large: Sequence[Access], processor: Processor) -> Itera
         return d, min(count, dims[d].size) if dims[d].is_fixed else count
 
     boxes: list[Factors] = []
-    for d in sorted(eligible.intersection(d for access in large for d in access.order[:3])):
+    for d in sorted(eligible.intersection(d for access in large for d in _inner_dims(nest, access, eligible, lanes))):
         is_strided = any(access.strides[d] > 1 for access in large)
-        boxes += [(part(d, count),) for count in (lanes // 2, lanes, 2 * lanes, 4 * lanes)[not is_strided :]]
+        boxes += [(part(d, lanes * count // 2),) for count in ((1, 2, 4) if is_strided else (2, 4, 8))]
     for access in large:
         inner: Factors = ()
         for d, outer in itertools.pairwise(access.order):
             inner = ((d, dims[d].size), *inner)
             length = math.prod(count for _, count in inner)
-            if not {d, outer} <= eligible or not dims[d].is_fixed or 2 * length > MAX_LANES:
+            if not {d, outer} <= eligible or not dims[d].is_fixed or length > max(2 * lanes, _SHORT_ROW):
                 break
             whole = lanes // math.gcd(length, lanes)  # with this many rows, the box is whole registers
             counts = {whole // 2, whole, whole * ceil_div(4 * lanes, whole * length), 2}
             boxes += [(part(outer, count), *inner) for count in sorted(counts) if count * length <= MAX_LANES]
     yield ()
     yield from filter(is_useful, boxes)
+
+
+def _inner_dims(nest: Nest, access: Access, eligible: Collection[int], lanes: int) -> Iterator[int]:
+    """The access's dimensions from the innermost, up to one that is long enough for vectors to waste little."""
+    for d in access.order[:3]:
+        yield d
+        dim = nest.dims[d]
+        if d in eligible and dim.size >= _LONG_ROW * lanes * dim.pieces and d not in access.gathered:
+            return
 
 
 def _unrollings(nest: Nest, large: Sequence[Access], lanes: Factors) -> Iterator[Factors]:
@@ -105,12 +121,15 @@ def _unrollings(nest: Nest, large: Sequence[Access], lanes: Factors) -> Iterator
     sums = [(), tuple(short), *[(each,) for each in short[-2:]]]
     # Several rows at once hide the latency of an update, and share the loads that do not depend on the row.
     spatial = [d for d in free if dims[d].kind == "spatial"] if nest.latency else []
-    nearest = [next((d for d in x.order if d in spatial), None) for x in nest.accesses]
-    rows = [[(d, min(n, dims[d].size)) for n in (2, 4)] for d in dict.fromkeys(nearest) if d is not None]
+    if nest.is_reduction and math.prod(count for _, count in lanes) * nest.itemsize > LINE:
+        spatial = [d for d in spatial if any(_is_reused(nest, access, d) for access in nest.accesses[:-1])]
+    nearest = list(dict.fromkeys(d for x in nest.accesses for d in [d for d in x.order if d in spatial][:1]))
+    is_window = any(dims[d].kind == "reduce" for d, _ in sums[1]) and len(sums[1]) > 1
+    rows = [dict.fromkeys((d, min(n, dims[d].size)) for n in ((2, 3, 4, 6) if is_window else (2, 4))) for d in nearest]
     together: list[Factors] = [(), *[(x,) for each in rows for x in each]]
-    together += (
-        itertools.product(*[[*each, (each[0][0], min(3, each[1][1]))] for each in rows]) if len(rows) == 2 else []
-    )
+    if len(nearest) > 1 and any(dims[d].kind == "reduce" for d in taken):  # the dot-product form of a contraction
+        pairs = ((2, 2), (4, 2), (2, 4), (4, 3), (3, 4))
+        together += [tuple((d, min(n, dims[d].size)) for d, n in zip(nearest, pair, strict=False)) for pair in pairs]
     for base, terms in itertools.product(dict.fromkeys(bases), dict.fromkeys(sums)):
         for others in [()] if any(dims[d].kind == "spatial" for d, _ in base) else together:
             factors = dict(sorted(others, key=lambda x: -x[1])) | dict(terms) | dict(base)
@@ -119,6 +138,12 @@ def _unrollings(nest: Nest, large: Sequence[Access], lanes: Factors) -> Iterator
                 yield tuple(
                     sorted((x for x in factors.items() if x[1] > 1), key=lambda x: dims[x[0]].kind == "spatial")
                 )
+
+
+def _is_reused(nest: Nest, access: Access, d: int) -> bool:
+    """Whether neighbours along `d` read the same elements, as with a vector's in a product, or a window's."""
+    steps = [access.strides[r] for r in nest.of_kind("reduce")]
+    return any(steps) and (not access.strides[d] or access.strides[d] in steps)
 
 
 def _is_whole_unrollable(nest: Nest, d: int, limit: int) -> bool:
@@ -165,12 +190,19 @@ def grow(spans: list[int], sizes: Sequence[int], order: Sequence[int], share: fl
 
 def even_span(size: int, span: int, factor: int) -> int:
     """About `span`, in whole register tiles, such that the tasks are even and, if long, start on a cache line."""
-    return balanced_tile(size, span, math.lcm(factor, 16) if span >= 16 * factor or span >= 256 else factor)
+    unit = math.lcm(factor, 16) if span >= 16 * factor or span >= 256 else factor
+    # One that divides the size needs no code for a last, shorter task.
+    counts = range(ceil_div(size, span + span // 2), min(ceil_div(size, span - span // 3), size // span + 64) + 1)
+    exact = [size // count for count in counts if size % (count * factor) == 0 and (count > 1 or span >= size)]
+    return min(exact, key=lambda each: (each % unit > 0, abs(each - span)), default=balanced_tile(size, span, unit))
 
 
 def _tasks(nest: Nest, tile: RegisterTile, order: Sequence[int], run: int, processor: Processor) -> Factors:
     sizes, factors = nest.sizes, tile.extents(len(nest.dims))
     whole = nest.of_kind("reduce", "ordered")
+    # Where a concatenation's axis is whole, its pieces have constant bounds.
+    outside = {d: math.prod(sizes[x] for x in order[k + 1 :] if x not in whole) for k, d in enumerate(order)}
+    whole += [d for d in order if nest.dims[d].pieces > 1 and outside[d] >= 8 * processor.threads]
     spans = [size if d in whole else min(factors[d], size) for d, size in enumerate(sizes)]
     extend_runs(nest, spans, run, whole)
     grow(spans, sizes, order, model.TASK_CYCLES / model.tile_cycles(nest, tile, processor))

@@ -6,6 +6,7 @@ along the sum, is one of the plans that any reduction has.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,8 @@ from cinnpy.ir.nodes.block import Axis
 
 _DEPTHS = (512, 256, 1024)  # terms that are summed in each pass over the results: BLAS's KC
 _STREAMED_DEPTHS = (16,)
+_NARROW = 16
+_HOPELESS = 1.5  # an orientation whose best register tile is this much slower than another's is not searched
 _MAX_ROWS = 8  # more rows evict each other from a cache of 8 ways when their stride is a power of two
 _FUSED_BELOW = 48  # shorter rows are fused with the axes outside them, which makes their tails rare
 _LEFT_TILES = 16  # register tiles in a packed block of the left operand
@@ -39,9 +42,10 @@ class Blocking:
     described: LoopNest
     plan: Plan
     packed: tuple[tuple[Operand, int], ...]
-    column: Axis
     is_transposed: bool  # the lanes are not along the result's last axis
     task_sizes: dict[Axis, int]
+    task_cycles: float
+    is_narrow: bool  # it has so few rows, columns or terms that the plans of any reduction may be faster
 
     def __str__(self) -> str:
         axes = ",".join("*".join(x.axis.var.name for x in group) for group in self.described.loops)
@@ -62,10 +66,10 @@ def ranked_blockings(
 ) -> list[tuple[float, Blocking]]:
     """Blockings with their cycles, the fastest first. `described` has one dimension for each loop."""
     given = as_contraction(ctx, ctx.block(described.name))
-    found: list[tuple[float, Blocking]] = []
-    for contraction in (given, given.transposed()) if given else ():
-        for orientation in _orientations(ctx, processor, described, contraction, has_tasks):
-            found += orientation.search()
+    sides = (given, given.transposed()) if given else ()
+    orientations = [x for each in sides for x in _orientations(ctx, processor, described, each, has_tasks) if x.tiles]
+    least = min((each.tiles[0][0] for each in orientations), default=0)
+    found = [x for each in orientations if each.tiles[0][0] <= _HOPELESS * least for x in each.search()]
     return sorted(found, key=lambda each: each[0])
 
 
@@ -106,27 +110,31 @@ class _Orientation:
         self._row, self._column = len(groups) - 2, len(groups) - 1
         self._periods = {k: periods[group[-1]] for k, group in enumerate(groups) if group[-1] in periods}
         self._rows = [d for d, loops in enumerate(described.loops) if loops[0].axis in contraction.rows]
+        self._columns = [d for d, loops in enumerate(described.loops) if loops[0].axis in contraction.columns]
         self._terms = nest.of_kind("reduce")
-        self._batches = [d for d in nest.of_kind("spatial") if d not in (*self._rows, self._column)]
+        self._batches = [d for d in nest.of_kind("spatial") if d not in self._rows + self._columns]
         self._left = packing.operand(ctx, described, contraction.left, contraction.right, self._row)
         self._right = packing.operand(ctx, described, contraction.right, contraction.left, self._column)
         site = ctx.tree.sites[described.name]
         last = [axis for axis in site.block.axes_of("spatial") if ctx.size(axis.extent) > 1][-1]
         self._is_transposed = nest.accesses[-1].strides[self._column] != 1 and described.loops[-1][-1].axis != last
         self._is_read = self._is_transposed or bool(ctx.tree.consumers(site))
+        self._is_narrow = any(
+            math.prod(map(self._length, x)) <= _NARROW for x in (self._rows, self._columns, self._terms)
+        )
+        self._is_left_strided = bool(self._left and nest.accesses[self._left.access].order[0] not in self._terms)
+        self.tiles = self._tiles() if self._right else []
 
     def search(self) -> list[tuple[float, Blocking]]:
         """Coordinate descent: tries each knob's settings in turn, with the best so far of the others."""
-        tiles, threads = self._tiles(), self._processor.threads
-        if not tiles or self._right is None:
-            return []
+        tiles, threads = [tile for _, tile in self.tiles], self._processor.threads
         modes = [{"right": way, "depth": depth} for way in ("packed", "in place") for depth in _DEPTHS[:2]]
         splits = [(threads, 1), (1, threads), (2 * threads, 1), (1, 4 * threads)] if self._has_tasks else []
         settings: list[list[dict[str, Any]]] = [
             [*modes, *[{"right": "streamed", "depth": depth} for depth in _STREAMED_DEPTHS]],
             [{"split": split} for split in splits],
             [{"tile": tile} for tile in tiles],
-            [{"packs_left": True}],
+            [{"packs_left": True}] * self._is_left_strided,
             [{"right": "packed"}, {"right": "in place"}, *[{"depth": depth} for depth in _DEPTHS]],
         ]
         best, tried = _Knobs(tiles[0], "in place", _DEPTHS[0]), dict[_Knobs, tuple[float, Blocking]]()
@@ -140,21 +148,24 @@ class _Orientation:
     def _length(self, d: int) -> int:
         return min(self._periods.get(d, self._nest.dims[d].size), self._nest.dims[d].size)
 
-    def _tiles(self) -> list[RegisterTile]:
-        """The best register tile of each width."""
+    def _tiles(self) -> list[tuple[float, RegisterTile]]:
+        """The best register tile of each width, with its cycles if memory were free."""
         processor, row, column = self._processor, self._row, self._column
         nest = self._with_packed([x for x in (self._right,) if x and x.dimension is not None], 0)
         nest = nest._replace(dims=tuple(x._replace(size=self._length(d)) for d, x in enumerate(nest.dims)))
+        groups = math.prod(self._nest.sizes) / math.prod(nest.sizes)
         lanes, prepacked = processor.lanes(nest.itemsize), self._right.prepacked if self._right else 0
         widths = [count * lanes for count in range(1, 5) if prepacked % (count * lanes) == 0]
+        if self._right and self._right.alignment and self._nest.accesses[self._right.access].strides[column] > 1:
+            widths = [x for x in range(4 * lanes, 1, -1) if self._right.alignment % x == 0][:4] or widths
         limits = [dim.size if dim.is_fixed else math.inf for dim in nest.dims]
         best = []
         for width in dict.fromkeys(int(min(width, limits[column])) for width in widths):
             heights = range(1, int(min(_MAX_ROWS, limits[row])) + 1)
             tiles = [RegisterTile(((column, width),), ((row, count),) * (count > 1)) for count in heights]
-            priced = [(model.tile_cycles(nest, x, processor), x) for x in tiles if fits(nest, x, processor)]
-            best += sorted(priced)[:1]
-        return [tile for _, tile in sorted(best)[:3]]
+            tallest = itertools.islice((x for x in reversed(tiles) if fits(nest, x, processor)), 2)
+            best += sorted((model.tile_cycles(nest, x, processor) * groups, x) for x in tallest)[:1]
+        return sorted(best)[:3]
 
     def _with_packed(self, operands: Sequence[Operand], result_bytes: int) -> Nest:
         nest, held = self._nest, self._processor.caches[1] // 2
@@ -194,7 +205,7 @@ class _Orientation:
 
         has_panels = column not in tiled and (spans[column] > panel * 5 // 4 or not nest.dims[column].is_fixed)
         outer = over([d for d in self._batches if d not in tiled]) + over([column]) * has_panels
-        across = ((column, panel),) if has_panels else over([column])
+        across = over(self._columns[:-1]) + (((column, panel),) if has_panels else over([column]))
         down = over(self._rows)
         blocks: Factors = ()
         if knobs.packs_left and (spans[row] > _LEFT_TILES * factors[row] or not nest.dims[row].is_fixed):
@@ -202,7 +213,7 @@ class _Orientation:
         elif knobs.packs_left:
             blocks, down = over(self._rows[:-1]), over([row])
         loops = (*outer, *passes, *blocks, *(across + down if knobs.right == "streamed" else down + across), *terms)
-        order = sorted(tiled, key=lambda d: (d in self._rows, d == column))
+        order = sorted(tiled, key=lambda d: (d in self._rows, d in self._columns))
         plan = Plan(
             knobs.tile, loops, tuple((d, spans[d]) for d in order), tuple(range(len(outer), len(outer + passes)))
         )
@@ -212,10 +223,12 @@ class _Orientation:
         places = [len(outer + passes) + len(blocks) * (x.along == row) for x in packed]
         serial += sum(packing.cycles(nest, plan, x, place, processor) for x, place in zip(packed, places, strict=True))
         serial += packing.transposing_cycles(nest, processor) if self._is_transposed else 0
-        cycles = model.on_threads(serial, model.task_count(nest, plan), processor) if self._has_tasks else serial
-        column_axis = self._described.loops[column][-1].axis
+        tasks = model.task_count(nest, plan)
+        cycles = model.on_threads(serial, tasks, processor) if self._has_tasks else serial
         placed = tuple(zip(packed, places, strict=True))
-        return cycles, Blocking(self._described, plan, placed, column_axis, self._is_transposed, sizes)
+        return cycles, Blocking(
+            self._described, plan, placed, self._is_transposed, sizes, serial / tasks[1], self._is_narrow
+        )
 
     def _passes(self, knobs: _Knobs, factors: Sequence[int]) -> tuple[Factors, Factors]:
         """The reduction loops outside the register tile's sum, and those inside it."""
@@ -234,14 +247,14 @@ class _Orientation:
 
     def _task_sizes(self, knobs: _Knobs, factors: Sequence[int], panel: int) -> dict[Axis, int]:
         """The extent of one task along each axis that is tiled."""
-        nest, loops, column = self._nest, self._described.loops, self._column
-        length, height = self._length(column), math.prod(map(self._length, self._rows))
+        nest, loops = self._nest, self._described.loops
+        length, height = (math.prod(map(self._length, side)) for side in (self._columns, self._rows))
         panels = round_up(ceil_div(length, panel + panel // 4), knobs.split[0])
         # Results that are read again have to stay in the cache until then.
         kept = self._processor.caches[1] // 2 // (ceil_div(length, panels) * nest.itemsize)
         bands = round_up(ceil_div(height, max(kept, _BAND_ROWS[0]) if self._is_read else _BAND_ROWS[1]), knobs.split[1])
         sizes = {each.axis: 1 for d in self._batches for each in loops[d]}
-        for dims, count in ((self._rows, ceil_div(height, bands)), ([column], ceil_div(length, panels))):
+        for dims, count in ((self._rows, ceil_div(height, bands)), (self._columns, ceil_div(length, panels))):
             axes = [(d, each) for d in dims for each in loops[d]]
             for d, each in reversed(axes):
                 unit = factors[d] if each is loops[d][-1] else 1
@@ -250,7 +263,7 @@ class _Orientation:
                 elif count >= each.size and (each.is_fixed or each is not axes[0][1]):
                     count //= each.size
                 else:  # an estimate may be far too small
-                    least = panel if d == column else _BAND_ROWS[0]
+                    least = panel if d in self._columns else _BAND_ROWS[0]
                     is_whole = count >= each.size and len(axes) == 1
                     sizes[each.axis] = (
                         round_up(max(count, least), unit) if is_whole else balanced_tile(each.size, count, unit)

@@ -14,10 +14,12 @@ from cinnpy.cost.nests import Access, Dim, Nest
 from cinnpy.ir.analysis import accesses
 from cinnpy.ir.arith.simplify import unfused
 from cinnpy.ir.expr import ZERO, Buffer, Const, Expr, Load, Select, Var
+from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.walk import free_vars, loads
 from cinnpy.ir.nodes.block import Block
 
 _MAX_PIECES = 3  # of a concatenation's loads, this many stand for the others
+_MANY_COPIES = 16
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ def describe(ctx: ScheduleContext, name: str, depth: int, threads: int) -> LoopN
     tests = [x for x in shares if isinstance(x, Select) and points.is_index_test(x.condition)]
     used = free_vars(map(block.bind, [*[x.condition for x in tests], *[x for x in shares if isinstance(x, Var)]]))
     cuts = Counter(x for test in tests if points.is_piecewise(test) for x in block.bind(test.condition).free)
-    pinned = free_vars(extents)
+    contraction = as_contraction(ctx, block)
+    # Rows of a grouped convolution share their loads only in a tile that lies within one group.
+    pinned = free_vars([*extents, *[block.bind(axis.var) for axis, _ in (contraction.periods if contraction else ())]])
     dims = [
         Dim(x.size, x.axis.kind, x.is_fixed, var in pinned, _is_ragged(ctx, extent), 1 + cuts[var])
         for x, var, extent in zip(loops, variables, extents, strict=True)
@@ -86,10 +90,19 @@ def describe(ctx: ScheduleContext, name: str, depth: int, threads: int) -> LoopN
         points.widest_element(block, shares),
         points.update_latency(reducer) if reducer else 0,
         sum(max(x.itemsize // reducer.dtype.itemsize, 1) for x in reducer.accumulator_types) if reducer else 1,
-        bool(reducer and reducer.is_sum and reducer.dtype.is_float and not as_contraction(ctx, block)),
+        bool(reducer and reducer.is_sum and reducer.dtype.is_float and not contraction),
         mergeable,
     )
+    nest = nest._replace(is_memcpy=block.is_elementwise and _is_one_of_many_copies(ctx, nest, shares))
     return LoopNest(name, nest, tuple((each,) for each in loops))
+
+
+def _is_one_of_many_copies(ctx: ScheduleContext, nest: Nest, shares: dict[Expr, float]) -> bool:
+    sources = [node for node in shares if isinstance(node, Load)]
+    count = max([len(sources), *[ctx.tree.reader_count(load.buffer) for load in sources[:1]]])
+    row = nest.accesses[-1].order[:1]
+    is_adjacent = all(x.order[:1] == row and x.strides[d] == 1 for x in nest.accesses for d in row)
+    return count > _MANY_COPIES and is_adjacent and not nest.instructions and sources[0].dtype is not BOOL
 
 
 def _is_ragged(ctx: ScheduleContext, extent: Expr) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from cinnpy.auto.context import ScheduleContext, balanced_tile
@@ -11,11 +11,16 @@ from cinnpy.auto.cpu.candidates import RUNS, even_span, extend_runs, grow, ranke
 from cinnpy.auto.cpu.describing import LoopNest, describe
 from cinnpy.auto.groups import Follows, Group, Member
 from cinnpy.cost import model
+from cinnpy.cost.caches import level_of
 from cinnpy.cost.nests import Nest
+from cinnpy.cost.points import point_cost
 from cinnpy.cost.processor import Processor
+from cinnpy.ir.expr import FusedIndex
+from cinnpy.ir.expr.walk import postorder
 
 _TILE_TO_HALO = (8, 16)
 _BLOCK_ENTRY = 12  # cycles to start each member's loops
+_NEGLIGIBLE = 64
 _HELD_ROWS = 96  # in a tile with a contraction inside: enough to pay for packing its other operand
 
 
@@ -35,7 +40,10 @@ class Tilings:
     def __init__(self, ctx: ScheduleContext, processor: Processor, group: Group) -> None:
         self._ctx, self._processor, self._group = ctx, processor, group
         self._sizes = [ctx.size(axis.extent) for axis in group.axes]
-        self._members = [(x, describe(ctx, x.name, 0, processor.threads)) for x in reversed(group.members)]
+        # Stages with one value for each long row hardly count.
+        most = max(ctx.points(ctx.block(x.name)) for x in group.members)
+        priced = [x for x in reversed(group.members) if _NEGLIGIBLE * ctx.points(ctx.block(x.name)) >= most]
+        self._members = [(x, describe(ctx, x.name, 0, processor.threads)) for x in priced]
         self._halos = [
             max(dim.halo for member in group.members for dim in (*member.dims, Follows(k)) if dim and dim.axis == k)
             for k in range(len(group.axes))
@@ -131,3 +139,26 @@ class Tilings:
             tiles[unknown[0]] = max(spans[unknown[0]], 16)
         shares = [size / min(span, size) for size, span in zip(sizes, spans, strict=True)]
         return Tiling(tuple(tiles), serial, (math.prod(map(math.ceil, shares)), math.prod(shares)), slides)
+
+
+def prefetch_next_tile(ctx: ScheduleContext, processor: Processor, names: Sequence[str]) -> None:
+    """Memory is idle while later members work on a tile in the cache. So the dearest of them fetches the next tile."""
+    tree = ctx.tree
+    sites = tree.sites_under(tree.sites[names[0]].loops[:1])
+    for buffer in dict.fromkeys(x for site in sites for x in site.block.reads):
+        readers = [site for site in sites if buffer in site.block.reads and site.loops[-1].kind == "vectorize"]
+        if len(readers) < 2 or tree.scope(buffer) or level_of(ctx.bytes(buffer) / processor.threads, processor) < 2:
+            continue
+        site = max(readers[:0:-1], key=lambda each: point_cost(each.block))
+        nest = describe(ctx, site.name, 1, processor.threads).nest
+        access = next((x for x in nest.accesses if x.buffer == buffer.name), None)
+        *_, step, vector = ctx.loops(site.name, 0)
+        if access is None or step.axis != vector.axis:
+            continue
+        points = math.prod(nest.sizes)
+        is_contiguous = access.strides[-2:] == (vector.size, 1) and access.elements(nest.sizes) >= points
+        last = sum(stride * (size - 1) for stride, size in zip(access.strides, nest.sizes, strict=True))
+        is_fused = any(isinstance(x, FusedIndex) and vector.loop.var in x.free for x in postorder(site.block.bindings))
+        is_small = last < 2 * points and points * access.itemsize <= processor.caches[1] / 4
+        if is_contiguous and is_small and not is_fused and ctx.choices.pick(f"{site.name}.prefetch", True, [False]):
+            ctx.s.prefetch(site.name, buffer.name, step.loop, max(points // vector.size, 1))

@@ -17,12 +17,12 @@ from cinnpy.ir.expr.walk import loads, plain
 from cinnpy.schedule.handles import Loop
 
 _PREFETCHED_ROWS = 8
-_TRANSPOSED_VECTOR = 8  # cycles to transpose a vector of results and store it
+_TRANSPOSED_VECTOR = 10  # cycles to transpose a vector of results and store it
 
 
 @dataclass(frozen=True)
 class Operand:
-    """The main load of one side, which is `Nest.accesses[access]`. A register tile takes `width` of dimension `along`."""
+    """The main load of one side, `Nest.accesses[access]`. A register tile takes `width` of dimension `along`."""
 
     load: Load
     access: int

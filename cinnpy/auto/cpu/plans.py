@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from cinnpy.auto.context import AxisLoop, ScheduleContext, handles
 from cinnpy.auto.cpu.describing import LoopNest
 from cinnpy.cost.nests import Plan
+from cinnpy.ir.nodes.block import Axis
 from cinnpy.schedule.handles import Loop
 
 
@@ -52,9 +53,13 @@ def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int
             s.parallel(task)
 
     inner = name
+    innermost = [each.axis for d, _ in tile.unrolled + tile.lanes for each in described.loops[d]]
     partial = next((each for each in lanes if each.axis.kind == "reduce"), None)
     if partial is not None:
-        inner = s.rfactor(partial.loop, -1 if partial is lanes[-1] else 0).name
+        position = len(ctx.block(name).stored_axes) if partial is lanes[-1] else 0
+        inner = s.rfactor(partial.loop, position).name
+        innermost = [ctx.block(inner).axes[position] if x == partial.axis else x for x in innermost]
+        store_innermost(ctx, inner, innermost)
         if depth and not ctx.tree.sites[name].is_under((around := s.get_loops(inner)[depth - 1]).var):
             s.reverse_compute_at(name, around)
     if lanes:
@@ -67,6 +72,7 @@ def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int
         loops[plan.passes[0] : plan.passes[-1]] = [None] * (len(plan.passes) - 1)
         around = _present([each_pass, *[loop for (d, _), loop in later if dims[d].kind == "spatial"]])[-1]
         inner = _add_each_pass(ctx, inner, each_pass, around)
+        store_innermost(ctx, inner, innermost)
     return Applied(inner, depth, loops, partial is None)
 
 
@@ -104,3 +110,13 @@ def _add_each_pass(ctx: ScheduleContext, name: str, each_pass: Loop, around: Loo
         if each not in in_lanes:
             s.unroll(each.loop)
     return inner
+
+
+def store_innermost(ctx: ScheduleContext, name: str, innermost: Sequence[Axis]) -> None:
+    """Lays a temporary out with these of its axes last, in this order."""
+    axes = ctx.block(name).stored_axes
+    last = [axes.index(axis) for axis in innermost if axis in axes]
+    order = [*[k for k in range(len(axes)) if k not in last], *last]
+    moving = [k for k in order if ctx.size(axes[k].extent) > 1 or axes[k].extent.free]
+    if moving != sorted(moving):
+        ctx.s.transform_layout(name, lambda *at: tuple(at[k] for k in order))

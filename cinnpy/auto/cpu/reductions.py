@@ -7,23 +7,25 @@ from dataclasses import replace
 
 from cinnpy.auto.context import AxisLoop, ScheduleContext, ceil_div, handles
 from cinnpy.auto.cpu.blocks import candidates
-from cinnpy.auto.cpu.candidates import even_span
+from cinnpy.auto.cpu.candidates import RUNS, even_span
 from cinnpy.auto.cpu.describing import LoopNest, describe
+from cinnpy.auto.structure import as_contraction, largest_read
 from cinnpy.cost import model
-from cinnpy.cost.nests import Dim, Plan
+from cinnpy.cost.nests import Dim
 from cinnpy.cost.processor import Processor
 from cinnpy.ir.expr import Const, Var
-from cinnpy.ir.nodes.block import Axis
+from cinnpy.ir.nodes.block import Axis, Block
 
 # One block cascades a sum of floats in two levels. Past this many terms, chunks make a third, for accuracy.
 _MAX_CASCADED, _CASCADED_CHUNK = 1 << 16, 1 << 14
 _MIN_TERMS = 64
+_CONTRACTION_TASK = 32 * 32  # results
 _CHUNKS_PER_THREAD = 4
 _MAX_PRIVATIZED = 1 << 14  # in elements: the largest scatter target of which each thread gets copies
 
 
 def split_long_reduction(ctx: ScheduleContext, processor: Processor, name: str) -> None:
-    """Gives each chunk of terms a partial result, with rfactor, if the results alone would not keep the threads busy."""
+    """Gives each chunk of terms a partial result, with rfactor, if that is faster or needed for accuracy."""
     block = ctx.block(name)
     terms, results = ctx.count(axis.extent for axis in block.axes_of("reduce")), ctx.count(block.buffer.shape)
     is_unknown = results == 1 and any(ctx.is_unknown(axis.extent) for axis in block.axes_of("reduce"))
@@ -34,12 +36,17 @@ def split_long_reduction(ctx: ScheduleContext, processor: Processor, name: str) 
             first = next(each for each in ctx.loops(name, 0) if each.axis.kind == "reduce")
             ctx.s.rfactor(ctx.s.split(first.loop, [2 * processor.threads, -1])[0])
         return
+    is_sum = block.reducer is not None and block.reducer.is_sum and block.reducer.dtype.is_float
+    is_needed = is_unknown or (is_sum and terms > _MAX_CASCADED and not as_contraction(ctx, block))
+    if not is_needed and (
+        terms * results < _MAX_CASCADED or _tasks(ctx, block) >= _CHUNKS_PER_THREAD * processor.threads
+    ):
+        return
     described = describe(ctx, name, 0, processor.threads)
     whole = described.coalesced()
     nest = whole.nest
     if any(dim.is_ragged for dim in nest.dims) or not nest.of_kind("reduce"):
         return
-    is_needed = is_unknown or (nest.is_float_sum and terms > _MAX_CASCADED)
     count = _CHUNKS_PER_THREAD * processor.threads
     count = ceil_div(terms, _CASCADED_CHUNK) if is_needed else count
     order = [d for d in nest.large_accesses()[0].order[::-1] if nest.dims[d].kind == "reduce"] or nest.of_kind("reduce")
@@ -56,13 +63,21 @@ def split_long_reduction(ctx: ScheduleContext, processor: Processor, name: str) 
     ctx.s.rfactor(ctx.s.split(loop, [-1, span])[0] if span > 1 else loop)
 
 
+def _tasks(ctx: ScheduleContext, block: Block) -> float:
+    """About how many efficient tasks the results alone make."""
+    results, load = ctx.count(block.buffer.shape), largest_read(ctx, block)
+    if as_contraction(ctx, block) or load is None:
+        return results / _CONTRACTION_TASK
+    strides = {axis: ctx.stride(load, axis.var) for axis in block.axes if ctx.size(axis.extent) > 1}
+    outermost = max((strides.get(axis, 0) for axis in block.axes_of("reduce")), default=0)
+    inside = ctx.count(axis.extent for axis in block.stored_axes if 0 < strides.get(axis, 0) < outermost)
+    return results / inside * ceil_div(inside * load.dtype.itemsize, RUNS[1])
+
+
 def _is_faster(
     ctx: ScheduleContext, processor: Processor, described: LoopNest, loops: tuple[AxisLoop, ...], span: int
 ) -> bool:
-    cycles, best = candidates(ctx, processor, described, has_tasks=True)[0]
-    plan, planned = (best, described.coalesced()) if isinstance(best, Plan) else (best.plan, best.described)
-    if model.task_count(planned.nest, plan)[0] >= 2 * _CHUNKS_PER_THREAD * processor.threads:
-        return False
+    cycles = candidates(ctx, processor, described, has_tasks=True)[0][0]
     # The same nest with the outermost of those loops cut, and a spatial loop over the chunks.
     nest, d = described.nest, described.loops.index(loops[:1])
     count = ceil_div(math.prod(each.size for each in loops), span)

@@ -6,7 +6,8 @@ from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.cpu import blocks
 from cinnpy.auto.cpu.contractions import Blocking
 from cinnpy.auto.cpu.describing import describe
-from cinnpy.auto.cpu.fusion import Tiling, Tilings
+from cinnpy.auto.cpu.fusion import Tiling, Tilings, prefetch_next_tile
+from cinnpy.auto.cpu.plans import store_innermost
 from cinnpy.auto.cpu.reductions import split_long_reduction
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
@@ -35,19 +36,15 @@ def schedule_for_cpu(ctx: ScheduleContext) -> None:
 def _follow_memory_order(ctx: ScheduleContext, name: str) -> None:
     """Lays a temporary out as its main input is, so that a transposed input is transposed once, at the end."""
     site, tree = ctx.tree.sites[name], ctx.tree
-    block, readers = site.block, tree.consumers(site)
-    is_free = not tree.is_output(block.buffer) and not tree.is_shared_storage(block.buffer) and len(block.buffers) == 1
-    if not is_free or len(tree.writers(block.buffer)) > 1 or any(x.block.is_call for x in [site, *readers]):
+    block = site.block
+    if tree.is_output(block.buffer) or tree.is_shared_storage(block.buffer) or len(tree.writers(block.buffer)) > 1:
         return
-    load, axes = largest_read(ctx, block), block.stored_axes
-    moving = [k for k, axis in enumerate(axes) if ctx.size(axis.extent) > 1]
-    if load is None or any(as_contraction(ctx, x.block) for x in [site, *readers]):
+    load, users = largest_read(ctx, block), [x.block for x in (site, *tree.consumers(site))]
+    if load is None or any(x.has_load for x in load.indices) or any(x.is_call or as_contraction(ctx, x) for x in users):
         return
-    strides = {k: ctx.stride(load, axes[k].var) for k in moving if axes[k].var in load.free}
-    in_order = iter(sorted(strides, key=lambda k: -strides[k]))
-    order = [next(in_order) if k in strides else k for k in range(len(axes))]
-    if order != sorted(order) and not any(value.has_load for value in load.indices):
-        ctx.s.transform_layout(name, lambda *at: tuple(at[k] for k in order))
+    strides = {x: ctx.stride(load, x.var) for x in block.stored_axes if x.var in load.free and ctx.size(x.extent) > 1}
+    in_order = iter(sorted(strides, key=lambda axis: -strides[axis]))
+    store_innermost(ctx, name, [next(in_order) if axis in strides else axis for axis in block.stored_axes])
 
 
 def _schedule_group(ctx: ScheduleContext, processor: Processor, group: Group) -> list[str]:
@@ -83,6 +80,7 @@ def _schedule_group(ctx: ScheduleContext, processor: Processor, group: Group) ->
 def _fuse(ctx: ScheduleContext, processor: Processor, group: Group, tiling: Tiling) -> list[str]:
     sizes = [size for size, axis in zip(tiling.sizes, group.axes, strict=True) if axis.kind == "spatial"]
     loop = row = tile_root(ctx, group.root, sizes)
+    rows = 1 if tiling.slides is None else tiling.sizes[tiling.slides] or 1
     if loop is not None and tiling.slides is not None:
         loops = ctx.loops(group.root, 1)
         row = next(each.loop for each in loops if each.axis == group.axes[tiling.slides])
@@ -92,7 +90,9 @@ def _fuse(ctx: ScheduleContext, processor: Processor, group: Group, tiling: Tili
         ctx.attempt(ctx.s.parallel, loop)
     # A contraction goes first: it may change the layout of its result, which affects its consumers' schedules.
     for name in sorted(names, key=lambda name: name != group.contraction):
-        blocks.schedule_in_tile(ctx, processor, name, _depth(ctx, row))
+        blocks.schedule_in_tile(ctx, processor, name, _depth(ctx, row), tiling.serial / tiling.tasks[1] / rows)
+    if loop is not None and row == loop:
+        ctx.attempt(prefetch_next_tile, ctx, processor, names)
     for member in group.members if row != loop else ():
         if member.name in names and any(x and x.axis == tiling.slides and x.halo for x in member.dims):
             ctx.attempt(ctx.s.store_at, member.name, loop)
@@ -113,12 +113,12 @@ def _block_contraction(
     sizes = {dim.axis: chosen.task_sizes.get(axis) for dim, axis in own if dim}
     loop = tile_root(ctx, group.root, [sizes.get(k, 1) for k in range(len(group.axes))])
     names = fuse_members(ctx, group, loop)
-    serial = model.serial_cycles(nest, chosen.plan, processor)
-    if loop is not None and blocks.wants_threads(ctx, processor, name, serial, model.task_count(nest, chosen.plan)):
+    tasks = model.task_count(nest, chosen.plan)
+    if loop is not None and blocks.wants_threads(ctx, processor, name, chosen.task_cycles * tasks[1], tasks):
         ctx.attempt(ctx.s.parallel, loop)
     if name in names:
         blocks.carry_out_blocking(ctx, processor, chosen, _depth(ctx, loop))
     for other in names:
         if other != name:
-            blocks.schedule_in_tile(ctx, processor, other, _depth(ctx, loop))
+            blocks.schedule_in_tile(ctx, processor, other, _depth(ctx, loop), chosen.task_cycles)
     done += names

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from cinnpy.ir.analysis.accesses import constant_stride
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.arith.simplify import simplify
-from cinnpy.ir.expr import FALSE, TRUE, Expr, IndexOp, Load, NonNegative, Select, Var, index
+from cinnpy.ir.expr import FALSE, TRUE, Const, Expr, IndexOp, Load, NonNegative, Select, Var, index
 from cinnpy.ir.expr.operators import all_of, negate, select
 from cinnpy.ir.expr.walk import Rewriter, postorder
 from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Body, For, If, Stmt, descend, guarded, walk
 from cinnpy.ir.passes.loops.loop_ranges import clamped, comparisons, narrowed
+from cinnpy.ir.target import Target
 
 # An innermost serial loop up to this long is treated as part of a tile: the compiler downstream will unroll it.
 _SHORT_LOOP = {"cpu": 8, "cuda": 64}
@@ -45,12 +46,12 @@ class _FastPath:
 
 
 def partition_loops(program: Program) -> Program:
-    return program.with_bodies(_Partitioner(_SHORT_LOOP[program.target.kind]).body)
+    return program.with_bodies(_Partitioner(program.target).body)
 
 
 class _Partitioner:
-    def __init__(self, short_loop: int) -> None:
-        self._short_loop = short_loop
+    def __init__(self, target: Target) -> None:
+        self._target = target
 
     def body(self, body: Body, ranges: Ranges) -> Body:
         fast = self._fast_path(body, ranges)
@@ -67,14 +68,14 @@ class _Partitioner:
         if isinstance(stmt, For):
             fast = self._fast_path(stmt.body, ranges.within(stmt.var, stmt.stop, stmt.start))
             if not fast.is_deeper:
-                return _partitioned(stmt, fast)
+                return _partitioned(stmt, fast, self._target.is_gpu)
         return (descend(stmt, ranges, self.body),)
 
     def _is_rolled(self, stmt: Stmt) -> bool:
         if not isinstance(stmt, For) or stmt.kind in ("vectorize", "unroll"):
             return False
         extent = index.as_int(stmt.extent)
-        is_short = stmt.kind == "serial" and extent is not None and extent <= self._short_loop
+        is_short = stmt.kind == "serial" and extent is not None and extent <= _SHORT_LOOP[self._target.kind]
         return not is_short or any(map(self._is_rolled, walk(stmt.body)))
 
     def _fast_path(self, body: Body, ranges: Ranges) -> _FastPath:
@@ -140,7 +141,7 @@ def _versioned(body: Body, fast: _FastPath) -> Body:
     return guarded(all_of(map(index.non_negative, fast.values)), fast.of(body), body)
 
 
-def _partitioned(loop: For, fast: _FastPath) -> Body:
+def _partitioned(loop: For, fast: _FastPath, is_gpu: bool) -> Body:
     """Splits `loop` into a prologue, a steady state that takes the fast path, and an epilogue, or versions its body."""
     slopes = {value: constant_stride(value, loop.var) for value in fast.values}
     if loop.kind != "serial" or None in slopes.values():
@@ -148,6 +149,14 @@ def _partitioned(loop: For, fast: _FastPath) -> Body:
     steady = narrowed(loop, fast.values)
     start = clamped(steady.start, loop.start, loop.stop)
     always = all_of(index.non_negative(value) for value, weight in slopes.items() if weight == 0)
-    stop = select(always, index.maximum(steady.stop, start), start)
-    parts = replace(loop, stop=start), replace(loop, start=start, stop=stop, body=fast.of(loop.body))
-    return (*parts[start is loop.start :], replace(loop, start=stop))
+    stop = index.maximum(steady.stop, start)
+
+    def parts(stop: Expr) -> Body:
+        first = replace(loop, stop=start), replace(loop, start=start, stop=stop, body=fast.of(loop.body))
+        return (*first[start is loop.start :], replace(loop, start=stop))
+
+    # With constant bounds, the masks of the edges' vectors are known at compile time. That is worth another version.
+    has_edges = isinstance(start, Const) and isinstance(stop, Const) and (start, stop) != (loop.start, loop.stop)
+    if has_edges and not is_gpu and not any(isinstance(x, For) and x.kind == "serial" for x in walk(loop.body)):
+        return guarded(always, parts(stop), (loop,))
+    return parts(select(always, stop, start))

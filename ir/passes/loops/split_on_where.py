@@ -12,11 +12,12 @@ from cinnpy.ir.expr.operators import negate
 from cinnpy.ir.expr.walk import Rewriter, postorder
 from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Body, For, Stmt, all_exprs, descend, guarded, map_exprs, walk
-from cinnpy.ir.passes.loops.loop_ranges import clamped, threshold
+from cinnpy.ir.passes.loops.loop_ranges import threshold
 from cinnpy.ir.passes.loops.simplify_indices import simplified
 
 # Cuts may grow a nest to this many times its nodes. Those of a concatenation divide its expression, so all of them fit.
 _MAX_GROWTH = 16
+_MAX_CUT_NODES = 200
 _MAX_STATEMENTS = 24
 _TILED = ("vectorize", "unroll")
 _THREADS = frozenset(GPU_VARS[axis] for axis in THREAD_AXES)
@@ -33,39 +34,54 @@ class _Splitter:
     def body(self, body: Body, ranges: Ranges) -> Body:
         return tuple(new for stmt in body for new in self._stmt(stmt, ranges))
 
-    def _stmt(self, stmt: Stmt, ranges: Ranges) -> Body:
+    def _stmt(self, stmt: Stmt, ranges: Ranges, keeps_loop: bool = False) -> Body:
         is_rolled = isinstance(stmt, For) and stmt.kind in ("serial", "parallel")
         if is_rolled and self._budget > 0 and len(list(walk((stmt,)))) <= _MAX_STATEMENTS:
             assert isinstance(stmt, For)
             inner = ranges.within(stmt.var, stmt.stop, stmt.start)
             for test, least, most in _tests(stmt.body, inner, ()):
-                if stmt.var in least.free and (parts := self._cut(stmt, ranges, test, least, most)) is not None:
+                if (
+                    stmt.var in least.free
+                    and (parts := self._cut(stmt, ranges, test, least, most, keeps_loop)) is not None
+                ):
                     return parts
         return (descend(stmt, ranges, self.body),)
 
-    def _cut(self, loop: For, ranges: Ranges, test: NonNegative, least: Expr, most: Expr) -> Body | None:
-        """`test` holds throughout an iteration if `least >= 0`, and fails throughout it if `most < 0`."""
+    def _cut(
+        self, loop: For, ranges: Ranges, test: NonNegative, least: Expr, most: Expr, keeps_loop: bool
+    ) -> Body | None:
+        """`test` holds throughout an iteration if `least >= 0`, and fails throughout it if `most < 0`.
+
+        With `keeps_loop`, the result is the same loop with branches in it.
+        """
         weight = constant_stride(least, loop.var)
         is_linear = weight and weight == constant_stride(most, loop.var)
         has_loops = any(isinstance(stmt, For) for stmt in walk(loop.body))
         if not is_linear and not has_loops:
             return None
         holds, fails = _decided(loop.body, test, True), _decided(loop.body, test, False)
-        self._budget -= max(_size(holds) + _size(fails) - _size(loop.body), 1)
-        if not weight or not is_linear or (loop.kind == "parallel" and has_loops):
+        size = _size(loop.body)
+        self._budget -= max(_size(holds) + _size(fails) - size, 1)
+        # Simplifying drops the tests that a cut decides. In a large tree it would try them all again at each level.
+        tidy = simplified if size <= _MAX_CUT_NODES else lambda body, _: body
+        # A few branches in each iteration cost less than working out the bounds of hundreds of loops.
+        prefers_branches = has_loops and (loop.kind == "parallel" or (least is most and size > _MAX_CUT_NODES))
+        if not weight or not is_linear or prefers_branches or keeps_loop:
             inner = ranges.within(loop.var, loop.stop, loop.start)
-            holds, fails = (self.body(simplified(side, inner), inner) for side in (holds, fails))
+            sides = [self._stmt(replace(loop, body=tidy(side, inner)), ranges, True) for side in (holds, fails)]
+            holds, fails = (same.bodies[0] for (same,) in sides)
             rest = fails if least is most else guarded(index.less(most, 0), fails, loop.body)
             return (replace(loop, body=guarded(index.non_negative(least), holds, rest)),)
         edges = [threshold(value, loop.var, weight) for value in ((most, least) if weight > 0 else (least, most))]
-        first, second = (clamped(edge, loop.start, loop.stop) for edge in edges)
+        starts = [index.maximum(edge, loop.start) for edge in edges]
+        stops = [index.minimum(edge, loop.stop) for edge in edges]
         before, after = (fails, holds) if weight > 0 else (holds, fails)
         # Between the edges the test differs by lane, but most other tests are decided.
-        mixed = simplified(loop.body, ranges.within(loop.var, edges[1], edges[0])) if first is not second else ()
+        mixed = simplified(loop.body, ranges.within(loop.var, edges[1], edges[0])) if edges[0] is not edges[1] else ()
         return (
-            *self.body(simplified((replace(loop, stop=first, body=before),), ranges), ranges),
-            *([replace(loop, start=first, stop=second, body=mixed)] if mixed else []),
-            *self.body(simplified((replace(loop, start=second, body=after),), ranges), ranges),
+            *self.body(tidy((replace(loop, stop=stops[0], body=before),), ranges), ranges),
+            *([replace(loop, start=starts[0], stop=stops[1], body=mixed)] if mixed else []),
+            *self.body(tidy((replace(loop, start=starts[1], body=after),), ranges), ranges),
         )
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from cinnpy.ir.analysis.aliasing import clobbered_reader, homes
 from cinnpy.ir.analysis.space import guards
 from cinnpy.ir.analysis.tree import sites_in
-from cinnpy.ir.expr import TRUE, Buffer, Load, Var
+from cinnpy.ir.expr import TRUE, Buffer, Expr, Load, Var
 from cinnpy.ir.expr.operators import all_of, apply
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.program import Nest, Program
@@ -43,11 +43,12 @@ class _Expander:
         self.reductions: dict[str, LoweredReduction] = {}
         self._starting: dict[Var, list[LoweredReduction]] = {}
         signature = plan.module.signature
+        inputs = [x.value for x in signature.params if x.io == "input" and isinstance(x.value, Buffer)]
         self.may_alias = frozenset(
             (old, new)
             for new in signature.outputs
-            for old in signature.buffers
-            if old.dtype is new.dtype and old.strides is None and old not in signature.outputs
+            for old in inputs
+            if old.dtype is new.dtype and old.strides is None and _may_be_equal(old.shape, new.shape)
             if not self._tree.is_shared_storage(new) and clobbered_reader(self._tree, old, new, plan.step) is None
         )
         for site in self._tree.sites.values():
@@ -92,6 +93,10 @@ class _Expander:
             value = apply("add", place, value)
         store = guarded(block.bind(block.condition or TRUE), (Store(place, value, is_atomic),))
         return guarded(all_of([*threads.values(), *guards(block)]), store)
+
+
+def _may_be_equal(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> bool:
+    return len(a) == len(b) and all(x is y or x.free or y.free for x, y in zip(a, b, strict=True))
 
 
 def _copied(block: Block) -> Buffer | None:
