@@ -9,6 +9,7 @@ import sys
 SECTIONS = {
     "matmul": "by_hand",
     "blur": "by_hand",
+    "harris": "stencils",
     "calls": "overheads",
     "pool": "overheads",
     "many": "overheads",

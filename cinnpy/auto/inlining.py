@@ -2,57 +2,109 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import dataclass, field
+
 from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.structure import as_contraction, reads
+from cinnpy.cost.instructions import stencil_cycles
 from cinnpy.cost.points import arithmetic_cost
 from cinnpy.ir.expr import Buffer, Load
 from cinnpy.ir.expr.walk import loads, substituter
 from cinnpy.ir.nodes.block import Block
 
-_STORE_COST = 3  # the cost, in instructions, of storing an element and loading it again
+# A stage is inlined if that adds at most so many instructions for each element. The first is what a store and a load
+# cost. The second pays only if stencils then share their loads, as those of two derivatives' products do.
+_ALLOWANCES = (3, 16)
 _MAX_USES = 32
 
 
+@dataclass
+class _Inlining:
+    """The stages to inline, and the loads and instructions for each point of the stages that are left."""
+
+    names: list[str] = field(default_factory=list)
+    loads: Counter[Block] = field(default_factory=Counter)
+    instructions: Counter[Block] = field(default_factory=Counter)
+    is_close: bool = False  # a stage would be inlined with a larger allowance
+
+    def cycles(self, ctx: ScheduleContext) -> float:
+        return sum(ctx.points(x) * stencil_cycles(self.loads[x], count) for x, count in self.instructions.items())
+
+
 def inline_cheap_stages(ctx: ScheduleContext) -> None:
+    costs = _chain_costs(ctx)
+    chosen = _inlining(ctx, costs, _ALLOWANCES[0])
+    if chosen.is_close and not ctx.s.module.target.is_gpu:
+        eager = _inlining(ctx, costs, _ALLOWANCES[1])
+        is_eager = ctx.choices.pick("inlining.eager", eager.cycles(ctx) < chosen.cycles(ctx), [True, False])
+        chosen = eager if is_eager else chosen
+    for name in chosen.names:
+        ctx.attempt(ctx.s.compute_inline, name)
+
+
+def _chain_costs(ctx: ScheduleContext) -> dict[Buffer, int]:
+    """The instructions of each stage that may be inlined, with those of the stages that only it reads, and once."""
+    costs: dict[Buffer, int] = {}
+    for block in (site.block for site in ctx.tree.all_sites() if _may_inline(ctx, site.block)):
+        counts = Counter(load.buffer for load in reads(block))
+        own = [buffer for buffer, count in counts.items() if count == ctx.tree.reader_count(buffer) == 1]
+        costs[block.buffer] = _own_cost(block) + sum(costs.get(buffer, 0) for buffer in own)
+    return costs
+
+
+def _own_cost(block: Block) -> int:
+    return arithmetic_cost(block) + max(len(reads(block)) - 1, 0)
+
+
+def _inlining(ctx: ScheduleContext, costs: dict[Buffer, int], allowance: int) -> _Inlining:
     """Visits consumers before producers, so that a stage's use count includes the uses that inlining creates."""
-    blocks = [site.block for site in ctx.tree.all_sites()]
     # For each buffer, its distinct loads in each block that is not inlined, in terms of that block's axes.
     uses: dict[Buffer, dict[tuple[Block, Load], None]] = {}
-    chosen = []
-    for block in reversed(blocks):
+    found = _Inlining()
+    for block in [site.block for site in reversed(ctx.tree.all_sites())]:
         block_loads = loads([*block.formula.exprs, *block.extent_reads])
-        readers = uses.get(block.buffer, {})
-        if _may_inline(ctx, block) and _is_profitable(ctx, block, list(readers)):
-            chosen.append(block.name)
+        readers = list(uses.get(block.buffer, ()))
+        added = _added_instructions(ctx, block, costs[block.buffer], readers) if block.buffer in costs else None
+        is_inlined = added is not None and added <= allowance
+        if added and added <= _ALLOWANCES[-1]:
+            found.is_close |= not is_inlined
+            is_inlined = ctx.choices.pick(f"{block.name}.inline", is_inlined, [True, False])
+        if is_inlined:
+            found.names.append(block.name)
+            cost = arithmetic_cost(block)
             for reader, use in readers:
+                found.instructions[reader] += cost
                 substitute = substituter({axis.var: x for axis, x in zip(block.axes, use.indices, strict=True)})
                 for load in loads(map(substitute, block_loads)):
                     uses.setdefault(load.buffer, {})[reader, load] = None
+            uses.pop(block.buffer)
         else:
+            found.instructions[block] += arithmetic_cost(block)
             for load in block_loads:
                 uses.setdefault(load.buffer, {})[block, load] = None
-    for name in chosen:
-        ctx.attempt(ctx.s.compute_inline, name)
+    found.loads.update(reader for each in uses.values() for reader, _ in each)
+    return found
 
 
 def _may_inline(ctx: ScheduleContext, block: Block) -> bool:
     return block.is_elementwise and not ctx.tree.is_output(block.buffer) and len(ctx.tree.writers(block.buffer)) == 1
 
 
-def _is_profitable(ctx: ScheduleContext, block: Block, readers: list[tuple[Block, Load]]) -> bool:
+def _added_instructions(
+    ctx: ScheduleContext, block: Block, cost: int, readers: list[tuple[Block, Load]]
+) -> float | None:
+    """What inlining the stage would add for each of its elements. None if it is not to be inlined."""
     if not readers or len(readers) > _MAX_USES:
-        return False
-    cost = arithmetic_cost(block) + max(len(reads(block)) - 1, 0)
-    if cost == 0:
-        return True  # a view, or a constant
+        return None
+    if _own_cost(block) == 0:
+        return 0  # a view, or a constant
     evaluations = 0
     for reader, use in readers:
         # A cheap value is assumed to be hoisted out of the inner loops in which it is loop-invariant.
         last = max((k for k, axis in enumerate(reader.axes) if axis.var in use.free), default=-1)
-        is_hoisted = reader.is_elementwise and cost <= _STORE_COST
+        is_hoisted = reader.is_elementwise and cost <= _ALLOWANCES[0]
         evaluations += ctx.count(axis.extent for axis in reader.axes[: last + 1 if is_hoisted else None])
         if as_contraction(ctx, reader) is not None:
-            return False
-    repeats = evaluations / ctx.points(block)
-    default = cost * (repeats - 1) <= _STORE_COST
-    return ctx.choices.pick(f"{block.name}.inline", default, [True, False]) if 1 < repeats <= 16 else default
+            return None
+    return cost * max(evaluations / ctx.points(block) - 1, 0)

@@ -14,7 +14,8 @@ from cinnpy.cost.processor import Processor
 
 LINE = 64
 _LINE_CYCLES = (0, 2, 3.2, 8)  # to stream one line from each cache level, and from memory
-_RUN_CYCLES = (0, 1.5, 5, 24)  # to start a run of adjacent lines there, before the prefetcher has seen it
+_RUN_CYCLES = (0, 1.5, 2, 12)  # to start a run of adjacent lines there
+_RAMP = 24  # beyond the second level, this many lines of a run take twice as long, until the prefetcher is ahead
 _STREAMS = 24  # the runs that the prefetcher follows at once
 _WAY = 4096  # addresses this far apart compete for the same few places
 _USABLE = 0.8  # of a cache's capacity
@@ -82,6 +83,8 @@ def memory_cycles(nest: Nest, plan: Plan, processor: Processor) -> float:
         first = min(lines)
         fetched = [(level_of(access.held, processor), first)]
         fetched += [(level + 1, max(lines[level] - max(lines[level + 1], first), 0)) for level in range(3)]
-        cycles = sum(count * (_LINE_CYCLES[k] + _RUN_CYCLES[k] * LINE / max(run, LINE)) for k, count in fetched)
+        length = max(run / LINE, 1)
+        ramp = 1 + min(_RAMP / length, 1)
+        cycles = sum(n * (_LINE_CYCLES[k] * (ramp if k > 1 else 1) + _RUN_CYCLES[k] / length) for k, n in fetched)
         total += cycles * access.share * (_WRITE_COST if access.writes else 1)
     return total

@@ -79,8 +79,10 @@ def step_of(nest: Nest, tile: RegisterTile, processor: Processor) -> Step:
     if nest.instructions > _LONG_CHAIN:
         arithmetic *= 1 + _CHAIN_STALLS / (registers * copies)
     partial = math.prod(n for d, n in tile.lanes if nest.dims[d].kind == "reduce")
+    spilled = max(min(nest.reused, processor.registers) * registers - processor.registers, 0) * copies
+    loads += spilled
     if not nest.is_reduction:
-        moves, flush = Moves(loads, written.stores, shuffles + written.shuffles), 0.0
+        moves, flush = Moves(loads, written.stores + spilled, shuffles + written.shuffles), 0.0
     elif partial > 1:  # the lanes are stored, and another block transposes and combines them
         results = math.prod(n for d, n in tile.unrolled if nest.dims[d].kind == "spatial")
         moves, flush = Moves(loads, 0, shuffles), results * nest.accumulators * (2 + 2 * registers)
@@ -94,6 +96,11 @@ def _issue(moves: Moves, arithmetic: float) -> float:
     return max(*ports, (arithmetic + moves.shuffles) / (_ARITHMETIC + 0.5), (sum(moves) + arithmetic) / _ISSUED)
 
 
+def stencil_cycles(loads: int, arithmetic: int) -> float:
+    """A rough price for one vector of a stage whose loops are not known yet."""
+    return _issue(Moves(loads * _SLIDING, 1), arithmetic) + 1
+
+
 def core_cycles(
     nest: Nest, tile: RegisterTile, processor: Processor, spans: Sequence[int], inner: int, chain: float
 ) -> float:
@@ -101,6 +108,9 @@ def core_cycles(
     accumulator is updated in `chain` steps in a row.
     """
     step, extents = step_of(nest, tile, processor), tile.extents(len(nest.dims))
+    updates = math.prod(n for d, n in tile.unrolled if nest.dims[d].kind != "spatial")
+    waiting = _LATENCY_MARGIN * nest.latency * updates * min(chain * step.instructions / _REORDER_WINDOW, 1)
+    waiting += _LOOP_STEP * bool(waiting)
     steps, work = 1.0, 1.0
     in_lanes = dict(tile.lanes)
     for d, (dim, span, factor) in enumerate(zip(nest.dims, spans, extents, strict=True)):
@@ -113,10 +123,7 @@ def core_cycles(
         else:
             tail = (left / factor + 0.3) * bool(left)
         steps *= dim.size / length * (whole + bool(tail))
-        work *= dim.size / length * (whole + tail)
-    updates = math.prod(n for d, n in tile.unrolled if nest.dims[d].kind != "spatial")
-    waiting = _LATENCY_MARGIN * nest.latency * updates * min(chain * step.instructions / _REORDER_WINDOW, 1)
-    waiting += _LOOP_STEP * bool(waiting)
+        work *= dim.size / length * (whole + (tail and max(tail, min(waiting / step.cycles, 1))))
     return max(work * step.cycles, steps * waiting) + steps * (step.flush / chain + _LOOP_ENTRY / inner)
 
 

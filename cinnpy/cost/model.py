@@ -16,7 +16,7 @@ _FORK, _TASK = 5000, 60  # cycles, to start a parallel loop and one of its itera
 _OVERLAP = 0.75  # how much of the shorter of computing and waiting for memory is hidden by the longer
 # Longer code takes longer to compile. So twice the statements have to save this share of the time, and each instruction
 # a smaller share and a few cycles.
-_DOUBLING_SHARE, _INSTRUCTION_SHARE, _INSTRUCTION_CYCLES = 0.015, 1e-4, 1
+_DOUBLING_SHARE, _INSTRUCTION_SHARE, _INSTRUCTION_CYCLES = 0.018, 1e-4, 1
 _BLOCK_STATEMENTS = 6  # what another block, made by rfactor, is worth
 
 
@@ -61,7 +61,8 @@ def run_cycles(nest: Nest, plan: Plan, processor: Processor) -> float:
 def _with_code(cycles: float, nest: Nest, plan: Plan, processor: Processor) -> float:
     tile, dims = plan.tile, nest.dims
     statements = math.prod(n for _, n in tile.unrolled) * padded_lanes(tile.width).bit_count()
-    statements += _BLOCK_STATEMENTS * (bool(plan.passes) + any(dims[d].kind == "reduce" for d, _ in tile.lanes))
+    blocks = bool(plan.passes) + any(dims[d].kind == "reduce" for d, _ in tile.lanes)
+    statements = statements * (1 + bool(plan.passes)) + blocks * _BLOCK_STATEMENTS
     # A factor that leaves a tail has the code for that too.
     tails = {
         d for d, n in tile.lanes + tile.unrolled + plan.tasks if n > 1 and (dims[d].size % n or not dims[d].is_fixed)

@@ -63,6 +63,7 @@ class Nest(NamedTuple):
     accumulators: int = 1  # registers for each vector of results
     is_float_sum: bool = False
     mergeable: frozenset[tuple[int, int]] = frozenset()  # (outer, inner) pairs that fuse with no division left over
+    reused: int = 0  # the values that its formula uses more than once, and so keeps in registers
     is_memcpy: bool = False  # it is one of many plain copies, each left to the C library to keep the code short
     beside: int = 0  # the cycles of the other blocks in the same tile, which dwarf a small gain in this one
 

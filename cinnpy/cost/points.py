@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from cinnpy.ir.expr import Cast, Expr, Fault, Load, NonNegative, Op, Select
 from cinnpy.ir.expr.dtypes import FLOAT32, DType
 from cinnpy.ir.expr.expansion import instruction_count
@@ -111,3 +113,8 @@ def _update_instructions(reducer: Reducer) -> int:
 def update_latency(reducer: Reducer) -> int:
     """The cycles from one update of an accumulator to the next."""
     return 4 if reducer.dtype.is_float or reducer.is_arg else 1
+
+
+def reused_values(shares: dict[Expr, float]) -> int:
+    users = Counter(operand for node in shares if not isinstance(node, Load) for operand in set(node.operands))
+    return sum(count > 1 and node.has_load and node in shares for node, count in users.items())

@@ -145,7 +145,8 @@ def recombined(value: Expr, ranges: Ranges) -> Expr:
 
 def unfusing_rule(node: Expr) -> Expr:
     node = plain_rule(node) if isinstance(node, SplitIndex) else node
-    return recombined(node, Ranges()) if isinstance(node, Sum) else node
+    is_linear = not isinstance(node, Sum) or all(isinstance(atom, Var) for atom in node.operands)
+    return node if is_linear else recombined(node, Ranges())
 
 
 def unfused(value: Expr) -> Expr:

@@ -209,3 +209,12 @@ def test_the_two_partial_results_of_an_argmax_share_one_kind_of_gpu_memory():
     steps += ["s.cache_read('Y', 'Y_rf_value', 'shared')", "s.compute_at('Y_rf_value_shared', loop('Y', 1))"]
     steps += ["s.compute_at('Y_rf', loop('Y', 1))", "s.bind(loop('Y', 1), 'threadIdx.z')"]
     assert not run(program, [*steps, "s.bind(loop('Y_rf_value_shared', 3), 'threadIdx.z')"], "cuda")
+
+
+@pytest.mark.parametrize("then", [["s.vectorize(loop('Y', 0), 4)"], ["s.split(loop('Y', 0), [-1, 3])"]])
+def test_a_loaded_extent_is_not_read_in_the_padding_of_a_split(then):
+    program = """X = cn.placeholder((n,), "int32", "X")
+    r = lambda i: [cn.reduce_axis(cn.cast(X[i], "int64"), "a"), cn.reduce_axis(n - i, "b")]
+    P = cn.compute((n,), lambda i: cn.reduce_sum(X[(over := r(i))[1]], over), "P")
+    Y = cn.compute((n,), lambda i: P[i] + 1, "Y")"""
+    assert not run(program, ["s.simple_compute_at('P', loop('Y', 0))", *then])

@@ -90,7 +90,8 @@ def _widen_half(b: Builder, value: Value, source: DType) -> Value:
     if source is DType.bfloat16:
         return b.bitcast(b.shl(bits, constant(word, 16)), real)
     if _has_float16_conversion(b):
-        return b.fpext(b.bitcast(value, shaped(F16, value)), real)
+        # The fence keeps LLVM from moving later operations back to float16, which it does by converting twice.
+        return b.intrinsic("arithmetic.fence", b.fpext(b.bitcast(value, shaped(F16, value)), real))
     magnitude = b.and_(bits, constant(word, 0x7FFF))
     rebias = b.select(b.compare("<", magnitude, 0x7C00), constant(word, _REBIAS), constant(word, 2 * _REBIAS))
     normal = b.add(b.shl(magnitude, constant(word, 13)), rebias)

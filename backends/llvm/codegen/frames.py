@@ -11,6 +11,7 @@ from cinnpy.backends.llvm.codegen.lanes import Lanes
 from cinnpy.backends.llvm.codegen.memory import BufferPointer
 from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.backends.llvm.runtime import pool
+from cinnpy.ir.analysis.accesses import constant_stride
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.expr import Buffer, Const, Load, Var, index
 from cinnpy.ir.expr.walk import free_vars, ordered, postorder
@@ -86,18 +87,17 @@ class Frame:
         That is a short innermost loop that indexes a tile: the tile stays in registers only if the loop is unrolled.
         """
         inner = [stmt for stmt in walk(loop.body) if isinstance(stmt, For | Allocate)] if self.tiles else None
-        if inner is None or not all(isinstance(stmt, For) and stmt.kind == "vectorize" for stmt in inner):
+        vectors = [stmt for stmt in inner or () if isinstance(stmt, For) and stmt.kind == "vectorize"]
+        if inner is None or len(vectors) < len(inner):
             return None
         trips = Ranges().interval(loop.extent)[1]
         if not isinstance(loop.start, Const) or trips > _MAX_UNROLLED_TRIPS:
             return None
         nodes = list(postorder(all_exprs(loop.body)))
-        indexed_by_loop = (x.buffer for x in nodes if isinstance(x, Load) and loop.var in x.indices[0].free)
-        return (
-            int(trips)
-            if trips * len(nodes) <= _MAX_UNROLLED_NODES and not self.tiles.isdisjoint(indexed_by_loop)
-            else None
-        )
+        moving = [x for x in nodes if isinstance(x, Load) and x.buffer in self.tiles and loop.var in x.indices[0].free]
+        # A tile that is read by columns cannot stay in registers anyway.
+        is_by_rows = all(constant_stride(x.indices[0], vector.var) in (0, 1) for x in moving for vector in vectors)
+        return int(trips) if moving and is_by_rows and trips * len(nodes) <= _MAX_UNROLLED_NODES else None
 
 
 def is_parallel_loop(stmt: Stmt) -> bool:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from cinnpy.ir.expr import Expr, Op, Select
+from cinnpy.ir.expr import Expr, Load, Op, Select
 from cinnpy.ir.expr.operators import OPERATORS
 
 Needs = Callable[[Expr], Sequence[Expr]]
 
 # Select arms nested deeper than this are computed with the enclosing arm, to bound the emitter's recursion.
 _MAX_DEPTH = 24
+_FEW_LOADS = 12  # fit in the registers, in any order
 
 
 @dataclass(eq=False)
@@ -46,7 +48,31 @@ def plan(root: Expr, needs: Needs, is_known: Callable[[Expr], bool]) -> Region:
             needed[node] = needs(node)
             stack.append((node, True))
             stack += [(operand, False) for operand in reversed(needed[node])]
+    if sum(isinstance(node, Load) for node in order) > _FEW_LOADS:
+        order = _with_short_lives(order, needed)
     return _split_into_regions(order, needed) if any(map(is_libm_call, order)) else Region(nodes=order)
+
+
+def _with_short_lives(order: list[Expr], needed: dict[Expr, Sequence[Expr]]) -> list[Expr]:
+    """Computes each node as soon as all but its plain loads are known, so that loaded values leave their registers.
+
+    Depth first, three sums over one window would keep the whole window live, and LLVM keeps to the order that it gets.
+    """
+    users = defaultdict(list)
+    for node in order:
+        for operand in needed[node]:
+            users[operand].append(node)
+    done: dict[Expr, None] = {}
+    for first in order:
+        stack = [first]
+        while stack:
+            node = stack.pop()
+            missing = [x for x in needed[node] if x in needed and x not in done]
+            if node not in done and not any(needed[x] for x in missing):
+                for each in (*missing, node):
+                    done[each] = None
+                    stack += users[each][::-1] if each.has_load else ()
+    return list(done)
 
 
 def _split_into_regions(order: list[Expr], needed: dict[Expr, Sequence[Expr]]) -> Region:

@@ -17,7 +17,6 @@ from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.ir.analysis.accesses import constant_stride
 from cinnpy.ir.expr import Buffer, Load, index
 from cinnpy.ir.expr.dtypes import BOOL
-from cinnpy.ir.expr.paths import reach
 from cinnpy.ir.expr.walk import substitute
 from cinnpy.ir.nodes.stmt import Allocate, Body, Call, Check, ExternFunction, For, If, Prefetch, Stmt, Store, walk
 
@@ -163,9 +162,7 @@ class Statements:
         assert place.mask is None, "a store is guarded by an If"
         # An atomic add is done for every lane, even if the value and the address are the same in all of them.
         width = values.lanes.width if stmt.atomic and values.lanes is not None else values.width(*stmt.exprs)
-        values.wanted = {node for node, when in reach([stmt.value]).items() if when.always}
-        value = to_memory(b, values.of(stmt.value, width), place.dtype)
-        values.wanted = ()
+        value = to_memory(b, values.to_store(stmt.value, width), place.dtype)
         if self._write_later is not None and self._write_later(stmt, value):
             return
         if width is None and stmt.atomic:

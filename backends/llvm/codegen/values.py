@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 
@@ -42,6 +42,7 @@ from cinnpy.ir.expr import (
 )
 from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.operators import to_numpy
+from cinnpy.ir.expr.walk import postorder
 from cinnpy.ir.nodes.stmt import Body, buffers_written
 
 
@@ -54,7 +55,7 @@ class Values:
     def __init__(self, b: Builder, storage: dict[Buffer, BufferPointer], body: Body = ()) -> None:
         self.b = b
         self.storage = storage
-        self.wanted: Collection[Expr] = ()  # the nodes that the current store uses, whichever arms its selects take
+        self._freezes = True
         self._written = self.written_by(body)
         self.parameters: set[Var] = set()
         self.lanes: Lanes | None = None
@@ -112,6 +113,18 @@ class Values:
         if not self._is_cached(node):
             self._emit_region(plan(node, self._dependencies, self._is_cached))
         return self.b.splat(self._cache[node] if node in self._cache else self._mutable_cache[node], width)
+
+    def to_store(self, node: Expr, width: int | None) -> Value:
+        """The value of a store.
+
+        An untaken select arm or an inactive lane may read uninitialised memory. On the stack LLVM can see that, so
+        loads there are frozen: a branch, an address or a division that depends on one would be undefined behaviour.
+        A store with none of those needs no freeze, which LLVM would push into a sum, and onto the broadcasts there.
+        """
+        self._freezes = any(map(_may_be_undefined, postorder([node], lambda each: not each.has_load)))
+        value = self.of(node, width)
+        self._freezes = True
+        return value
 
     def address(self, buffer: Buffer, position: Expr) -> Value:
         """The address of an element whose position is the same in all lanes."""
@@ -271,11 +284,7 @@ class Values:
                 value = b.read(element, self.address(node.buffer, node.indices[0]))
             else:
                 value = self.access(node, lambda access: memory.load(b, access, mask))
-            # An untaken select arm or an inactive lane may read uninitialised memory. On the stack LLVM can see that,
-            # and a branch or a division on the value would be undefined behaviour, so freeze it. A frozen scalar cannot
-            # be broadcast straight from memory, so a scalar that is always used is not frozen.
-            is_always_used = width_of(value) is None and node in self.wanted
-            return b.freeze(value) if self.storage[node.buffer].on_stack and not is_always_used else value
+            return b.freeze(value) if self._freezes and self.storage[node.buffer].on_stack else value
 
         if node.mask is None:
             return read(self.mask)
@@ -285,3 +294,9 @@ class Values:
             return read(b.both(self.mask, wanted))
         value = self.under(wanted, lambda: read(self.mask), lambda: b.splat(zero, width))
         return value if lanes is None else b.select(wanted, b.splat(value, lanes), b.splat(zero, lanes))
+
+
+def _may_be_undefined(node: Expr) -> bool:
+    if isinstance(node, Load):
+        return any(operand.has_load for operand in node.operands)
+    return division.is_division(node) or is_libm_call(node)

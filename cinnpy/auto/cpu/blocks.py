@@ -51,7 +51,7 @@ def schedule_in_tile(
     `tile_cycles` are those of all the blocks there. `key` names the tuner's choice.
     """
     if not ctx.block(name).is_call:
-        described = describe(ctx, name, depth, processor.threads)
+        described = describe(ctx, name, depth, processor)
         described = replace(described, nest=described.nest._replace(beside=int(tile_cycles)))
         for each in shortlist(ctx, key or name, candidates(ctx, processor, described, has_tasks=False)):
             if ctx.attempt(carry_out, ctx, processor, described, each, depth):

@@ -15,7 +15,7 @@ from cinnpy.cost.nests import Access, Factors, Nest, Plan, RegisterTile
 from cinnpy.cost.processor import Processor
 from cinnpy.schedule.legality import MAX_LANES
 
-RUNS = (256, 1024, 4096, 16384)  # a task reads and writes runs of about this many adjacent bytes
+RUNS = (256, 1024, 4096, 8192, 16384)  # a task reads and writes runs of about this many adjacent bytes
 _MAX_UNROLLED, _MAX_UNROLLED_PIECES = 32, 256
 _SHORT_ROW = 32  # elements: a longer row has vectors of its own
 _LONG_ROW = 8  # vectors

@@ -11,6 +11,7 @@ from cinnpy.auto.context import AxisLoop, ScheduleContext
 from cinnpy.auto.structure import as_contraction
 from cinnpy.cost import points
 from cinnpy.cost.nests import Access, Dim, Nest
+from cinnpy.cost.processor import Processor
 from cinnpy.ir.analysis import accesses
 from cinnpy.ir.arith.simplify import unfused
 from cinnpy.ir.expr import ZERO, Buffer, Const, Expr, Load, Select, Var
@@ -40,7 +41,7 @@ class LoopNest:
         return self.fused(self.nest.coalescing())
 
 
-def describe(ctx: ScheduleContext, name: str, depth: int, threads: int) -> LoopNest:
+def describe(ctx: ScheduleContext, name: str, depth: int, processor: Processor) -> LoopNest:
     """The block's loops inside the outermost `depth`, each as one dimension."""
     block, loops = ctx.block(name), ctx.loops(name, depth)
     variables = [each.loop.var for each in loops]
@@ -48,11 +49,13 @@ def describe(ctx: ScheduleContext, name: str, depth: int, threads: int) -> LoopN
     shares = points.shares(block)
     places = [*_representatives(ctx, shares), (Load(block.buffer, block.indices), 1.0)]
     total = sum(ctx.count(buffer.shape) * buffer.dtype.itemsize for buffer in {load.buffer for load, _ in places})
+    if total <= processor.threads * processor.caches[1]:  # each core has a second level of its own
+        total //= processor.threads
     merged: dict[tuple[Buffer, bool, tuple[Expr | None, ...]], list[Access]] = defaultdict(list)
     for position, (load, share) in enumerate(places, 1):
         steps, access = _access(ctx, block, load, variables)
         is_local = depth and ctx.tree.scope(load.buffer)
-        held = 2 * access.elements([x.size for x in loops]) * access.itemsize if is_local else total // threads
+        held = 2 * access.elements([x.size for x in loops]) * access.itemsize if is_local else total
         access = access._replace(share=share, held=int(held), writes=position == len(places))
         merged[load.buffer, access.writes, steps].append(access)
 
@@ -92,6 +95,7 @@ def describe(ctx: ScheduleContext, name: str, depth: int, threads: int) -> LoopN
         sum(max(x.itemsize // reducer.dtype.itemsize, 1) for x in reducer.accumulator_types) if reducer else 1,
         bool(reducer and reducer.is_sum and reducer.dtype.is_float and not contraction),
         mergeable,
+        points.reused_values(shares),
     )
     nest = nest._replace(is_memcpy=block.is_elementwise and _is_one_of_many_copies(ctx, nest, shares))
     return LoopNest(name, nest, tuple((each,) for each in loops))

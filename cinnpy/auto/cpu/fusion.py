@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ from cinnpy.ir.expr import FusedIndex
 from cinnpy.ir.expr.walk import postorder
 
 _TILE_TO_HALO = (8, 16)
-_BLOCK_ENTRY = 12  # cycles to start each member's loops
+_BLOCK_ENTRY = 30  # cycles to start each member's loops
 _NEGLIGIBLE = 64
 _HELD_ROWS = 96  # in a tile with a contraction inside: enough to pay for packing its other operand
 
@@ -43,7 +44,7 @@ class Tilings:
         # Stages with one value for each long row hardly count.
         most = max(ctx.points(ctx.block(x.name)) for x in group.members)
         priced = [x for x in reversed(group.members) if _NEGLIGIBLE * ctx.points(ctx.block(x.name)) >= most]
-        self._members = [(x, describe(ctx, x.name, 0, processor.threads)) for x in priced]
+        self._members = [(x, describe(ctx, x.name, 0, processor)) for x in priced]
         self._halos = [
             max(dim.halo for member in group.members for dim in (*member.dims, Follows(k)) if dim and dim.axis == k)
             for k in range(len(group.axes))
@@ -82,9 +83,11 @@ class Tilings:
         follows = self._follows(member, largest)
         order = [follows[d].axis for d in largest.nest.large_accesses()[0].order if d in follows]
         order = list(dict.fromkeys([*order, *group.tiled[::-1]]))
-        temporaries = sum(self._ctx.bytes(self._ctx.block(x.name).buffer) for x in group.members[1:])
+        blocks = [self._ctx.block(x.name) for x in group.members]
+        uses = Counter(buffer for block in blocks for buffer in (*block.reads, block.buffer))
+        reused = sum(self._ctx.bytes(buffer) for buffer, count in uses.items() if count > 1)
         work = sum(ranked_plans(x.coalesced().nest, self._processor, True, 1)[0][0] for _, x in self._members)
-        share = min(model.TASK_CYCLES / work, self._processor.caches[0] / 2 / max(temporaries, 1))
+        share = min(model.TASK_CYCLES / work, self._processor.caches[0] / 2 / max(reused, 1))
         for run in RUNS:
             least = [1 if k in group.tiled else size for k, size in enumerate(sizes)]
             for member, described in self._members:
@@ -98,7 +101,7 @@ class Tilings:
                 spans = [even_span(size, span, 8 if span > 8 else 1) for size, span in zip(sizes, spans, strict=True)]
                 yield tuple(spans), None
                 sliding = [k for k in order[1:] if halos[k] and spans[k] < sizes[k]]
-                if sliding and ratio == _TILE_TO_HALO[-1] and run >= RUNS[-2]:
+                if sliding and ratio == _TILE_TO_HALO[-1] and run >= RUNS[2]:
                     yield tuple(spans), sliding[-1]
 
     def _priced(self, spans: tuple[int, ...], slides: int | None) -> Tiling:
@@ -107,28 +110,29 @@ class Tilings:
         parts: list[tuple[Nest, float]] = []
         footprints: dict[str, float] = {}
         for member, described in self._members:
-            nest, rows, repeats, sizes = described.nest, 1, 1, {}
+            nest, sizes, live = described.nest, {}, list(described.nest.sizes)
+            entries = 1
             for d, dim in self._follows(member, described).items():
                 size, span = self._sizes[dim.axis], spans[dim.axis]
                 if span < size:
-                    sizes[d] = max(round(span * nest.dims[d].size / size), span + dim.halo if dim.halo else 1)
-                if dim.axis == slides:
-                    sizes[d], repeats, rows = 1, sizes[d], 1 << dim.halo.bit_length()
-            nest = nest.resized(sizes)
-            parts.append((nest, repeats))
+                    live[d] = sizes[d] = max(round(span * live[d] / size), span + dim.halo if dim.halo else 1)
+                if dim.axis == slides:  # only the rows of a circular buffer are live
+                    entries, live[d] = live[d], dim.halo + 1
+            parts.append((nest.resized(sizes), entries))
             for access in nest.accesses:
-                touched = access.elements(nest.sizes) * access.itemsize * (rows if access.writes else 1)
-                footprints[access.buffer] = max(footprints.get(access.buffer, 0), touched)
+                footprints[access.buffer] = max(
+                    footprints.get(access.buffer, 0), access.elements(live) * access.itemsize
+                )
         held, serial = int(sum(footprints.values())), 0.0
         tree = self._ctx.tree
         blocks = [self._ctx.block(x.name) for x in self._group.members[1:] if not x.is_sibling]
         cached = {block.buffer.name for block in blocks if not tree.is_output(block.buffer)}
-        for nest, repeats in parts:
+        for nest, entries in parts:
             accesses = tuple(x._replace(held=min(held, x.held)) if x.buffer in cached else x for x in nest.accesses)
             cached |= {x.buffer for x in accesses}
             nest = nest._replace(accesses=accesses).fused(nest.coalescing())
             plan = ranked_plans(nest, self._processor, False, 1)[0][1]
-            serial += (model.run_cycles(nest, plan, self._processor) + _BLOCK_ENTRY) * repeats * tiles
+            serial += (model.run_cycles(nest, plan, self._processor) + _BLOCK_ENTRY * entries) * tiles
         return self._tiling(list(spans), serial, slides)
 
     def _tiling(self, spans: list[int], serial: float, slides: int | None) -> Tiling:
@@ -150,7 +154,7 @@ def prefetch_next_tile(ctx: ScheduleContext, processor: Processor, names: Sequen
         if len(readers) < 2 or tree.scope(buffer) or level_of(ctx.bytes(buffer) / processor.threads, processor) < 2:
             continue
         site = max(readers[:0:-1], key=lambda each: point_cost(each.block))
-        nest = describe(ctx, site.name, 1, processor.threads).nest
+        nest = describe(ctx, site.name, 1, processor).nest
         access = next((x for x in nest.accesses if x.buffer == buffer.name), None)
         *_, step, vector = ctx.loops(site.name, 0)
         if access is None or step.axis != vector.axis:

@@ -42,7 +42,7 @@ def split_long_reduction(ctx: ScheduleContext, processor: Processor, name: str) 
         terms * results < _MAX_CASCADED or _tasks(ctx, block) >= _CHUNKS_PER_THREAD * processor.threads
     ):
         return
-    described = describe(ctx, name, 0, processor.threads)
+    described = describe(ctx, name, 0, processor)
     whole = described.coalesced()
     nest = whole.nest
     if any(dim.is_ragged for dim in nest.dims) or not nest.of_kind("reduce"):

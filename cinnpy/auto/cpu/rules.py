@@ -53,7 +53,7 @@ def _schedule_group(ctx: ScheduleContext, processor: Processor, group: Group) ->
         return _fuse(ctx, processor, group, Tilings(ctx, processor, group).round_contractions())
     name = group.contraction or group.root
     if group.contraction or len(group.members) == 1:
-        described = describe(ctx, name, 0, processor.threads)
+        described = describe(ctx, name, 0, processor)
         ranked = blocks.candidates(ctx, processor, described, has_tasks=True)
         for chosen in blocks.shortlist(ctx, name, ranked):
             done: list[str] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.expr import Buffer, Expr
+from cinnpy.ir.expr.walk import loads
 from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.nodes.stmt import Allocate, Body, For, If, Stmt, Store, descend, walk
 from cinnpy.ir.passes.loops.loop_ranges import comparisons, narrowed
@@ -21,7 +22,10 @@ def _tightened(loop: Stmt, ranges: Ranges) -> Stmt:
     if not (isinstance(loop, For) and loop.kind in ("serial", "parallel")):
         return loop
     private = {buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate) for buffer in stmt.buffers}
-    return narrowed(loop, _needed(loop.body, ranges.within(loop.var, loop.stop, loop.start), private) or ())
+    values = _needed(loop.body, ranges.within(loop.var, loop.stop, loop.start), private) or ()
+    # A load may be in range only inside the loops that it is in, so none is moved out of one.
+    loaded = set(loads(loop.exprs))
+    return narrowed(loop, [value for value in values if loaded.issuperset(loads([value]))])
 
 
 def _needed(body: Body, ranges: Ranges, private: set[Buffer]) -> list[Expr] | None:

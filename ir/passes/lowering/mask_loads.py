@@ -15,13 +15,17 @@ _MAX_PATH_LENGTH = 4
 
 
 def mask_loads(program: Program) -> Program:
-    return program.with_bodies(_body)
+    return program.with_bodies(_with_simple_control).with_bodies(_body)
+
+
+def _with_simple_control(body: Body, ranges: Ranges) -> Body:
+    """Simplified bounds and guards give the facts that the proofs need. Accesses keep their fused indices."""
+    tidy = simplifier(ranges)
+    return tuple(descend(stmt.with_exprs(tidy), ranges, _with_simple_control) if stmt.bodies else stmt for stmt in body)
 
 
 def _body(body: Body, ranges: Ranges) -> Body:
-    # Simplified bounds and guards give the facts that the proofs need. Accesses keep their fused indices.
-    stmts = [stmt.with_exprs(simplifier(ranges)) if stmt.bodies else stmt for stmt in body]
-    return tuple(descend(_masked(stmt, ranges), ranges, _body) for stmt in stmts)
+    return tuple(descend(_masked(stmt, ranges), ranges, _body) for stmt in body)
 
 
 def _masked(stmt: Stmt, ranges: Ranges) -> Stmt:
