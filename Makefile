@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint accuracy clean
-.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-opinfo bench survey bench-models bench-gpu
+.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-opinfo bench survey survey-candidates bench-models bench-gpu
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -75,8 +75,11 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 # ONLY="7 12" picks cases by number.
-survey: .venv/test
+survey: .venv/bench
 	$(BIN)/python benchmarks/survey.py --seed $(SEED) --count $(or $(COUNT),300) $(ARGS) $(ONLY)
+
+survey-candidates: .venv/bench
+	$(BIN)/python benchmarks/candidates.py --seed $(SEED) --count $(or $(COUNT),60)
 
 # FREEZE=1 freezes the weights, on both sides.
 bench-models: .venv/bench

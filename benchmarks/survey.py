@@ -50,12 +50,11 @@ def function_of(text):
     return eval(f"lambda *x: (lambda a, b=None, c=None, *_: {text})(*x)", dict(_NAMES))
 
 
-def prepared(number, case, first_other=False):
-    """Compiles the case and checks its result. With `first_other`, the function has seen another shape before."""
+def prepared(number, case, earlier=0):
+    """Compiles the case and checks its result. The function has seen `earlier` other shapes by then."""
     arrays, tensors = zip(*[each.make(number * 1000 + k) for k, each in enumerate(case.operands)], strict=True)
     ours, in_torch = cn.jit(function_of(case.ours)), function_of(case.torch)
-    if first_other:
-        _show_other_shape(ours, arrays)
+    _show_other_shapes(ours, arrays, earlier)
     start = time.perf_counter()
     result = ours(*arrays)
     seconds = time.perf_counter() - start
@@ -66,10 +65,11 @@ def prepared(number, case, first_other=False):
     )
 
 
-def _show_other_shape(function, arrays):
-    """Calls it with every extent over 4 halved, unless the operands then no longer suit it."""
-    with contextlib.suppress(cn.CinnError):
-        function(*[x[*[slice(n // 2 if n > 4 else n) for n in x.shape]].copy("K") for x in arrays])
+def _show_other_shapes(function, arrays, count):
+    """Calls it with the extents over 4 cut short, unless the operands then no longer suit it."""
+    for eighths in range(7, 7 - count, -1):
+        with contextlib.suppress(cn.CinnError):
+            function(*[x[*[slice(max(n * eighths // 8, 4)) for n in x.shape]].copy("K") for x in arrays])
 
 
 def _check(number, case, result, exact):
@@ -135,15 +135,13 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--worst", type=int, default=20, help="how many cases to list")
-    parser.add_argument("--second-shape", action="store_true", help="show each function another shape first")
+    parser.add_argument("--earlier", type=int, default=0, help="how many other shapes each function sees first")
     options = parser.parse_args()
     restart_for_benchmarks()
     describe_machine()
     numbers, entries = options.only or range(options.count), []
     for first in range(0, len(numbers), _BATCH):
-        batch = [
-            prepared(n, drawn_case(options.seed, n), options.second_shape) for n in numbers[first : first + _BATCH]
-        ]
+        batch = [prepared(n, drawn_case(options.seed, n), options.earlier) for n in numbers[first : first + _BATCH]]
         race(batch)
         entries += batch
     report(entries, options.seed, options.worst)

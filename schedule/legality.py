@@ -139,10 +139,14 @@ def _check_dataflow(tree: Tree, buffer: Buffer, moved: Sequence[Site]) -> None:
     if writer in moved and (gap := coverage.abandoned(whole_life)):
         problem = f"{writer.name} {_would(gap)} start the reduction for {_element(writer, gap)}, and not finish it"
         raise Refusal(problem, "Choose a loop further out.", writer.name)
-    # A C function may read any element, so its inputs must be complete.
-    is_passed = any(reader.block.call for reader in readers)
-    if (tree.is_output(buffer) or is_passed) and (gap := coverage.incomplete(whole_life)):
-        role = "is an output" if tree.is_output(buffer) else "is passed to a C function"
+    roles = {
+        "is an output": tree.is_output(buffer),
+        "is passed to a C function": any(reader.block.call for reader in readers),  # which may read any element
+        # An extent is also loaded where its block has no points, once it is moved outside an empty loop.
+        "gives the extent of a loop": any(x.buffer is buffer for reader in readers for x in reader.block.extent_reads),
+    }
+    role = next((role for role, applies in roles.items() if applies), None)
+    if role and (gap := coverage.incomplete(whole_life)):
         problem = f"{writer.name} {role}, and {_would(gap)} never compute {_element(writer, gap)}"
         raise Refusal(problem, "Leave it in its own nest, or choose a loop that visits all of it.", writer.name)
 

@@ -66,9 +66,10 @@ def _inlining(ctx: ScheduleContext, costs: dict[Buffer, int], allowance: int) ->
         block_loads = loads([*block.formula.exprs, *block.extent_reads])
         readers = list(uses.get(block.buffer, ()))
         added = _added_instructions(ctx, block, costs[block.buffer], readers) if block.buffer in costs else None
-        is_inlined = added is not None and added <= allowance
+        is_stencil = all(reader.is_elementwise for reader, _ in readers)
+        is_inlined = added is not None and added <= (allowance if is_stencil else _ALLOWANCES[0])
         if added and added <= _ALLOWANCES[-1]:
-            found.is_close |= not is_inlined
+            found.is_close |= is_stencil and not is_inlined
             is_inlined = ctx.choices.pick(f"{block.name}.inline", is_inlined, [True, False])
         if is_inlined:
             found.names.append(block.name)

@@ -107,7 +107,7 @@ def widest_element(block: Block, shares: dict[Expr, float]) -> int:
 
 def _update_instructions(reducer: Reducer) -> int:
     # A float's maximum has to propagate NaN and order the zeros.
-    return 8 if reducer.is_arg else 5 if reducer.needs_a_value and reducer.dtype.is_float else 1
+    return 5 if reducer.needs_a_value and reducer.dtype.is_float else 1
 
 
 def update_latency(reducer: Reducer) -> int:

@@ -31,6 +31,8 @@ _MAX_CALLS, _MAX_FAMILIES, _MAX_KERNELS = 4096, 256, 32
 # it was made for. Calls with few elements are one class. In others, a short row keeps its length, and each other extent
 # is known within a factor of 4.
 _FEW_ELEMENTS, _SHORT_ROW = 1 << 12, 32
+# Constant sizes make a kernel up to a few times faster. So this many shapes with so many elements get their own first.
+_EXACT_SHAPES, _MANY_ELEMENTS = 4, 1 << 15
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class _Family:
     first: Mapping[Place, int]
     varying: set[Place] = field(default_factory=set)
     built: list[_Built] = field(default_factory=list)
+    exact: int = 0  # how many large shapes have a kernel of their own
 
 
 class Jitted:
@@ -153,6 +156,8 @@ class Jitted:
         sizes = {
             place: size for place, size in call.extents.items() if place in family.varying and size not in constant
         }
+        if call.elements >= _MANY_ELEMENTS and family.exact < _EXACT_SHAPES:
+            family.exact, sizes = family.exact + 1, {}
         symbols = {size: Var(f"n{number}") for number, size in enumerate(dict.fromkeys(sizes.values()))}
         general = sizes and _try_generalize(call, exact, fixed, {place: symbols[size] for place, size in sizes.items()})
         traced = general or exact
@@ -167,9 +172,9 @@ def jit(function: Callable[..., Any]) -> Jitted:
     """Makes a function of tensors callable on arrays. It is traced, scheduled, built, and cached by type and shape.
 
     Floats and NumPy scalars are run-time arguments of the kernel. The kernel is specialised on each value of an int,
-    bool, string or None, and of any scalar whose value the Python code needs, as in an `if`. From the second shape on,
-    sizes that vary are symbolic. The function must depend on its arguments alone: whatever else it reads is fixed when
-    it is traced.
+    bool, string or None, and of any scalar whose value the Python code needs, as in an `if`. Sizes that keep varying
+    become symbolic, and views are read in place. The function must depend on its arguments alone: whatever else it
+    reads is fixed when it is traced.
     """
     return Jitted(function)
 

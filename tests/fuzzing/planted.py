@@ -17,7 +17,7 @@ FAULTS = {
     "reduction loops may run in parallel": ('"reduce") if block.is_reduction else ():', '"reduce") if False else ():'),
     "ordered loops may run in parallel": ('for loop in site.loops_feeding("ordered"):', "for loop in ():"),
     "ordered loops may be reordered": ("if in_order != [loop for loop in order if loop in in_order]:", "if False:"),
-    "an output may be left incomplete": ("if (tree.is_output(buffer) or is_passed) and (", "if is_passed and ("),
+    "an output may be left incomplete": ('"is an output": tree.is_output(buffer)', '"is an output": False'),
     "a point may run twice": ("coverage.repeated(whole_life) or coverage.restarted(whole_life)", "None"),
     "a moved reader is not checked": ("if writer in moved or reader in moved:", "if writer in moved:"),
     "a reader may precede its writer": ("if tree.position(writer) > tree.position(reader):", "if False:"),

@@ -218,3 +218,13 @@ def test_a_loaded_extent_is_not_read_in_the_padding_of_a_split(then):
     P = cn.compute((n,), lambda i: cn.reduce_sum(X[(over := r(i))[1]], over), "P")
     Y = cn.compute((n,), lambda i: P[i] + 1, "Y")"""
     assert not run(program, ["s.simple_compute_at('P', loop('Y', 0))", *then])
+
+
+def test_a_tensor_of_extents_is_computed_whole():
+    program = """X = cn.placeholder((n,), "int32", "X")
+    Z = cn.compute((6,), lambda i: cn.cast(i, "int32"), "Z")
+    L = cn.compute((n,), lambda i: cn.cast(X[i], "int64"), "L")
+    r = lambda i: [cn.reduce_axis(5 - i, "a"), cn.reduce_axis(L[i], "b")]
+    Y = cn.compute((n,), lambda i: cn.reduce_sum(X[i] + (over := r(i))[0], over), "Y")"""
+    steps = ["s.simple_compute_at('L', loop('Z', 0))", "s.reorder([loop('Y', 2), loop('Y', 1)])"]
+    assert run(program, steps, outputs=["Y", "Z"]) == steps[:1]

@@ -51,7 +51,7 @@ class Worker:
             theirs.close()
         try:
             self._pipe.send(task)
-            while self._pipe.poll(_PATIENCE):
+            while any(self._pipe.poll(1) for _ in range(_PATIENCE)):  # a run that was suspended has not hung
                 message = self._pipe.recv()
                 if isinstance(message, tuple):
                     counts, error = message

@@ -39,7 +39,8 @@ def emit_division(b: Builder, node: IndexOp | Op, x: Value, y: Value, is_invaria
             y = b.splat(y, width_of(x))
             quotient, rest = (b.sdiv(x, y), b.srem(x, y)) if signed else (b.udiv(x, y), b.urem(x, y))
         elif width_of(y) is None and (is_invariant or width_of(x) is not None):
-            quotient, rest = _by_reciprocal(b, x, y, signed)
+            is_narrow = signed and y.type.width <= 32
+            quotient, rest = _by_magic_number(b, x, y) if is_narrow else _by_reciprocal(b, x, y, signed)
         else:
             quotient, rest = _directly(b, node.dtype, x, y, signed)
         if floors:
@@ -55,6 +56,20 @@ def _floor_by_constant(b: Builder, x: Value, divisor: int) -> tuple[Value, Value
     sign, y = b.ashr(x, constant(x.type, 63)), constant(x.type, divisor)
     quotient = b.xor(b.udiv(b.xor(x, sign), y), sign)
     return quotient, b.sub(x, b.mul(quotient, y))
+
+
+def _by_magic_number(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
+    """Granlund and Montgomery's method, which is exact as `|x|` has a bit to spare. LLVM hoists the work on `y`."""
+    width, bits, wide = width_of(x), y.type.width, ir.IntType(2 * y.type.width)
+    step = b.zext(b.intrinsic("umax", b.intrinsic("abs", y, I1(0)), constant(y.type, 1)), wide)
+    below, is_usable = b.sub(step, constant(wide, 1)), b.sext(b.compare("!=", y, 0), y.type)
+    shift = b.sub(constant(wide, 3 * bits - 1), b.intrinsic("ctlz", below, I1(0)))
+    magic = b.and_(b.trunc(b.udiv(b.add(b.shl(constant(wide, 1), shift), below), step), y.type), is_usable)
+    product = b.mul(*[b.resize(each, wide) for each in (b.intrinsic("abs", x, I1(0)), b.splat(magic, width))])
+    size, y = b.resize(b.lshr(product, b.splat(shift, width)), y.type), b.splat(y, width)
+    sign = b.ashr(b.xor(x, y), constant(x.type, bits - 1))
+    quotient = b.sub(b.xor(size, sign), sign)
+    return quotient, b.and_(b.sub(x, b.mul(quotient, y)), b.splat(is_usable, width))
 
 
 def _by_reciprocal(b: Builder, x: Value, y: Value, signed: bool) -> tuple[Value, Value]:

@@ -25,7 +25,7 @@ from cinnpy.cost.processor import Processor
 from cinnpy.ir.nodes.block import Axis
 
 _DEPTHS = (512, 256, 1024)  # terms that are summed in each pass over the results: BLAS's KC
-_STREAMED_DEPTHS = (16,)
+_STREAMED_DEPTHS = (16, 8)
 _NARROW = 16
 _HOPELESS = 1.5  # an orientation whose best register tile is this much slower than another's is not searched
 _MAX_ROWS = 8  # more rows evict each other from a cache of 8 ways when their stride is a power of two

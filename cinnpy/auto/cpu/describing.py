@@ -92,7 +92,7 @@ def describe(ctx: ScheduleContext, name: str, depth: int, processor: Processor) 
         points.vector_instructions(block, shares),
         points.widest_element(block, shares),
         points.update_latency(reducer) if reducer else 0,
-        sum(max(x.itemsize // reducer.dtype.itemsize, 1) for x in reducer.accumulator_types) if reducer else 1,
+        len(reducer.accumulator_types) if reducer else 1,
         bool(reducer and reducer.is_sum and reducer.dtype.is_float and not contraction),
         mergeable,
         points.reused_values(shares),

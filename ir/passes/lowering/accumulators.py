@@ -9,10 +9,12 @@ from cinnpy.ir.analysis.accesses import constant_stride
 from cinnpy.ir.analysis.region import invariant_bound
 from cinnpy.ir.analysis.space import guards
 from cinnpy.ir.analysis.tree import Site, Tree
+from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.arith.simplify import simplify, unfused
 from cinnpy.ir.errors import ScheduleError
-from cinnpy.ir.expr import TRUE, ZERO, Buffer, Expr, Load, NonNegative, Var, index
-from cinnpy.ir.expr.operators import all_of, any_of, apply, conjuncts, select
+from cinnpy.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load, NonNegative, Var, index
+from cinnpy.ir.expr.dtypes import INT64, DType
+from cinnpy.ir.expr.operators import all_of, any_of, apply, cast, conjuncts, select
 from cinnpy.ir.expr.walk import substitute, substituter
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.stmt import GPU_VARS, Allocate, Body, For, Store, ThreadReduce, guarded, map_exprs
@@ -62,7 +64,14 @@ def lower_reduction(plan: StoragePlan, site: Site) -> LoweredReduction:
         threads[axis] = TRUE if axis in plan.owners(block.buffer) else index.less(GPU_VARS[axis], 1)
     exists = all_of([*threads.values(), *guards(block, element_only=True)])
 
-    cells = _accumulators(plan, site, tile, required=bool(across))
+    dtypes, positions = reducer.accumulator_types, None
+    if origin is not None and not plan.module.target.is_gpu and all(isinstance(x.stop, Const) for x in tile):
+        positions = _positions_by_step(plan.tree.ranges(site.loops), values[0], reducing, reducer.dtype)
+    if positions is not None:
+        loop, counter, _ = positions
+        dtypes, identity = (counter, dtypes[1]), (Const(0, counter), identity[1])
+        values = (cast(loop.var, counter), values[1])
+    cells = _accumulators(plan, site, tile, dtypes, required=bool(across))
     if cells is None:
         before = _cloned(tile, guarded(exists, _stores(places, identity)))
         held: tuple[Expr, ...] = places
@@ -79,7 +88,10 @@ def lower_reduction(plan: StoragePlan, site: Site) -> LoweredReduction:
     tile = [replace(x, stop=index.minimum(x.stop, sizes[x.var])) if x.var in sizes else x for x in tile]
     before = _cloned(tile, _stores(cells, identity))
     update = _stores(cells, reducer.combine(cells, values, is_later))
-    result = _stores(places, reducer.final(cells, tuple(place.dtype for place in places)))
+    finished: tuple[Expr, ...] = cells
+    if positions is not None and origin is not None:
+        finished = (origin + cast(cells[0], INT64) * positions[2], cells[1])
+    result = _stores(places, reducer.final(finished, tuple(place.dtype for place in places)))
     buffers = tuple(cell.buffer for cell in cells)
     if block.stores_each_step:
         return LoweredReduction(before, guarded(runs, update + result), (), buffers)
@@ -112,6 +124,21 @@ def _first_position(tree: Tree, position: Expr, runs: Expr, site: Site, reducing
     return None if first.has_load else first
 
 
+def _positions_by_step(
+    ranges: Ranges, position: Expr, reducing: Sequence[For], dtype: DType
+) -> tuple[For, DType, int] | None:
+    """The one loop of an argmax, a narrow type for its counter, and the stride of the position. None if there is none.
+
+    The accumulator then holds the step at which the best value was seen, in as few registers as the value takes.
+    """
+    if len(reducing) != 1:
+        return None
+    (loop,) = reducing
+    stride, steps = constant_stride(simplify(unfused(position), ranges), loop.var), index.as_int(loop.stop)
+    bits = next((bits for bits in (8, 16, 32) if bits >= dtype.bits and steps and steps <= 1 << bits), None)
+    return (loop, DType[f"uint{bits}"], stride) if bits and stride else None
+
+
 def _starts_at_zero(tree: Tree, site: Site, reducing: Sequence[For]) -> bool:
     """Whether the block runs in the first iteration of its reduction loops, unless one of them is empty."""
     variables = {loop.var for loop in site.loops}
@@ -123,11 +150,11 @@ def _starts_at_zero(tree: Tree, site: Site, reducing: Sequence[For]) -> bool:
     return simplify(substitute(first, {loop.var: ZERO for loop in reducing}), ranges) is TRUE
 
 
-def _accumulators(plan: StoragePlan, site: Site, tile: Sequence[For], required: bool) -> tuple[Load, ...] | None:
+def _accumulators(
+    plan: StoragePlan, site: Site, tile: Sequence[For], dtypes: tuple[DType, ...], required: bool
+) -> tuple[Load, ...] | None:
     """Accumulators with one element per iteration of `tile`, or None to accumulate in the block's own buffer."""
     block = site.block
-    assert block.reducer is not None
-    dtypes = block.reducer.accumulator_types
     required = required or block.stores_each_step or dtypes != tuple(buffer.dtype for buffer in block.buffers)
     loops = [loop for loop in tile if loop.kind not in GPU_VARS]
     bounds = [invariant_bound(x.stop, plan.tree.ranges(site.loops[: site.loops.index(x)])) for x in loops]

@@ -252,3 +252,53 @@ def test_a_prefetch_may_be_anywhere():
     assert Compiled(program([source, out], hints))(fenced(result, "start"), result) == 0
     assert result.all()
     assert assembly(program([source, out], hints), "haswell").count("prefetcht0") == 3
+
+
+@machines
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64"])
+def test_lanes_at_drawn_offsets_under_a_known_mask(machine, dtype):
+    rng = np.random.default_rng(0)
+    source, dense, scattered = buffer(dtype), buffer(dtype), buffer(dtype)
+    for _ in range(6):
+        width, row = int(rng.integers(2, 70)), int(rng.integers(1, 9))
+        first, stop = sorted(rng.choice(width + 1, 2, replace=False).tolist())
+        along, across = rng.choice([1, 1, 2, 3, 40, -1]).item(), rng.choice([0, 1, row, row + 2, 50]).item()
+
+        def position(k, row=row, along=along, across=across):
+            return k % row * along + k // row * across
+
+        places = [position(k) for k in range(first, stop)]
+
+        def body(k, first=first, stop=stop, low=min(places), position=position):  # noqa: B008
+            copies = put(dense, k, at(source, position(k) - low)), put(scattered, position(k) - low, at(dense, k))
+            return If(in_range(k - first, Const(stop - first)), copies)
+
+        data = (np.arange(max(places) - min(places) + 1) % 251 + 1).astype(dtype)
+        run, places = (
+            Compiled(program([source, dense, scattered], lanes(width, body)), machine),
+            places - np.min(places),
+        )
+        for side in ("start", "end"):
+            arrays = [fenced(x, side) for x in (data, np.zeros(width, dtype), np.zeros_like(data))]
+            run(*arrays)
+            assert arrays[1].tolist() == [*[0] * first, *data[places], *[0] * (width - stop)]
+            assert arrays[2].tolist() == (data * np.isin(np.arange(data.size), places)).tolist()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64"])
+def test_columns_are_stored_by_rows(dtype):
+    rng = np.random.default_rng(1)
+    source, out = buffer(dtype), buffer(dtype)
+    for _ in range(8):
+        width, columns, gap = int(rng.choice([4, 8, 12, 16, 32])), int(rng.integers(2, 20)), int(rng.choice([0, 0, 3]))
+        active, pitch = int(rng.choice([width, rng.integers(1, width)])), columns + gap
+
+        def column(c, width=width, active=active, pitch=pitch):
+            return lanes(
+                width, lambda k: If(index.less(k, active), (put(out, k * pitch + c, at(source, c * width + k)),))
+            )
+
+        data = rng.integers(1, 250, (columns, width)).astype(dtype)
+        result = fenced(np.zeros(active * pitch - gap, dtype), "end")
+        Compiled(program([source, out], Allocate((), tuple(map(column, range(columns))))))(data, result)
+        assert result.tolist() == np.pad(data.T[:active], [(0, 0), (0, gap)]).ravel()[: result.size].tolist()
