@@ -115,7 +115,9 @@ class Rewriter:
                 stack += waiting
             else:
                 rebuilt = rebuild(node, tuple([done[operand] for operand in node.operands]))
-                done[stack.pop()] = rebuilt if rule is None else rule(rebuilt)
+                # A node may fold to a load inside it, as `where(c, x, x)` does. That load has been through the rule.
+                is_done = type(rebuilt) is Load and type(node) is not Load
+                done[stack.pop()] = rebuilt if rule is None or is_done else rule(rebuilt)
         return done[root]
 
 

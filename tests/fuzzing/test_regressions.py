@@ -228,3 +228,11 @@ def test_a_tensor_of_extents_is_computed_whole():
     Y = cn.compute((n,), lambda i: cn.reduce_sum(X[i] + (over := r(i))[0], over), "Y")"""
     steps = ["s.simple_compute_at('L', loop('Z', 0))", "s.reorder([loop('Y', 2), loop('Y', 1)])"]
     assert run(program, steps, outputs=["Y", "Z"]) == steps[:1]
+
+
+def test_a_load_that_a_select_folds_to_is_rewritten_once():
+    program = """X = cn.placeholder((8, 1), "int32", "X")
+    Y = cn.compute((8, 1, 0), lambda i, j, p: X[i, j], "Y")
+    arms = lambda i, j, p: (Y[i, cn.maximum(j - 1, 0), p], Y[i, cn.minimum(j + 3, 0), p])
+    Z = cn.compute((8, 1, 0), lambda i, j, p: cn.where(X[i, j] < 3, *arms(i, j, p)), "Z")"""
+    assert not run(program, [], outputs=["Z"])
