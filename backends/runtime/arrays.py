@@ -20,7 +20,7 @@ Array = np.ndarray[Any, np.dtype[Any]]
 ALIGNMENT = 64
 ALIGNED_FROM = 1 << 14  # bytes; aligning needs a second array object, which is not worth it for small arrays
 _IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")  # their DLPack capsules are not marked read-only
-_MAX_TIDIED_ELEMENTS = 1 << 20  # for larger arrays, the shortcut in `tidied` saves no significant time
+LARGE_COPY = 1 << 18  # elements: enough to be worth a kernel, and for the shortcut in `tidied` to save little
 _MAX_OVERLAP_WORK = 1 << 22
 
 
@@ -150,7 +150,7 @@ def tidied(value: Any, needs_dense: bool) -> Any:
     This is a shortcut to the native entry, and validates nothing: in any doubtful case it returns `value` itself.
     """
     try:
-        if math.prod(value.shape) > _MAX_TIDIED_ELEMENTS:
+        if math.prod(value.shape) >= LARGE_COPY:
             return value
         if type(value) in (np.ndarray, np.memmap):
             return np.asarray(value, order="C" if needs_dense else "K")

@@ -10,11 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from cinnpy.backends.runtime.arrays import Array, View, allocate, view_of
+from cinnpy.backends.runtime.arrays import LARGE_COPY, Array, View, allocate, view_of
 from cinnpy.backends.runtime.binding import Binding
 from cinnpy.ir.expr import Buffer
+from cinnpy.ir.support.hooks import Hook
 
 Aliases = Collection[tuple[Buffer, Buffer]]
+_SHORT_ROW = 16
+
+compiled_copy: Hook[[Array], Array] = Hook()  # makes an array row-major with a kernel, which needs LLVM
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,22 +33,33 @@ class Staged:
     binding: Binding
     arrays: dict[Buffer, Array]
     copied_outputs: list[Buffer]  # passed outputs that are computed in a temporary and copied back
+    may_compile: bool  # a kernel for a large copy
 
     def finish(self) -> Any:
         """Copies results to where the user wanted them, and gives what the call returns."""
         for buffer in self.copied_outputs:
-            np.copyto(self.binding.views[buffer].as_numpy(buffer.dtype), self.arrays[buffer])
+            destination = self.binding.views[buffer].as_numpy(buffer.dtype)
+            order = np.argsort(-np.abs(destination.strides), kind="stable") if destination.ndim else ()
+            source = self.arrays[buffer].transpose(order)
+            np.copyto(destination.transpose(order), compiled_copy(source) if self.needs_kernel(source) else source)
         return self.binding.result(self.arrays)
 
+    def needs_kernel(self, source: Array) -> bool:
+        """NumPy copies along the last axis, which is many times too slow if that axis is short or not contiguous."""
+        if not self.may_compile or source.size < LARGE_COPY or not (source.flags.aligned and source.dtype.isnative):
+            return False
+        rows = source.squeeze()
+        return not source.flags.c_contiguous and (rows.strides[-1] != source.itemsize or rows.shape[-1] < _SHORT_ROW)
 
-def stage(binding: Binding, may_alias: Aliases = ()) -> Staged:
-    return stage_all([binding], may_alias)[0]
+
+def stage(binding: Binding, may_alias: Aliases = (), may_compile: bool = False) -> Staged:
+    return stage_all([binding], may_alias, may_compile)[0]
 
 
-def stage_all(bindings: Sequence[Binding], may_alias: Aliases = ()) -> list[Staged]:
+def stage_all(bindings: Sequence[Binding], may_alias: Aliases = (), may_compile: bool = False) -> list[Staged]:
     """Stages concurrent calls, so that they behave as if all inputs were read before any output was written."""
     is_overwritten = overwritten_inputs(bindings, may_alias)
-    return [_stage(binding, is_overwritten) for binding in bindings]
+    return [_stage(binding, is_overwritten, may_compile) for binding in bindings]
 
 
 def overwritten_inputs(bindings: Sequence[Binding], may_alias: Aliases) -> Callable[[Binding, Buffer], bool]:
@@ -77,8 +92,8 @@ def is_usable(buffer: Buffer, view: View) -> bool:
     return view.is_dense if buffer.strides is None else view.is_addressable
 
 
-def _stage(binding: Binding, is_overwritten: Callable[[Binding, Buffer], bool]) -> Staged:
-    staged = Staged(binding, {}, [])
+def _stage(binding: Binding, is_overwritten: Callable[[Binding, Buffer], bool], may_compile: bool) -> Staged:
+    staged = Staged(binding, {}, [], may_compile)
     for param in binding.signature.params:
         buffer, is_input = param.value, param.io == "input"
         if not isinstance(buffer, Buffer):
@@ -86,6 +101,8 @@ def _stage(binding: Binding, is_overwritten: Callable[[Binding, Buffer], bool]) 
         view = binding.views.get(buffer)
         if view is not None and is_usable(buffer, view) and not (is_input and is_overwritten(binding, buffer)):
             array = view.as_numpy(buffer.dtype)
+        elif view is not None and is_input and staged.needs_kernel(source := view.as_numpy(buffer.dtype)):
+            array = compiled_copy(source)
         else:
             array = allocate(binding.shapes[buffer], buffer.dtype)
             if view is not None and (is_input or param.in_place):

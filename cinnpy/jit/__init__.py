@@ -13,6 +13,8 @@ from numpy import ndarray
 
 from cinnpy.auto import Choices
 from cinnpy.backends.kernel import Kernel
+from cinnpy.backends.runtime.arrays import Array
+from cinnpy.backends.runtime.staging import compiled_copy
 from cinnpy.compiler import build
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.nodes.module import Module
@@ -177,6 +179,17 @@ def jit(function: Callable[..., Any]) -> Jitted:
     reads is fixed when it is traced.
     """
     return Jitted(function)
+
+
+@jit
+def copy(array: Any) -> Any:
+    return array
+
+
+@compiled_copy.define
+def _copy_bits(array: Array) -> Array:
+    bits: Array = copy(array.view(f"u{array.itemsize}"))
+    return bits.view(array.dtype)
 
 
 def _typical_extents(call: Call) -> dict[Place, int]:

@@ -14,6 +14,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.checks import numbers, raises
 from support.paths import TESTS
+from support.runtime import natively
 
 import cinnpy as cn
 from cinnpy import ops
@@ -86,7 +87,7 @@ def test_the_operators_share_one_kernel_among_shapes(built, function):
 
 def test_much_larger_arrays_are_scheduled_afresh(built):
     agree(lambda x: -x, [(2,)], [(3,)], [(200_000,)], [(300_000,)], [(7,)])
-    assert len(built) == 3
+    assert len(built) == 4
 
 
 def test_a_size_of_one_still_broadcasts_and_equal_sizes_may_part():
@@ -264,3 +265,73 @@ def test_gpu_arrays_choose_the_cuda_target():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def drawn_view(rng, array):
+    """Some mix of transposed, cropped, stepped, reversed and broadcast."""
+    view = array.transpose(rng.permutation(array.ndim))
+    view = view[*[slice(int(rng.integers(2)), None) if rng.random() < 0.5 else slice(None) for _ in view.shape]]
+    view = view[*[slice(None, None, int(rng.choice([1, 1, 1, 2, -1, -3]))) for _ in view.shape]]
+    return np.broadcast_to(view[:, :1], view.shape) if rng.random() < 0.2 else view
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_views_are_read_in_place(seed):
+    rng, function = np.random.default_rng(seed), cn.jit(lambda x: (x * 2, x.sum(1)))
+    view = drawn_view(
+        rng, rng.integers(-9, 9, (3, 64, 45, 37), np.int32)[seed % 3] if seed % 2 else np.ones((70, 90, 33), "f")
+    )
+    function(view)
+    with natively():
+        results = function(view)
+    assert results[0].flags.c_contiguous
+    np.testing.assert_array_equal(results[0], view * 2)
+    np.testing.assert_array_equal(results[1], view.sum(1))
+
+
+def test_one_shape_in_two_layouts_gets_two_kernels_and_small_views_share_one(built):
+    torch, double = pytest.importorskip("torch"), cn.jit(lambda x: x * 2)
+    for side, count in ((8, 1), (100, 3)):
+        x = np.arange(side * side, dtype="f").reshape(side, side)
+        unaligned = np.ndarray(x.shape, "f", np.zeros(x.nbytes + 1, np.uint8), 1).T
+        for view in (x, x.T, torch.from_numpy(x), torch.from_numpy(x).T, torch.from_numpy(x).T._neg_view(), unaligned):
+            expected = (view.resolve_neg().numpy() if torch.is_tensor(view) else view) * 2
+            np.testing.assert_array_equal(double(view), expected)
+        assert len(built) == count
+
+
+def test_crops_of_any_size_share_a_few_kernels(built):
+    image, total = np.arange(300 * 400, dtype="f").reshape(300, 400) % 7, cn.jit(lambda x: x.sum(0))
+    for k in range(40):
+        crop = image[k : 200 + 2 * k, k : 210 + k]
+        np.testing.assert_array_equal(total(crop), crop.sum(0))
+    assert len(built) <= 6
+
+
+def test_a_schedule_does_not_depend_on_which_shapes_came_first(built):
+    def last_trace(shapes):
+        total = cn.jit(lambda x: x.sum(1))
+        for shape in [*shapes, (40_000, 3)]:
+            assert (total(np.ones(shape, "f")) == shape[1]).all()
+        return str(built[-1])
+
+    wide, narrow = [(100 + k, 900 + k) for k in range(6)], [(20_000 + k, 3 + k % 2) for k in range(5)]
+    assert last_trace(wide[:1]) == last_trace([])
+    assert last_trace(wide) == last_trace(narrow)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool", "float16"])
+def test_a_hand_built_kernel_has_its_large_views_copied_by_a_kernel(dtype, monkeypatch):
+    module, copies = importlib.import_module("cinnpy.jit"), []
+    monkeypatch.setattr(module, "copy", lambda array, real=module.copy: copies.append(array) or real(array))
+    X = cn.placeholder((cn.Var("m"), cn.Var("n")), dtype)
+    flip = cn.build(cn.lower("flip", [X, cn.compute(X.shape, lambda i, j: X[X.shape[0] - 1 - i, j])]))
+    x = np.random.default_rng(0).integers(0, 3, (700, 1100)).astype(dtype)
+    for view, count in ((x.T, 1), (x[:, ::-2], 1), (x[1:, 2:], 0), (x[:50].T, 0)):
+        copies.clear()
+        assert_array_equal(flip(view), view[::-1])
+        assert len(copies) == count
+    copies.clear()
+    flip(x, out := np.zeros(x.shape, dtype, order="F"))
+    assert_array_equal(out, x[::-1])
+    assert len(copies) == 1

@@ -92,7 +92,10 @@ class Caller:
             raise ArgumentError(f"{self._signature.name} takes its arguments by position, not as {min(keywords)}=.")
         self._entry.register_torch()
         binding = self._checked(bind(self._signature, args))
-        staged, frame = stage(binding, self._compiled.may_alias), self._tables[len(args)].template.copy()
+        staged, frame = (
+            stage(binding, self._compiled.may_alias, may_compile=True),
+            self._tables[len(args)].template.copy(),
+        )
         _fill(frame, staged)
         if status := self._core(frame.ctypes.data, self._plan.runtime):
             raise self._error(status, binding)
@@ -167,14 +170,14 @@ class Caller:
         written = [table.places[buffer] for buffer in table.passed if buffer in self._signature.outputs]
         if written and _items_overlap(frames, written, [table.places[buffer] for buffer in table.passed]):
             return None
-        return {item: stage(binding, self._compiled.may_alias) for item, binding in bindings.items()}
+        return {item: stage(binding, self._compiled.may_alias, may_compile=True) for item, binding in bindings.items()}
 
     def _stage_together(self, args: Sequence[object]) -> dict[int, Staged]:
         bindings = bind_items(self._signature, args)
         for item, binding in enumerate(bindings):
             with naming_item(item):
                 self._checked(binding)
-        return dict(enumerate(stage_all(bindings, self._compiled.may_alias)))
+        return dict(enumerate(stage_all(bindings, self._compiled.may_alias, may_compile=True)))
 
 
 def _fill(frame: Array, staged: Staged) -> None:
