@@ -79,8 +79,10 @@ class Case:
         return f"{self.ours} of {shown}{f' and {len(self.operands) - 3} more' if self.operands[3:] else ''}"
 
 
-def drawn_case(seed, number):
+def drawn_case(seed, number, scale=1):
+    """`scale` multiplies the amount of work."""
     draw = _Draw(f"{seed} {number}")
+    draw.elements, draw.products = (3e5 * scale, 4e6 * scale), (5e6 * scale, 4e8 * scale)
     kind = draw.weighted(_KINDS)
     operands, ours, *peers = getattr(draw, kind)()
     in_numpy, in_torch = peers or (ours, ours)
@@ -111,7 +113,7 @@ class _Draw(random.Random):
                 return tuple(self.sample(known, rank))
 
     def operand(self, types=_TYPES, least=2, **more):
-        shape = self.extents(self.randint(2, 4), self.log_uniform(3e5, 4e6), least)
+        shape = self.extents(self.randint(2, 4), self.log_uniform(*self.elements), least)
         return Operand(shape, self.weighted(types), self.weighted(_LAYOUTS), **more)
 
     def partner(self, first, broadcasts=True):
@@ -156,7 +158,7 @@ class _Draw(random.Random):
     def matmul(self):
         dtype, rank = self.weighted(_FLOATS | {"int32": 0.5}), self.choice([3, 3, 4])
         while True:
-            m, k, n, *batch = self.extents(rank, self.log_uniform(5e6, 4e8))
+            m, k, n, *batch = self.extents(rank, self.log_uniform(*self.products))
             if math.prod(batch) * max(m * k, k * n, m * n) <= 8e6:
                 break
         shapes = (*batch, m, k), (*self.choice([batch, batch, []]), k, n)
@@ -185,7 +187,12 @@ class _Draw(random.Random):
             sides = [(side - 1) // stride + 1 for side in (height, width)]
             work = batch * filters * math.prod(sides) * taps**2 * channels // groups
             largest = batch * max(channels * height * width, filters * math.prod(sides))
-            if 5e6 <= work <= 4e8 and largest <= 4e6 and not channels % groups and not filters % groups:
+            if (
+                self.products[0] <= work <= self.products[1]
+                and largest <= self.elements[1]
+                and not channels % groups
+                and not filters % groups
+            ):
                 break
         layout = self.weighted({"dense": 8, "transposed": 1, "cropped": 1})
         images = Operand((batch, channels, height, width), dtype, layout)
@@ -249,7 +256,7 @@ class _Draw(random.Random):
     def gather(self):
         a = self.operand()
         axis = self.axis(a)
-        count = max(self.log_uniform(3e5, 4e6) * a.shape[axis] // math.prod(a.shape), 2)
+        count = max(self.log_uniform(*self.elements) * a.shape[axis] // math.prod(a.shape), 2)
         indices = Operand((count,), "int64", limits=(0, a.shape[axis]))
         return [a, indices], f"a.take(b, {axis})", f"a.take(b, {axis})", f"a.index_select({axis}, b)"
 

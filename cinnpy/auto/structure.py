@@ -75,7 +75,7 @@ def as_contraction(ctx: ScheduleContext, block: Block) -> Contraction | None:
                 return None
             spatial = [x for x in block.axes_of("spatial") if ctx.size(x.extent) > 1 and x.var not in pinned]
             sides: list[list[Axis]] = [[], []]
-            periods = {}
+            periods: dict[Axis, int] = {}
             for axis in spatial:
                 for side, own, other in zip(sides, (left, right), (right, left), strict=True):
                     period = _period(other, axis.var) if not is_gpu and axis.var in own.free & other.free else 0

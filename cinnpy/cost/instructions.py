@@ -178,6 +178,8 @@ def _vector_moves(
     """
     offsets = _offsets([stride for stride, _ in pattern], tuple(enumerate(count for _, count in pattern)))
     width, own = len(offsets), math.ceil(len(offsets) * itemsize / processor.vector_bytes)
+    moved: float
+    shuffles: float
     if not is_symbolic and offsets == list(range(width)):
         pieces = (width % min(processor.lanes(itemsize), 1 << width.bit_length())).bit_count()
         moved, shuffles = max(own, registers // (1 + writes)) + max(pieces - 1, 0), max(pieces - 1, 0)

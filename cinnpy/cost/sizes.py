@@ -11,10 +11,10 @@ from itertools import pairwise
 from typing import Any
 
 from cinnpy.ir.analysis import accesses
-from cinnpy.ir.expr import Buffer, Expr, Var
+from cinnpy.ir.expr import Buffer, Expr, Fault, Load, Var
 from cinnpy.ir.expr.evaluate import evaluate
 from cinnpy.ir.expr.operators import constant
-from cinnpy.ir.expr.walk import load_rewriter, plain
+from cinnpy.ir.expr.walk import Rewriter, plain
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.stmt import For
 
@@ -29,7 +29,7 @@ class Estimates:
         self._typical: dict[Var, Any] = defaultdict(lambda: _RAGGED_EXTENT, scalars)
         # An interior point, away from padding and clamping.
         self._interior: dict[Var, Any] = defaultdict(lambda: 2, scalars)
-        self._without_data = load_rewriter(lambda load: constant(0, load.dtype))
+        self._without_data = Rewriter(lambda node: constant(0, node.dtype) if isinstance(node, Load | Fault) else node)
         self._plain: dict[Expr, Expr] = {}
 
     def value(self, expr: Expr, point: Mapping[Var, Any] | None = None) -> Any:

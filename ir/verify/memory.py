@@ -71,7 +71,7 @@ def verify_memory_at(program: Program, scalars: Mapping[Var, Any]) -> None:
 
 
 def _strides(program: Program, scalars: Mapping[Var, Any]) -> dict[Var, int]:
-    strides = {}
+    strides: dict[Var, int] = {}
     for buffer in program.signature.buffers:
         variables = buffer.strides or ()
         dense = {var: evaluate(product(buffer.shape[axis + 1 :]), scalars) for axis, var in enumerate(variables)}

@@ -54,6 +54,21 @@ CASES = {
 }
 
 
+def drawn_transposed_convolution(seed):
+    rng = np.random.default_rng(seed)
+    stride, dilation, taps = (tuple(rng.integers(1, top, 2).tolist()) for top in (5, 4, 6))
+    padding, groups = tuple(rng.integers(0, 3, 2).tolist()), int(rng.choice([1, 1, 2, 4]))
+    extra, filters = tuple(rng.integers(0, np.maximum(stride, dilation)).tolist()), int(rng.choice([1, 3]))
+
+    def convolve(m, x, w, b=None):
+        return m.conv_transpose2d(x, w, b, stride, padding, extra, groups, dilation)
+
+    return convolve, IMAGES[seed % 5 == 0 :], (4, filters, *taps), *[(filters * groups,)] * (seed % 2)
+
+
+CASES |= {f"transposed conv {seed}": drawn_transposed_convolution(seed) for seed in range(12)}
+
+
 def in_float64(function):
     def reference(*arrays):
         tensors = [torch.tensor(x if x.dtype == bool else x.astype(float)) for x in arrays]
@@ -137,6 +152,11 @@ def test_attention_drops_weights_after_normalising_them():
         (partial(ops.conv2d, groups=2), [IMAGES, (3, 2, 3, 3)], "equal groups"),
         (partial(ops.conv2d, stride=0), [IMAGES, (3, 4, 3, 3)], "at least 1"),
         (partial(ops.conv2d, stride=2, padding="same"), [IMAGES, (3, 4, 3, 3)], "stride of 1"),
+        (ops.conv_transpose2d, [IMAGES, (3, 4, 3, 3)], "for 3 channels"),
+        (ops.conv_transpose2d, [IMAGES, (4, 3, 3)], "weight must be"),
+        (partial(ops.conv_transpose2d, output_padding=1), [IMAGES, (4, 3, 3, 3)], "output_padding"),
+        (partial(ops.conv_transpose2d, padding=5), [IMAGES, (4, 3, 3, 3)], "no rows"),
+        (partial(ops.conv_transpose2d, groups=3), [IMAGES, (4, 3, 3, 3)], "equal groups"),
         (lambda x: ops.max_pool2d(x, 2, padding=2), [IMAGES], "at most half"),
         (lambda x: ops.avg_pool2d(x, (1, 2, 3)), [IMAGES], "pair"),
         (ops.attention, [(5, 4), (6, 3), (6, 7)], "features"),

@@ -107,7 +107,7 @@ class Tilings:
     def _priced(self, spans: tuple[int, ...], slides: int | None) -> Tiling:
         """Within a tile, a buffer that an earlier member has touched comes from the cache that holds the whole tile."""
         tiles = math.prod(size / min(span, size) for size, span in zip(self._sizes, spans, strict=True))
-        parts: list[tuple[Nest, float]] = []
+        parts: list[tuple[Nest, int]] = []
         footprints: dict[str, float] = {}
         for member, described in self._members:
             nest, sizes, live = described.nest, {}, list(described.nest.sizes)

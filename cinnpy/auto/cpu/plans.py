@@ -29,7 +29,7 @@ def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int
         loop = rest[d]
         if loop is None or count == 1:
             rest[d] = None
-            return loop and loop.loop
+            return loop.loop if loop else None
         outer, inner = ctx.split_by(loop, count)
         rest[d] = AxisLoop(inner, loop.axis, count, True) if outer else loop
         return outer[0] if outer else None
