@@ -2,6 +2,7 @@
 
 import cProfile
 import functools
+import gc
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ def diamonds(count):
 def cost(make, count, order):
     """The calls that each phase makes, and the length of the printed IR."""
     costs = {}
+    gc.collect()  # or the callbacks of earlier tests' garbage would be counted
 
     def phase(name, work):
         with cProfile.Profile() as profile:

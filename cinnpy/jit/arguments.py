@@ -111,7 +111,8 @@ def _register_key_function(value: Any) -> Callable[[Any], Any]:
 
 
 def _torch_key(tensor: Any) -> Hashable:
-    is_plain = tensor.is_contiguous() if tensor.layout is sys.modules["torch"].strided else True
+    # Only strided tensors on the host are read in place.
+    is_plain = tensor.is_cuda or tensor.layout is not sys.modules["torch"].strided or tensor.is_contiguous()
     return tensor.dtype, tensor.shape, tensor.is_cuda, is_plain or (tensor.stride(), tensor.is_neg())
 
 

@@ -54,7 +54,7 @@ def test_a_larger_cache_holds_a_larger_panel(monkeypatch):
 def test_a_sum_is_split_among_threads_only_if_its_results_are_few(monkeypatch, rows, is_split):
     s = trace_on(monkeypatch, replace(AVX2, threads=8), lambda a, b: a @ b, (rows, 60000), (60000, rows))
     assert any(loop.kind == "parallel" for site in s._tree.all_sites() for loop in site.loops)
-    assert ("rfactor" in str(s.trace)) == is_split
+    assert (s._tree.sites["matmul"].loops[0] is not s._tree.sites["matmul_rf"].loops[0]) == is_split
 
 
 def test_typical_caches_stand_in_for_unknown_ones_and_say_so(monkeypatch, tmp_path, caplog):

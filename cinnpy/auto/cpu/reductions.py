@@ -17,7 +17,8 @@ from cinnpy.ir.expr import Const, Var
 from cinnpy.ir.nodes.block import Axis, Block
 
 # One block cascades a sum of floats in two levels. Past this many terms, chunks make a third, for accuracy.
-_MAX_CASCADED, _CASCADED_CHUNK = 1 << 16, 1 << 14
+_MAX_CASCADED, _CASCADED_CHUNK = 1 << 16, 1 << 12
+_INTERLEAVED = 64  # partial sums
 _MIN_TERMS = 64
 _CONTRACTION_TASK = 32 * 32  # results
 _CHUNKS_PER_THREAD = 4
@@ -61,6 +62,9 @@ def split_long_reduction(ctx: ScheduleContext, processor: Processor, name: str) 
         ctx.reorder(handles([*[x for (x,) in described.loops if x not in loops], *loops]))
     loop = ctx.fused(loops).loop
     ctx.s.rfactor(ctx.s.split(loop, [-1, span])[0] if span > 1 else loop)
+    if is_sum and is_unknown:  # there may be far more chunks than the cost model assumes
+        (chunks,) = (each.loop for each in ctx.loops(name, 0) if each.axis.kind == "reduce")
+        ctx.s.rfactor(ctx.s.split(chunks, [-1, _INTERLEAVED])[1])
 
 
 def _tasks(ctx: ScheduleContext, block: Block) -> float:
