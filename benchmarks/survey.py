@@ -80,7 +80,8 @@ def _check(number, case, result, exact):
         wanted = exact.astype(result.dtype)  # a half may overflow
         if tolerance:
             wanted, result = wanted.astype(np.float64), result.astype(np.float64)
-            scale = np.abs(wanted).mean(where=np.isfinite(wanted))
+            finite = np.abs(wanted[np.isfinite(wanted)])
+            scale = finite.mean() if finite.size else 0
             is_right = np.isclose(result, wanted, tolerance, 10 * tolerance * scale, equal_nan=True).all()
         else:
             is_right = np.array_equal(result, wanted)

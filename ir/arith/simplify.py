@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.expr import (
@@ -129,7 +130,7 @@ def recombined(value: Expr, ranges: Ranges) -> Expr:
         for position, factor in enumerate(factors):
             match factor:
                 case IndexOp("mod", (whole, divisor)) if ranges.proves(divisor - 1):
-                    quotients = [whole // divisor]
+                    quotients = [whole // divisor, *_merged_quotients(whole, divisor)]
                 case FusedIndex(is_high=False):
                     whole, divisor = factor.whole, factor.stride
                     others = [x for term in coefficients for x in index.factors(term) if isinstance(x, FusedIndex)]
@@ -137,10 +138,18 @@ def recombined(value: Expr, ranges: Ranges) -> Expr:
                 case _:
                     continue
             scale = index.product(factors[:position] + factors[position + 1 :]) * weight
-            for partner in [quotient * divisor * scale for quotient in quotients[:1]]:
+            for partner in [quotient * divisor * scale for quotient in quotients]:
                 if all(coefficients.get(x) == share for x, share in index.terms(partner)[0].items()):
                     return recombined(value - atom * weight - partner + whole * scale, ranges)
     return value
+
+
+def _merged_quotients(whole: Expr, divisor: Expr) -> Iterator[Expr]:
+    """`(p + x // a) // d` in its other form, `(p * a + x) // (a * d)`."""
+    for atom, weight in index.terms(whole)[0].items():
+        match atom:
+            case IndexOp("floordiv", (inner, Const(first))) if weight == 1 and first > 0 and isinstance(divisor, Const):
+                yield ((whole - atom) * first + inner) // (divisor * first)
 
 
 def unfusing_rule(node: Expr) -> Expr:

@@ -132,3 +132,11 @@ def test_a_transposed_convolution_multiplies_no_inserted_zeros(taps, stride):
     result = cn.jit(lambda x, w: ops.conv_transpose2d(x, w, stride=stride))(x, w)[0, 0]
     assert np.isinf(result[: 5 * stride : stride, : 6 * stride : stride]).all()
     assert np.isfinite(result[1::stride]).all() and np.isfinite(result[:, 1::stride]).all()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_reduction_over_fused_axes_moves_whole_vectors(seed):
+    rng = np.random.default_rng(seed)
+    shape = [int(rng.integers(40, 600)), *rng.choice([7, 8, 13, 32, 39], 3).tolist()]
+    s = scheduled(lambda x: x.max() if seed % 2 else x.sum(0), shape)
+    assert not instructions(cn.auto_schedule(s.module), r"vgather\w+|vinsertps|vextractps")

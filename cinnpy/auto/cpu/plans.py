@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cinnpy.auto.context import AxisLoop, ScheduleContext, handles
 from cinnpy.auto.cpu.describing import LoopNest
 from cinnpy.cost.nests import Plan
+from cinnpy.ir.expr import index
 from cinnpy.ir.nodes.block import Axis
 from cinnpy.schedule.handles import Loop
 
@@ -72,7 +74,8 @@ def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int
         loops[plan.passes[0] : plan.passes[-1]] = [None] * (len(plan.passes) - 1)
         around = _present([each_pass, *[loop for (d, _), loop in later if dims[d].kind == "spatial"]])[-1]
         inner = _add_each_pass(ctx, inner, each_pass, around)
-        store_innermost(ctx, inner, innermost)
+        is_spatial = tile.lanes and dims[tile.lanes[-1][0]].kind == "spatial"
+        store_innermost(ctx, inner, innermost, len(described.loops[tile.lanes[-1][0]]) if is_spatial else 1)
     return Applied(inner, depth, loops, partial is None)
 
 
@@ -112,11 +115,20 @@ def _add_each_pass(ctx: ScheduleContext, name: str, each_pass: Loop, around: Loo
     return inner
 
 
-def store_innermost(ctx: ScheduleContext, name: str, innermost: Sequence[Axis]) -> None:
-    """Lays a temporary out with these of its axes last, in this order."""
+def store_innermost(ctx: ScheduleContext, name: str, innermost: Sequence[Axis], fused: int = 1) -> None:
+    """Lays a temporary out with these of its axes last, in this order.
+
+    The last `fused` of them share a loop. They become one dimension, so that a part of that loop is contiguous in it.
+    """
     axes = ctx.block(name).stored_axes
     last = [axes.index(axis) for axis in innermost if axis in axes]
     order = [*[k for k in range(len(axes)) if k not in last], *last]
     moving = [k for k in order if ctx.size(axes[k].extent) > 1 or axes[k].extent.free]
-    if moving != sorted(moving):
+    extents = [index.as_int(axes[k].extent) or 0 for k in order[-fused:]]
+    if 1 < fused <= len(last) and all(extents[1:]):
+        steps = {k: math.prod(extents[position + 1 :]) for position, k in enumerate(order[-fused:])}
+        ctx.s.transform_layout(
+            name, lambda *at: (*[at[k] for k in order[:-fused]], sum(at[k] * step for k, step in steps.items()))
+        )
+    elif moving != sorted(moving):
         ctx.s.transform_layout(name, lambda *at: tuple(at[k] for k in order))
