@@ -156,7 +156,7 @@ class _Enumeration:
         self._record = _Record()
         self._budget = 0
         self._cut_depth = 0  # the outermost this many loops run only their first and last iterations
-        self._cuts: list[bool] = []  # for each enclosing loop, whether iterations were skipped
+        self._depth = 0  # the number of enclosing loops
         self._gpu_block: tuple[Var | None, int] = None, 0  # the lifetime and depth of shared memory
 
     def _allocate(self, buffer: Buffer, life: Var | None = None, depth: int = 0) -> _Storage:
@@ -191,7 +191,7 @@ class _Enumeration:
         for axis, extent in reversed(nest.launch):
             body = (For(GPU_VARS[axis], extent, body, axis),)
         for self._cut_depth in range(_loop_depth(body) + 1):
-            self._record, self._storage, self._cuts, self._gpu_block = _Record(), dict(outer), [], (None, 0)
+            self._record, self._storage, self._depth, self._gpu_block = _Record(), dict(outer), 0, (None, 0)
             self._budget = max(_BUDGET // len(self._program.nests), _LEAST_BUDGET)
             try:
                 return self._body(body, self._entry, clock)
@@ -233,24 +233,27 @@ class _Enumeration:
         life = here.number("life")
         for buffer in allocate.buffers:
             if buffer.memory != "shared" or not self._program.target.is_gpu:
-                self._allocate(buffer, life, len(self._cuts))
+                self._allocate(buffer, life, self._depth)
             elif buffer not in self._storage:
                 self._allocate(buffer, *self._gpu_block)
 
     def _loop(self, loop: For, here: Instances, clock: int) -> int:
         first = here.each(here(loop.start))
         trips = np.maximum(here(loop.stop) - first, 0)
-        is_cut = len(self._cuts) < self._cut_depth and trips.max() > 2
+        is_cut = self._depth < self._cut_depth and trips.max() > 2
         kept = np.minimum(trips, 2) if is_cut else trips
         self._spend(kept.sum(dtype=np.float64))
         inside = np.repeat(np.arange(here.count), kept)
         rank = np.arange(len(inside)) - (np.cumsum(kept) - kept)[inside]
         inner = Instances({loop.var: first[inside] + (rank * (trips[inside] - 1) if is_cut else rank)}, here, inside)
         if loop.kind in GPU_VARS and loop.kind not in THREAD_AXES:
-            self._gpu_block = inner.number("block"), len(self._cuts) + 1
-        self._cuts.append(bool(is_cut))
+            self._gpu_block = inner.number("block"), self._depth + 1
+        self._depth += 1
         duration = self._body(loop.body, inner, 0)
-        self._cuts.pop()
+        self._depth -= 1
+        if is_cut:  # the skipped iterations may be the only ones that write a buffer
+            written = [self._storage[x] for x in buffers_written(loop.body) if x in self._storage]
+            self._record.partial.update(x for x in written if x.depth <= self._depth)
         # Lanes and threads are modelled in lockstep, so that none can rely on a later statement of another.
         period = duration if loop.kind in ("serial", "unroll") else 0
         inner.delay = clock + rank * period
@@ -289,8 +292,6 @@ class _Enumeration:
             raise BadAccess(f"a statement {verb} {element}, which is outside its {storage.size} elements")
         if is_write and storage.is_given and load.buffer not in self._program.signature.outputs:
             raise BadAccess(f"a statement writes the input {load.buffer.name}")
-        if is_write and any(self._cuts[storage.depth :]):
-            self._record.partial.add(storage)
         if storage.is_given or is_used is None:
             return
         cells = addresses if storage.life is None else addresses + here(storage.life) * storage.size
