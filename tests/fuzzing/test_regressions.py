@@ -240,8 +240,8 @@ def test_a_load_that_a_select_folds_to_is_rewritten_once():
 
 def test_the_verifier_allows_for_a_buffer_that_only_skipped_threads_write():
     program = """X = cn.placeholder((15, m), "int32", "X")
-    W = cn.compute((3, 15, m), lambda k, r, j: cn.cast(X[r, j], "float64"), "W")
+    W = cn.compute((3, 15, m), lambda t, r, j: cn.cast(X[r, j], "float64"), "W")
     at = lambda r, i: cn.cast(cn.where((i >= 0) & (i < m), X[r, i], 0), "float64")
-    term = lambda i, j, r, k: cn.reduce_sum(at(r, i + k - 1) * W[k, r, j], [r, k])
-    Y = cn.compute((m, m), lambda i, j: term(i, j, cn.reduce_axis(15, "r"), cn.reduce_axis(3, "k")), "Y")"""
+    term = lambda i, j, r, t: cn.reduce_sum(at(r, i + t - 1) * W[t, r, j], [r, t])
+    Y = cn.compute((m, m), lambda i, j: term(i, j, cn.reduce_axis(15, "r"), cn.reduce_axis(3, "t")), "Y")"""
     assert not run(program, ["s = cn.auto_schedule(s.module, sizes(m=5000))"], "cuda", outputs=["Y", "W"])
