@@ -10,6 +10,7 @@ from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.printing import functions as _functions  # noqa: F401 (defines the hook behind Module.functions)
 from cinnpy.ir.target import Target
 from cinnpy.jit import jit
+from cinnpy.language.cycles import iterate, recurrence
 from cinnpy.language.functions import (
     abs,
     arccos,
@@ -76,6 +77,7 @@ from cinnpy.language.group import TensorGroup
 from cinnpy.language.lowering import lower
 from cinnpy.language.numpy_functions import public_names as _public_names
 from cinnpy.language.random import rand, randn
+from cinnpy.language.reducers import reducer
 from cinnpy.language.reductions import (
     reduce_all,
     reduce_any,
@@ -87,7 +89,7 @@ from cinnpy.language.reductions import (
     reduce_prod,
     reduce_sum,
 )
-from cinnpy.language.stages import compute, cumsum, extern, scatter, scatter_add
+from cinnpy.language.stages import compute, cumsum, extern, scan, scatter, scatter_add
 from cinnpy.language.tensor import Tensor, placeholder
 from cinnpy.language.value import Var, cast, const, where
 from cinnpy.schedule import Trace
@@ -144,6 +146,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "iterate",
     "jit",
     "left_shift",
     "lgamma",
@@ -165,6 +168,7 @@ __all__ = [
     "rand",
     "randn",
     "reciprocal",
+    "recurrence",
     "reduce_all",
     "reduce_any",
     "reduce_argmax",
@@ -174,11 +178,13 @@ __all__ = [
     "reduce_min",
     "reduce_prod",
     "reduce_sum",
+    "reducer",
     "relu",
     "remainder",
     "right_shift",
     "round",
     "rsqrt",
+    "scan",
     "scatter",
     "scatter_add",
     "set_num_threads",

@@ -5,8 +5,9 @@ The text is `{"format": "cinnpy.module", "version": 1, "records": [...], "root":
 value is null, a bool, an integer, a string, a list (a tuple), or an object with one key that says what it is. Loading
 makes instances of the classes listed here and runs nothing else.
 
-A field that is added to one of these classes needs a default. Renaming or removing a field needs a new version. A class
-that is renamed keeps its old name in the text, through `stored_name`.
+A field that is added to one of these classes needs a default, and goes in `_ADDED`.
+Renaming or removing a field needs a new version. A class that is renamed keeps its old name in the text, through
+`stored_name`.
 """
 
 from __future__ import annotations
@@ -32,12 +33,14 @@ from cinnpy.ir.expr import (
     NonNegative,
     Op,
     Select,
+    SkewIndex,
     SplitIndex,
     Sum,
     Var,
 )
 from cinnpy.ir.expr.dtypes import DType
 from cinnpy.ir.expr.formula import Formula, Inlined
+from cinnpy.ir.expr.nodes import Combiner
 from cinnpy.ir.expr.order import canonical, stored_name
 from cinnpy.ir.expr.reducers import Reducer
 from cinnpy.ir.nodes.block import Axis, Block
@@ -63,13 +66,16 @@ _NODE_FIELDS: dict[type, tuple[str, ...]] = {
     IndexOp: ("name", "operands"),
     NonNegative: ("value",),
     SplitIndex: ("high", "low", "stride", "extent"),
+    SkewIndex: ("high", "low", "stride", "extent"),
     FusedIndex: ("whole", "stride", "extent", "is_high"),
 }
 _DATACLASSES = (
     *(Module, Target, Storage, Layout, PrefetchHint, Signature, Argument, SizeRule, Requirement),
-    *(Buffer, For, Block, Axis, Formula, Inlined, Reducer, Call, Failure),
+    *(Buffer, For, Block, Axis, Formula, Inlined, Reducer, Combiner, Call, Failure),
 )
 _TRANSIENT = {(Buffer, "tensor")}
+# These are left out where they have their default, so that the fingerprints in stored tuning records still match.
+_ADDED = {(Axis, "reverse"), (Storage, "carried"), (Reducer, "combiner"), (Buffer, "folded")}
 _CLASSES = {stored_name(cls): cls for cls in (*_NODE_FIELDS, *_DATACLASSES)}
 _ERRORS = {cls.__name__: cls for cls in (ArgumentError, ScheduleError, DefinitionError, BackendError, MemoryError)}
 
@@ -147,7 +153,7 @@ def _field_names(cls: type) -> tuple[str, ...]:
 
 def _fields(part: object) -> dict[str, Any]:
     cls: type = type(part)
-    return {name: getattr(part, name) for name in _field_names(cls)}
+    return {name: getattr(part, name) for name in _field_names(cls) if (cls, name) not in _ADDED or getattr(part, name)}
 
 
 def _children(value: Any) -> Iterator[Any]:

@@ -7,6 +7,7 @@ from cinnpy.schedule.primitives.memory import MemorySteps
 from cinnpy.schedule.primitives.placement import PlacementSteps
 from cinnpy.schedule.primitives.prefetching import PrefetchSteps
 from cinnpy.schedule.primitives.reductions import ReductionSteps
+from cinnpy.schedule.primitives.skewing import SkewSteps
 from cinnpy.schedule.primitives.windows import WindowSteps
 from cinnpy.schedule.trace import Trace
 
@@ -14,7 +15,15 @@ __all__ = ["Schedule", "Trace"]
 
 
 class Schedule(
-    ExecutionSteps, ReductionSteps, WindowSteps, PrefetchSteps, MemorySteps, PlacementSteps, InliningSteps, LoopSteps
+    ExecutionSteps,
+    ReductionSteps,
+    WindowSteps,
+    PrefetchSteps,
+    MemorySteps,
+    PlacementSteps,
+    InliningSteps,
+    SkewSteps,
+    LoopSteps,
 ):
     """A module, and the steps that have been applied to it.
 

@@ -22,6 +22,7 @@ from cinnpy.schedule.deferred import DeferredGpuBindings
 from cinnpy.schedule.editing import in_dependency_order
 from cinnpy.schedule.handles import BlockHandle, BlockLike, Loop
 from cinnpy.schedule.hints import check_hints
+from cinnpy.schedule.ordering import BrokenDependence
 from cinnpy.schedule.recording import loops_among, recorded, replayable
 from cinnpy.schedule.refusal import Refusal, shown
 from cinnpy.schedule.state import State
@@ -142,7 +143,11 @@ class ScheduleBase:
         if loop.var in self._tree.paths:
             return self._tree.paths[loop.var]
         users = [call.step.name for call in self._history if loop in loops_among(call.arguments.values())]
-        cause = f"{users[-1]} consumed it" if users[-1:] in (["split"], ["fuse"], ["tile"], ["vectorize"]) else None
+        cause = (
+            f"{users[-1]} consumed it"
+            if users[-1:] in (["split"], ["fuse"], ["tile"], ["vectorize"], ["skew"])
+            else None
+        )
         raise Refusal(
             f"the loop {loop.name} no longer exists: {cause or 'its block was moved, or it is of another schedule'}",
             "Use the loops that the step returned, or call s.get_loops(block) again.",
@@ -160,7 +165,14 @@ class ScheduleBase:
         self._state, name = self._state.with_new_name(wanted)
         return name
 
-    def _commit(self, body: Body | None = None, moved: Sequence[str] = (), sort: bool = False, **changes: Any) -> None:
+    def _commit(
+        self,
+        body: Body | None = None,
+        moved: Sequence[str] = (),
+        sort: bool = False,
+        keeps_order: bool = False,
+        **changes: Any,
+    ) -> None:
         """Replaces the module's body, and any other fields in `changes`. Raises Refusal if the result is illegal."""
         old = self.module.body
         tree = self._tree.updated(replace(self.module, body=old if body is None else body, **changes))
@@ -168,15 +180,15 @@ class ScheduleBase:
             tree.position(x) > tree.position(tree.sites[y]) for y in moved for x in tree.producers(tree.sites[y])
         ):
             tree = tree.updated(replace(tree.module, body=in_dependency_order(tree)))
-        legality.check(tree, sorted(set(tree.module.body) - set(old), key=tree.module.body.index), moved)
+        legality.check(tree, sorted(set(tree.module.body) - set(old), key=tree.module.body.index), moved, keeps_order)
         self._state = replace(self._state, tree=tree)
 
-    def _commit_first(self, bodies: Iterable[Body], moved: Sequence[str]) -> None:
+    def _commit_first(self, bodies: Iterable[Body], moved: Sequence[str], **changes: Any) -> None:
         """Commits the first legal one of `bodies`. If none is legal, raises the refusal of the first."""
         refusals = []
         for body in bodies:
             try:
-                return self._commit(body, moved, sort=True)
+                return self._commit(body, moved, sort=True, **changes)
             except Refusal as refusal:
                 refusals.append(refusal)
         raise refusals[0]
@@ -196,12 +208,18 @@ class ScheduleBase:
             self._history.append(_Call(method, arguments, Step(name, stored, tuple(made), isinstance(result, Loop))))
         except BaseException as error:
             self._state, self._variables, self._history = before, variables, self._history[:steps]
+            if isinstance(error, BrokenDependence):
+                error.advice = self._remedy(method, arguments) or error.advice
             if isinstance(error, Refusal):
                 raise error.as_error(call, before.tree) from None
             raise
         if name in ("bind", "set_buffer"):
             self._widen_shared_tiles()
         return result
+
+    def _remedy(self, method: Callable[..., Any], arguments: dict[str, Any]) -> str | None:
+        """Steps after which a step that breaks a dependence would be legal."""
+        raise NotImplementedError
 
     def _apply(self, method: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         self._in_step, self._made_in_step = True, Counter()

@@ -2,7 +2,7 @@
 
 Splitting, fusing and reordering loops preserve the set of iterations, and so which writes cover which reads. Coverage
 is therefore proved only for the buffers of blocks that a step created or moved. Races and loop nesting are checked in
-every nest that changed.
+every nest that changed, and so are the dependences of carried buffers, unless the step keeps the order.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from cinnpy.ir.analysis.space import Space
 from cinnpy.ir.analysis.tree import Site, Tree, common_depth, sites_in
 from cinnpy.ir.expr import Buffer, index
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For, Stmt
+from cinnpy.schedule.ordering import check_order
 from cinnpy.schedule.refusal import Refusal
 
 MAX_LANES = 256
@@ -24,12 +25,15 @@ MAX_UNROLLED = 1024  # copies of one block
 MAX_UNROLLED_LANES = 16384
 
 
-def check(tree: Tree, nests: Iterable[Stmt], moved: Sequence[str]) -> None:
+def check(tree: Tree, nests: Iterable[Stmt], moved: Sequence[str], keeps_order: bool = False) -> None:
     try:
-        for site in sites_in(tuple(nests)):
+        changed = [tree.sites[site.name] for site in sites_in(tuple(nests))]
+        for site in changed:
             _check_races(site)
             _check_loop_nesting(site)
             _check_reduction_init(site)
+        for site in changed if not keeps_order else ():
+            check_order(tree, site)
         sites = [tree.sites[name] for name in moved]
         for buffer in dict.fromkeys(x for site in sites for x in (*site.block.reads, site.block.buffer)):
             _check_dataflow(tree, buffer, sites)
@@ -93,11 +97,13 @@ def _check_races(site: Site) -> None:
         if loop.kind not in ("serial", "unroll"):
             why = "the last write to an element wins" if block.updates_in_place else "each step needs the one before"
             problem = f"the iterations of {loop.var.name} must run in order, since in {site.name} {why}"
-            raise Refusal(problem, _use_instead(site, loop) or "Leave the loop serial, or unroll it.", loop.var)
+            advice = "Leave the loop serial, or unroll it."
+            advice = advice if block.updates_in_place else f"Split {loop.var.name} and call rfactor on its outer part."
+            raise Refusal(problem, _use_instead(site, loop) or advice, loop.var)
     for loop in site.loops_feeding("reduce") if block.is_reduction else ():
         if loop.kind not in ("serial", "unroll", *THREAD_AXES):
             name, instead = loop.var.name, _use_instead(site, loop)
-            part = "inner" if loop.kind == "vectorize" else "outer"
+            part = "inner" if loop.kind == "vectorize" and block.reducer and block.reducer.commutes else "outer"
             factor = f"plit {name} and call rfactor on its {part} part."
             problem = f"{name} is a reduction loop of block {site.name}, so every iteration updates the same {element}"
             raise Refusal(problem, f"{instead[:-1]}, or s{factor}" if instead else f"S{factor}", loop.var)
@@ -113,22 +119,39 @@ def _check_dataflow(tree: Tree, buffer: Buffer, moved: Sequence[Site]) -> None:
     writers = tree.writers(buffer)
     if not writers:
         return
-    writer, readers = writers[-1], tree.consumers(writers[-1])
-    is_opaque = len(writers) > 1 or writer.block.is_call
-    if len(writers) > 1 and (writers[0].nest is writer.nest or writer.block.is_elementwise):
-        raise Refusal(f"{buffer.name} must be filled before anything is scattered into it", culprit=writer.name)
+    readers = tree.consumers(writers[-1])
+    if len(writers) > 1:
+        _check_filled(tree, *writers)
+    # A C function or a scatter in a nest of its own may write any element at any time.
+    is_opaque = writers[-1].block.is_call or writers[0].nest is not writers[-1].nest
     for reader in readers:
-        _check_order(tree, writer, reader, is_opaque)
-    if is_opaque:
-        return
-    depth = len(tree.scope(buffer))
+        _check_order(tree, writers[-1], reader, is_opaque)
+    for writer in writers if not is_opaque else ():
+        _check_writer(tree, writer, readers, moved)
+
+
+def _check_filled(tree: Tree, fill: Site, scatter: Site) -> None:
+    buffer = scatter.block.buffer
+    if scatter.block.is_elementwise:
+        raise Refusal(f"{buffer.name} must be filled before anything is scattered into it", culprit=scatter.name)
+    if fill.nest is scatter.nest:
+        _check_covered(tree, fill, scatter)
+    elif tree.own_depth(fill) or tree.own_depth(scatter):
+        problem = f"{fill.name} and {scatter.name} must share the loops that either shares with other blocks"
+        raise Refusal(problem, f"Use compute_at on {scatter.name}, which moves both.", scatter.name)
+
+
+def _check_writer(tree: Tree, writer: Site, readers: Sequence[Site], moved: Sequence[Site]) -> None:
+    buffer = writer.block.buffer
+    depth, is_carried = len(tree.scope(buffer)), tree.is_carried(buffer)
     whole_life = Space.below(writer, depth, tree.ranges(writer.loops[:depth]))
     for reader in readers:
         if writer in moved or reader in moved:
-            _check_covered(tree, writer, reader)
+            (_check_finished if is_carried else _check_covered)(tree, writer, reader)
     if gap := coverage.repeated(whole_life) or coverage.restarted(whole_life):
         outside = [x.name for x in readers if common_depth([writer, x]) == depth]
         reason = f"{outside[0]} reads it from outside" if outside else "share_buffer names it"
+        reason = "later iterations read it" if is_carried else reason
         reason = "it is an output" if tree.is_output(buffer) else reason
         raise Refusal(
             f"{writer.name} {_would(gap)} compute {_element(writer, gap)} more than once, in storage that its "
@@ -136,11 +159,12 @@ def _check_dataflow(tree: Tree, buffer: Buffer, moved: Sequence[Site]) -> None:
             "Choose a loop whose iterations each compute a different part.",
             writer.name,
         )
-    if writer in moved and (gap := coverage.abandoned(whole_life)):
+    if writer in moved and writer.block.has_known_writes and (gap := coverage.abandoned(whole_life)):
         problem = f"{writer.name} {_would(gap)} start the reduction for {_element(writer, gap)}, and not finish it"
         raise Refusal(problem, "Choose a loop further out.", writer.name)
     roles = {
         "is an output": tree.is_output(buffer),
+        "is read in later iterations": is_carried,
         "is passed to a C function": any(reader.block.call for reader in readers),  # which may read any element
         # An extent is also loaded where its block has no points, once it is moved outside an empty loop.
         "gives the extent of a loop": any(x.buffer is buffer for reader in readers for x in reader.block.extent_reads),
@@ -153,7 +177,8 @@ def _check_dataflow(tree: Tree, buffer: Buffer, moved: Sequence[Site]) -> None:
 
 def _check_order(tree: Tree, writer: Site, reader: Site, is_opaque: bool) -> None:
     buffer = writer.block.buffer
-    if tree.position(writer) > tree.position(reader):
+    is_carried = tree.is_carried(buffer) and writer.nest is reader.nest
+    if tree.position(writer) > tree.position(reader) and not is_carried:
         problem = f"{reader.name} would read {buffer.name} before {writer.name} has computed it"
         raise Refusal(problem, f"Move {writer.name} first, or choose a loop that comes after it.", reader.name)
     sets_extent = any(load.buffer in writer.block.buffers for load in reader.block.extent_reads)
@@ -163,14 +188,22 @@ def _check_order(tree: Tree, writer: Site, reader: Site, is_opaque: bool) -> Non
         raise Refusal(problem, "Leave them in separate nests.", reader.name)
 
 
-def _check_covered(tree: Tree, writer: Site, reader: Site) -> None:
-    depth = common_depth([writer, reader])
-    # A reduction is finished only after its loops, even if they have one iteration.
-    if shared := [loop.var.name for loop in writer.loops_feeding("reduce") if loop in writer.loops[:depth]]:
+def _check_finished(tree: Tree, writer: Site, reader: Site) -> None:
+    """A reduction or a scatter is finished only after its loops, even if they have one iteration."""
+    around = writer.loops[: common_depth([writer, reader])]
+    unfinished = (
+        writer.loops_feeding("reduce", "ordered") if writer.block.updates_in_place else writer.loops_feeding("reduce")
+    )
+    if shared := [loop.var.name for loop in unfinished if loop in around]:
         problem = (
             f"{reader.name} would read {writer.block.buffer.name} inside {shared[0]}, where its reduction is unfinished"
         )
         raise Refusal(problem, f"Choose a loop outside {shared[0]}, or call rfactor on {shared[0]} first.", reader.name)
+
+
+def _check_covered(tree: Tree, writer: Site, reader: Site) -> None:
+    _check_finished(tree, writer, reader)
+    depth = common_depth([writer, reader])
     outer = tree.ranges(writer.loops[:depth])
     gap = coverage.unwritten(Space.below(writer, depth, outer), Space.below(reader, depth, outer))
     if gap is None:

@@ -22,7 +22,7 @@ def recorded(arguments: dict[str, Any], state: State, path_of: Callable[[object]
 
     def converted(key: str, value: Any) -> Any:
         match key:
-            case "loop" | "a" | "b":
+            case "loop" | "a" | "b" | "outer" | "inner":
                 return reference(value)
             case "loops":
                 if not isinstance(value, Sequence) or isinstance(value, str):

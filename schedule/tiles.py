@@ -9,8 +9,11 @@ from itertools import pairwise
 from cinnpy.ir.analysis.region import Span, span
 from cinnpy.ir.analysis.space import Space
 from cinnpy.ir.analysis.tree import Path, Site, Tree, common_depth
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import ONE, ZERO, Const, Expr, FusedIndex, IndexOp, Load, SplitIndex, Var, index
-from cinnpy.ir.expr.walk import loads, plain, postorder, substitute, substituter
+from cinnpy.ir.expr.operators import select
+from cinnpy.ir.expr.walk import Rewriter, loads, plain, postorder, substitute, substituter
 from cinnpy.ir.nodes.block import Axis, Block
 from cinnpy.ir.nodes.stmt import For, Stmt
 from cinnpy.schedule.editing import branch, nested
@@ -51,11 +54,11 @@ class Tiler:
         if extent is ONE and axis.kind == "spatial":
             return AxisLoops(ZERO)
         var = self._new_var(axis.var.name)
-        return AxisLoops(var, {var: extent})
+        return AxisLoops(axis.at(var, extent), {var: extent})
 
     def over(self, axis: Axis, region: Span) -> AxisLoops:
         steps = [(self._new_var(axis.var.name), *step) for step in region.steps if step[1] is not ONE]
-        binding = region.base + index.combine((var, stride) for var, stride, _ in steps)
+        binding = region.base + index.combine((axis.at(var, extent), stride) for var, stride, extent in steps)
         return AxisLoops(binding, {var: extent for var, _, extent in steps})
 
     def mirror(self, space: Space, wanted: Mapping[Axis, Expr]) -> dict[Var, AxisLoops] | None:
@@ -97,21 +100,25 @@ class Tiler:
         """Candidate nests that compute at least what the neighbours read, the most regular first."""
         block = self._block
         reads = [(indices, space) for space in self._neighbours for indices, _ in space.reads(block.buffers)]
-        stored = block.stored_axes
+        positions = {axis: block.indices.index(axis.var) for axis in block.axes_of("spatial")}
         tried = []
         for even in (True, False):
             regions = {
                 axis: span([(indices[k], space) for indices, space in reads], axis.extent, even)
-                for k, axis in enumerate(stored)
-                if axis.kind == "spatial" and reads
+                for axis, k in positions.items()
+                if reads
             }
             if regions not in tried:
                 tried.append(regions)
                 yield self.nest({axis.var: self.over(axis, region) for axis, region in regions.items() if region})
         if len(set(reads)) == 1:
-            wanted = {axis: value for axis, value in zip(stored, reads[0][0], strict=True) if axis.kind == "spatial"}
+            wanted = {axis: reads[0][0][k] for axis, k in positions.items()}
             if runs := self.mirror(reads[0][1], wanted):
                 yield self.nest(runs)
+        if block.reads_itself:  # it needs its own earlier elements, whether or not the neighbours do
+            yield self.nest(
+                {x.var: self.over(x, r) for x, r in tried[0].items() if r and x not in block.recurrent_axes}
+            )
 
     def after_writer(self, writer: Space) -> Iterator[Stmt]:
         """Candidate nests over the points of the block that read what `writer` has computed in this iteration."""
@@ -121,14 +128,34 @@ class Tiler:
                 yield self.nest(runs)
         yield self.nest({})
 
+    def behind_writer(self, writer: Space) -> Iterator[Stmt]:
+        """Candidate nests over the points whose last input `writer` computes in this iteration: a stencil lags."""
+        block = self._block
+        reads = [load for load in loads(block.formula.exprs) if load.buffer in writer.block.buffers]
+        lagging: list[tuple[Axis, Expr, Expr, Expr]] = []
+        for k, axis in enumerate(writer.block.stored_axes):
+            region = span([(writer.block.bind(axis.var), writer)], axis.extent)
+            if region is None or region == Span.dense(ZERO, axis.extent):
+                continue
+            if (found := _reach(block, [load.indices[k] for load in reads])) is None or region.steps[1:]:
+                return
+            own, weight, lag = found
+            start, stop = (index.ceildiv(x - lag, weight) for x in (region.base, region.base + region.size))
+            # Clamped or padded edges leave some points whose inputs end before the writer's tile would.
+            rest = select(index.less_equal(axis.extent, region.base + region.size), index.of(max(lag, 0)), ZERO)
+            lagging.append((own, start, simplify(stop - start, writer.outer), rest))
+        for is_padded in (False, True) if lagging else ():
+            yield self.nest({x.var: self.over(x, Span.dense(at, n + rest * is_padded)) for x, at, n, rest in lagging})
+
     def _following(self, writer: Space, load: Load) -> dict[Var, AxisLoops] | None:
-        stored = [k for k, axis in enumerate(writer.block.axes) if axis.kind != "reduce"]
-        axes = [axis for axis in self._block.axes if axis.kind != "ordered"]
+        own = writer.block
+        stored = {k: own.indices.index(x.var) for k, x in enumerate(own.axes) if x.var in own.indices}
+        axes = [axis for axis in self._block.axes if axis.kind != "ordered" and not axis.reverse]
         variables = {axis.var for axis in self._block.axes}
         exact: dict[Axis, Expr] = {}
         scaled: dict[Var, AxisLoops] = {}
-        for position, value in zip(stored, load.indices, strict=True):
-            binding = writer.block.bindings[position]
+        for position, k in stored.items():
+            binding, value = own.bindings[position], load.indices[k]
             axis = next((x for x in axes if x.var in value.free and x not in exact and x.var not in scaled), None)
             if axis is None or writer.spans_whole(position) or value.has_load:
                 continue
@@ -140,6 +167,25 @@ class Tiler:
                 scaled[axis.var] = self.over(axis, region)
         runs = self.mirror(writer, exact)
         return None if runs is None else runs | scaled
+
+
+def _reach(block: Block, values: Sequence[Expr]) -> tuple[Axis, int, int] | None:
+    """The axis, weight and lag such that the indices `values` reach as far as `weight * axis + lag`, clamps aside."""
+    ranges, spatial = Ranges(), {axis.var: axis for axis in block.axes_of("spatial")}
+    for axis in block.axes_of("reduce"):
+        ranges = ranges.within(axis.var, axis.extent)
+
+    def unclamped(node: Expr) -> Expr:
+        is_clamp = isinstance(node, IndexOp) and node.name in ("min", "max")
+        moving = [x for x in node.operands if not x.free.isdisjoint(spatial)]
+        return moving[0] if is_clamp and len(moving) == 1 else node
+
+    furthest = [ranges.extreme(Rewriter(unclamped)(value), ranges.bounds, upper=True) for value in values]
+    forms = [index.terms(value) for value in furthest if value is not None]
+    match list({term for coefficients, _ in forms for term in coefficients.items()}):
+        case [(Var() as var, weight)] if var in spatial and weight > 0 and None not in furthest:
+            return spatial[var], weight, max(offset for _, offset in forms)
+    return None
 
 
 def _rescaled(region: Span | None, value: Expr, var: Var, weight: int) -> Span | None:
@@ -164,7 +210,8 @@ def tiles_for(
 def whole_nest(block: Block, new_var: NewVar) -> Stmt:
     """A nest with one loop for each axis."""
     loops = {new_var(axis.var.name): axis.extent for axis in block.axes}
-    return nested(loops, replace(block, bindings=tuple(loops)))
+    bindings = tuple(axis.at(var, axis.extent) for axis, var in zip(block.axes, loops, strict=True))
+    return nested(loops, replace(block, bindings=bindings))
 
 
 def right_after(tree: Tree, site: Site, follower: Block, new_var: NewVar) -> tuple[Stmt, Stmt]:

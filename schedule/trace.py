@@ -191,7 +191,7 @@ class _Decoder:
 
     def _argument(self, key: str, value: object) -> object:
         match key, value:
-            case "loop" | "a" | "b", _:
+            case "loop" | "a" | "b" | "outer" | "inner", _:
                 return self._loop(value, placed=True)
             case "loops", list(loops):
                 return [self._loop(loop, placed=True) for loop in loops]

@@ -19,7 +19,7 @@ from cinnpy.ir.nodes.signature import Signature
 if TYPE_CHECKING:
     from pathlib import Path
 
-VERSION = 1
+VERSION = 2  # only a description with a host loop needs it, so any other is still written as version 1
 
 
 def export(planner: Planner, signature: Signature, arch: str, path: str | os.PathLike[str]) -> list[Path]:
@@ -41,7 +41,7 @@ def export(planner: Planner, signature: Signature, arch: str, path: str | os.Pat
         variants.append({"cubin": f"{stem.name}{infix}.cubin", **describer.variant(plan)})
     document = {
         "format": "cinnpy.cuda",
-        "version": VERSION,
+        "version": 1 if all(kernel.host_loop is None for kernel in planner.default_plan.kernels) else VERSION,
         "arch": arch,
         **describer.interface(),
         "variants": variants,
@@ -59,7 +59,7 @@ class _Describer:
             names.fresh(builtin)
         self._slots = [*map(names.of, signature.scalars), *map(names.of, signature.buffers)]
         self._workspace = [names.fresh("workspace") for _ in plan.workspace]
-        self._slots += [*self._workspace, names.fresh("status")]
+        self._slots += [*self._workspace, names.fresh("status"), names.fresh("step")]
 
     def _texts(self, exprs: Iterable[Expr]) -> list[str]:
         return [self._printer.text(expr) for expr in exprs]
@@ -91,8 +91,10 @@ class _Describer:
         return {"assumes": list(dict.fromkeys(assumes)), "kernels": list(map(self._kernel, plan.kernels))}
 
     def _kernel(self, kernel: KernelLaunchPlan) -> dict[str, Any]:
+        loop = {"host_loop": kernel.host_loop, "steps": self._printer.text(kernel.steps)}
         return {
             "name": kernel.symbol,
+            **({} if kernel.host_loop is None else loop),
             "parameters": [self._slots[slot] for slot in kernel.params],
             "grid": self._texts(kernel.extents[:3]),
             "block": self._texts(kernel.extents[3:]),

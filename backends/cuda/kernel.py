@@ -119,7 +119,9 @@ class GpuKernel(CudaKernel):
                     events.append(driver.Event(queue.device, queue.stream, timed=True))
                 rounds.append([after.seconds_since(before) for before, after in itertools.pairwise(events)])
             medians = map(statistics.median, zip(*rounds, strict=True))
-            stages = {blocks[launch.symbol]: x for launch, x in zip(run.launches, medians, strict=True)}
+            stages = dict.fromkeys([blocks[launch.symbol] for launch in run.launches], 0.0)
+            for launch, seconds in zip(run.launches, medians, strict=True):
+                stages[blocks[launch.symbol]] += seconds
             timings.append(Timing(sum(stages.values()), stages, run.problems[0].binding.scalars))
 
         self._run_call(args, None, False, time)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -139,13 +140,17 @@ class Planner:
                 address += aligned_size
             rows[-1].append(statuses + 4 * item)
         launches: list[Launch] = []
-        for number, kernel in enumerate(plan.kernels):
-            work = [
-                (sized.extents[number], sized.dynamic_shared[number], [slots[slot] for slot in kernel.params])
-                for sized, slots in zip(sizes, rows, strict=True)
-                if all(sized.extents[number]) and len({slots[slot] for slot in kernel.skip_if_same}) != 1
-            ]
-            launches += _batches(kernel, work, memory) if mapped else [Launch(kernel.symbol, *x) for x in work]
+        for phase in plan.phases:
+            for step, number in itertools.product(range(max((x.steps[phase[0]] for x in sizes), default=0)), phase):
+                kernel = plan.kernels[number]
+                work = [
+                    (sized.extents[number], sized.dynamic_shared[number], [slots[slot] for slot in kernel.params])
+                    for sized, row in zip(sizes, rows, strict=True)
+                    if step < sized.steps[number] and all(sized.extents[number])
+                    for slots in [[*row, step]]
+                    if len({slots[slot] for slot in kernel.skip_if_same}) != 1
+                ]
+                launches += _batches(kernel, work, memory) if mapped else [Launch(kernel.symbol, *x) for x in work]
         return LaunchSequence(variant, plan, launches, problems, statuses)
 
     def _choose(
@@ -188,7 +193,7 @@ class Planner:
         """The key of the size cache: the scalars that launch sizes and checks can depend on, unlike a learning rate."""
         plan = self.default_plan
         exprs = [*plan.workspace, *[requirement.condition for requirement in plan.requirements]]
-        exprs += [expr for kernel in plan.kernels for expr in (*kernel.extents, kernel.dynamic_shared)]
+        exprs += [expr for kernel in plan.kernels for expr in (*kernel.extents, kernel.dynamic_shared, kernel.steps)]
         free = free_vars([*exprs, *[zero for _, _, zeros in plan.alignments for zero in zeros]])
         return [var for var in self._module.signature.scalars if var in free or var.dtype is INT64]
 

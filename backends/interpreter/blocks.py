@@ -12,7 +12,7 @@ from cinnpy.backends.interpreter.expressions import Element, Evaluator, Known, h
 from cinnpy.backends.interpreter.externs import call_extern
 from cinnpy.backends.interpreter.memory import UNFINISHED, Accessor, Memory, Team, Violation, find_race
 from cinnpy.ir.errors import ArgumentError, CinnError
-from cinnpy.ir.expr import TRUE, Buffer, Expr, Fault, FusedIndex, Load, SplitIndex, Var
+from cinnpy.ir.expr import TRUE, Buffer, Expr, Fault, FusedIndex, Load, SkewIndex, SplitIndex, Var
 from cinnpy.ir.expr.walk import free_vars, postorder
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.module import Module
@@ -55,6 +55,9 @@ class ModuleRun:
                 self._reductions.setdefault(runner.path[0] if runner.path else block, []).append(runner)
             for buffer in (*block.buffers, *block.reads):
                 scopes[buffer] = tuple(loop for loop in scopes.get(buffer, path) if loop in path)
+        for block in self._runners:  # the parts of one reduction live as long as the longest-lived
+            scopes |= dict.fromkeys(block.buffers, min((scopes[x] for x in block.buffers), key=len))
+        scopes |= {buffer: () for buffer in scopes if module.storage_of(buffer).carried}
         self._allocated_in: dict[For | None, list[tuple[Buffer, Element]]] = {}
         for buffer, path in scopes.items():
             if buffer not in arrays:
@@ -130,7 +133,7 @@ class _Axes:
         run, loops = self._run, dict(self._run.loops)
         point = run.locate(self._guarding, loops)[: len(self._axes)]
         for split in self._splits:
-            if loops[split] >= loops[split.extent]:
+            if loops[split] >= loops[split.extent] or (loops[split] < 0 and isinstance(split, SkewIndex)):
                 return None
         for axis, position in zip(self._axes, point, strict=True):
             extent = known.get(axis.extent)
@@ -202,6 +205,7 @@ class _Accumulation(_BlockRunner):
         )
         self._combined = block.reducer.combine(self._accumulator_vars, self.values)
         self._final = block.reducer.final(self._accumulator_vars, tuple(buffer.dtype for buffer in block.buffers))
+        self.commutes = block.reducer.commutes
         self.identity = run.evaluate(block.reducer.identity, {})
 
     def combine(self, accumulators: tuple[Any, ...], known: Known) -> tuple[Any, ...]:
@@ -227,6 +231,7 @@ class _Progress:
         self.total = total
         self.accumulators = accumulators
         self.combined: set[Element] = set()
+        self.latest: Element = ()
 
 
 class _Reduction(_Accumulation):
@@ -260,7 +265,10 @@ class _Reduction(_Accumulation):
             return
         if taken in progress.combined:
             raise Violation(f"combines the point {taken} into {self.label(progress.element)} twice")
+        if not self.commutes and taken < progress.latest:
+            raise Violation(f"combines the point {taken} into {self.label(progress.element)} after {progress.latest}")
         progress.combined.add(taken)
+        progress.latest = taken
         progress.accumulators = self.combine(progress.accumulators, known)
         is_done = len(progress.combined) == progress.total
         results = self.final(progress.accumulators) if is_done else (UNFINISHED,) * len(self.block.buffers)
@@ -296,7 +304,7 @@ def _iterating_nodes(bindings: tuple[Expr, ...]) -> set[Expr]:
         node = pending.pop()
         if node not in found:
             found.add(node)
-            pending += node.operands[: {SplitIndex: 2, FusedIndex: 1, Load: 0}.get(type(node))]
+            pending += node.operands[: {SplitIndex: 2, SkewIndex: 2, FusedIndex: 1, Load: 0}.get(type(node))]
     return found
 
 
@@ -310,14 +318,16 @@ class _Scan(_Accumulation):
         if taken is None:
             return
         element, accumulators = self.run.evaluate(self.indices, known), self.identity
-        if taken[0]:
+        (axis,) = self.block.axes_of("ordered")
+        step = self.run.evaluate((axis.extent,), known)[0] - 1 - taken[0] if axis.reverse else taken[0]
+        if step:
             previous, accumulators, writer = self._last.get(point, (-1, (), accessor))
-            if previous != taken[0] - 1:
+            if previous != step - 1:
                 raise Violation(f"reaches {self.label(element)} out of order")
             if racers := find_race(writer, accessor):
                 raise Violation(f"has a race on the running value of {self.label(element)} between {racers}")
         accumulators = self.combine(accumulators, known)
-        self._last[point] = taken[0], accumulators, accessor
+        self._last[point] = step, accumulators, accessor
         self.store(element, self.final(accumulators), accessor)
 
 

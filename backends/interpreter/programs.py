@@ -13,7 +13,7 @@ from cinnpy.backends.interpreter.expressions import Element, Evaluator, Known
 from cinnpy.backends.interpreter.externs import call_extern
 from cinnpy.backends.interpreter.memory import Accessor, Memory, Team, Violation
 from cinnpy.ir.errors import CinnError
-from cinnpy.ir.expr import Buffer, Expr, Fault
+from cinnpy.ir.expr import ONE, Buffer, Expr, Fault, Var
 from cinnpy.ir.nodes.program import Nest, Program
 from cinnpy.ir.nodes.stmt import (
     BLOCK_AXES,
@@ -63,8 +63,12 @@ class ProgramRun:
                 self._global[buffer] = self._allocate(buffer)
 
     def run(self) -> dict[Buffer, NDArray[Any]]:
-        for nest in self._program.nests:
-            self._launch(nest)
+        for phase in self._program.phases:
+            var, extent = phase[0].host_loop or (Var("once"), ONE)
+            for step in range(*self._values(extent)):
+                self._scalars[var] = step
+                for nest in phase:
+                    self._launch(nest)
         if self._failure:
             failure = self._program.failures[self._failure - 1]
             raise failure.error(failure.message)
@@ -125,7 +129,7 @@ class ProgramRun:
     def _reduce(self, stmt: ThreadReduce, threads: list[_Thread]) -> None:
         self._accessor = {}
         groups: dict[Element, list[_Thread]] = {}
-        for thread in threads:
+        for thread in sorted(threads, key=lambda thread: thread.position[::-1]):
             others = tuple(at for axis, at in zip(THREAD_AXES, thread.position, strict=True) if axis not in stmt.axes)
             groups.setdefault(others, []).append(thread)
         for group in groups.values():

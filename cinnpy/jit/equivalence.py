@@ -40,13 +40,19 @@ def _pair_stages(
     pending: list[tuple[Tensor, Tensor]], counterparts: dict[Buffer, Buffer]
 ) -> list[tuple[Tensor, Tensor]] | None:
     """Pairs up the corresponding stages of two graphs, also in `counterparts`. None if the structures differ."""
-    pairs = []
+    pairs, seen = [], set[Tensor]()
     while pending:
         a, b = pair = pending.pop()
-        if a.buffer not in counterparts:
+        if a.buffer not in counterparts or (a.blocks and a not in seen and counterparts[a.buffer] is b.buffer):
             if not a.blocks or len(a.blocks) != len(b.blocks) or len(a.inputs) != len(b.inputs):
                 return None
-            counterparts[a.buffer] = b.buffer
+            if a.nesting != b.nesting or [len(x.buffers) for x in a.blocks] != [len(x.buffers) for x in b.blocks]:
+                return None
+            seen.add(a)
+            for x, y in zip(a.blocks, b.blocks, strict=True):
+                counterparts.update(zip(x.buffers, y.buffers, strict=True))
+            if counterparts[a.buffer] is not b.buffer:
+                return None
             pairs.append(pair)
             pending += zip(a.inputs, b.inputs, strict=True)
         elif counterparts[a.buffer] is not b.buffer:
@@ -72,7 +78,7 @@ def _same_tensor(a: Tensor, b: Tensor, values: Mapping[Var, Expr], counterparts:
             else []
         )
         function = block.call and id(block.call.function.pointer)
-        kinds = block.kind, block.reducer, block.buffer.dtype, [axis.kind for axis in block.axes]
+        kinds = block.kind, block.reducer, [x.dtype for x in block.buffers], [(x.kind, x.reverse) for x in block.axes]
         return [kinds, function, passed, *map(rewrite, exprs)]
 
     for x, y in zip(a.blocks, b.blocks, strict=True):

@@ -45,7 +45,7 @@ class TensorGroup:
         """Makes `tensor` wait until `after` is finished, though it does not read it."""
         if not self._member(tensor).blocks:
             raise DefinitionError(f"{tensor.name} is a placeholder, so it is there before anything is computed.")
-        self._update([*self._orderings, (_checked(after), tensor)], self._shared)
+        self._update([*self._orderings, (_checked(after), tensor.owner)], self._shared)
 
     def share_buffer(self, a: Tensor, b: Tensor) -> None:
         """Stores the later of two tensors over the earlier. Refused if a value that is still needed would be lost."""
@@ -54,6 +54,8 @@ class TensorGroup:
             raise DefinitionError(f"{a!r} and {b!r} cannot share a buffer: they differ in type or shape.")
         if first.strides or second.strides:
             raise DefinitionError(f"{a.name} and {b.name} cannot share a buffer: a strided view cannot be written to.")
+        if cyclic := next((x for x in (a, b) if len(x.nesting) > 1), None):
+            raise DefinitionError(f"{cyclic.name} cannot share a buffer: it is computed in turns with other stages.")
         if a is not b:
             self._update(self._orderings, [*self._shared, (a, b)])
 

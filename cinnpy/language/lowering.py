@@ -1,4 +1,4 @@
-"""Lowers a group of tensors to a module, with one unscheduled loop nest for each block."""
+"""Lowers a group of tensors to a module, with one unscheduled loop nest for each block or cycle of blocks."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from dataclasses import replace
 from cinnpy.ir import expr
 from cinnpy.ir.analysis.aliasing import homes
 from cinnpy.ir.errors import DefinitionError
-from cinnpy.ir.expr import Buffer, index
+from cinnpy.ir.expr import Buffer, Expr, index
 from cinnpy.ir.expr.dtypes import INT64
-from cinnpy.ir.expr.walk import free_vars, ordered, substituter
+from cinnpy.ir.expr.walk import free_vars, ordered, substitute
 from cinnpy.ir.nodes.block import Block
-from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.nodes.module import Module, Storage
 from cinnpy.ir.nodes.signature import Argument, Signature, SizeRule
-from cinnpy.ir.nodes.stmt import For, Stmt
+from cinnpy.ir.nodes.stmt import Body, For, Stmt
 from cinnpy.ir.support.dump import dump, start_clock
 from cinnpy.ir.target import Target
 from cinnpy.language.group import TensorGroup, constraints_of, with_outputs
 from cinnpy.language.tensor import Tensor, sizes_in
-from cinnpy.language.value import Var, checked_name
+from cinnpy.language.value import Var, checked_name, scalar_vars
 
 
 def lower(
@@ -43,13 +43,15 @@ def lower(
     tensors = group.topo_order()
     orderings, overwrites = constraints_of(group)
     shares = tuple((old.buffer, new.buffer) for old, new in overwrites)
-    blocks = _uniquely_named([block for tensor in tensors for block in tensor.blocks])
+    owners = [tensor for tensor in tensors if tensor.owner is tensor]
+    blocks = uniquely_named([block for tensor in owners for block in tensor.blocks])
     if target.is_gpu and (extern := next((block for block in blocks if block.call), None)):
         raise DefinitionError(f"{extern.name} calls a C function, which only the CPU target can do.")
     module = Module(
         _signature(name, listed, tensors, blocks, homes(shares)),
         target,
-        tuple(map(_nest, blocks)),
+        loop_nests(blocks, [depth for tensor in owners for depth in nesting_of(tensor)]),
+        storage=carried_storage(blocks),
         orderings=tuple((first.buffer, second.buffer) for first, second in orderings if first.blocks),
         shares=shares,
     )
@@ -77,7 +79,7 @@ def _checked_args(name: str, args: object) -> list[Tensor | Var]:
     return list(args)
 
 
-def _uniquely_named(blocks: list[Block]) -> list[Block]:
+def uniquely_named(blocks: list[Block]) -> list[Block]:
     taken = {block.name for block in blocks}
     uses: Counter[str] = Counter()
     renamed = []
@@ -92,13 +94,40 @@ def _uniquely_named(blocks: list[Block]) -> list[Block]:
     return renamed
 
 
-def _nest(block: Block) -> Stmt:
-    loops = {axis.var: expr.Var(axis.var.name) for axis in block.axes}
-    in_loops = substituter(loops)
-    nest: Stmt = block.with_exprs(in_loops)
-    for axis in reversed(block.axes):
-        nest = For(loops[axis.var], in_loops(axis.extent), (nest,))
-    return nest
+def nesting_of(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.nesting or (0,) * len(tensor.blocks)
+
+
+def loop_nests(blocks: Sequence[Block], nesting: Sequence[int]) -> Body:
+    """One loop for each axis of each block, but for the first `nesting[k]`, which it shares with the block before."""
+    top: list[Stmt] = []
+    around: list[tuple[For, list[Stmt]]] = []
+
+    def leave(depth: int) -> None:
+        while len(around) > depth:
+            loop, body = around.pop()
+            (around[-1][1] if around else top).append(replace(loop, body=tuple(body)))
+
+    for block, shared in zip(blocks, nesting, strict=True):
+        leave(shared)
+        point: dict[expr.Var, Expr] = {}
+        for depth, axis in enumerate(block.axes):
+            if depth >= shared:
+                around.append((For(expr.Var(axis.var.name), substitute(axis.extent, point), ()), []))
+            point[axis.var] = axis.at(around[depth][0].var, axis.extent)
+        (around[-1][1] if around else top).append(replace(block, bindings=tuple(point.values())))
+    leave(0)
+    return tuple(top)
+
+
+def carried_storage(blocks: Sequence[Block]) -> dict[Buffer, Storage]:
+    """Marks the buffers that are read before their writer in the program's text, and so in a later iteration."""
+    read: set[Buffer] = set()
+    carried: dict[Buffer, Storage] = {}
+    for block in blocks:
+        read.update(block.reads)
+        carried |= {buffer: Storage(carried=True) for buffer in block.buffers if buffer in read}
+    return carried
 
 
 def _signature(
@@ -128,6 +157,7 @@ def _signature(
     )
     every = list(dict.fromkeys([*tensors, *[each for each in listed if isinstance(each, Tensor)]]))
     extents = [extent for tensor in every for extent in tensor.buffer.shape]
+    extents += [extent for tensor in tensors if tensor.nesting for x in tensor.blocks for extent in x.buffer.shape]
     extents += [axis.extent for block in blocks if block.updates_in_place for axis in block.axes]
     requirements = tuple(dict.fromkeys(each for tensor in every for each in tensor.requirements))
     signature = Signature(name, params, _size_rules(params), requirements, frozenset(sizes_in(extents)))
@@ -145,6 +175,8 @@ def _signature(
 def _advice_for(missing: expr.Var, signature: Signature) -> str:
     if any(var.name == missing.name for var in signature.scalars):
         return "It is not the other Var of that name: make one Var, and use it in both places."
+    if missing not in scalar_vars:
+        return "It counts the steps of an iterate, and a stage of the step is used outside. Return it in the state."
     if missing.dtype is not INT64 and any(missing in x.free for buffer in signature.buffers for x in buffer.shape):
         return "Only an int64 Var is read off a shape. Make it one, or add it to the list of arguments."
     return "Add it to the list of arguments."

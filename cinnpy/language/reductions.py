@@ -40,17 +40,23 @@ def total_type(dtype: DType, asked: object) -> DType:
     return dtype if dtype.is_float else UINT64 if dtype.kind == "u" else INT64
 
 
-def _reduce(kind: str, operand: Operand, axes: Axes, name: str | None, dtype: object = None) -> Value:
+def checked_axes(caller: str, axes: Axes) -> tuple[tuple[expr.Var, ...], tuple[expr.Expr, ...]]:
+    """The variables and the extents of reduction axes."""
     given = list(axes) if isinstance(axes, Sequence) else [axes]
     over = [axis for axis in given if isinstance(axis, ReduceAxis)]
     if len(over) != len(given):
-        raise DefinitionError(f"reduce_{kind} runs over axes made by cn.reduce_axis(extent), not over {axes!r}.")
+        raise DefinitionError(f"{caller} runs over axes made by cn.reduce_axis(extent), not over {axes!r}.")
     variables = tuple(axis.node for axis in over)
     for position, axis in enumerate(over):
         if axis.node in variables[:position]:
-            raise DefinitionError(f"reduce_{kind} was given the axis {axis} twice.")
+            raise DefinitionError(f"{caller} was given the axis {axis} twice.")
         if not axis.extent.free.isdisjoint(variables[position:]):
             raise DefinitionError(f"The extent of {axis} depends on an axis listed after it. List that one first.")
+    return variables, tuple(axis.extent for axis in over)
+
+
+def _reduce(kind: str, operand: Operand, axes: Axes, name: str | None, dtype: object = None) -> Value:
+    variables, extents = checked_axes(f"reduce_{kind}", axes)
     value = as_node(operand)
     result = value.dtype
     if kind in ("sum", "prod"):
@@ -60,8 +66,7 @@ def _reduce(kind: str, operand: Operand, axes: Axes, name: str | None, dtype: ob
     if kind in ("any", "all"):
         value, result = cast(value, BOOL), BOOL
     result = INT64 if kind.startswith("arg") else result
-    extents = tuple(axis.extent for axis in over)
-    return Value(Reduce(kind, value, variables, extents, result, None if name is None else checked_name(name)))
+    return Value(Reduce(kind, (value,), variables, extents, result, None if name is None else checked_name(name)))
 
 
 def reduce_sum(expr: Operand, axes: Axes, name: str | None = None, dtype: object = None) -> Value:

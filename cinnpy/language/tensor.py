@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +19,7 @@ from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.signature import Requirement
 from cinnpy.language.indexing import Indexer
 from cinnpy.language.numpy_functions import unsupported
+from cinnpy.language.steps import steps_in
 from cinnpy.language.traced_call import scalar_arguments, tracing
 from cinnpy.language.value import (
     Arithmetic,
@@ -34,6 +36,7 @@ from cinnpy.language.value import (
 
 Shape = Sequence[int | Value] | int | Value
 MAX_RANK = 32
+_serials = itertools.count()
 _VIEWS = ("slice", "transpose", "reshape", "squeeze", "expand_dims")  # the operators that return a view in NumPy
 
 
@@ -78,6 +81,10 @@ class Tensor(Arithmetic):
         strides = tuple(expr.Var(f"{name}_stride{axis}") for axis in range(len(extents))) if strided else None
         self.buffer = Buffer(name, extents, dtype, strides, tensor=self)
         self.blocks: tuple[Block, ...] = ()  # the blocks that compute it, with each axis bound to its own variable
+        # In a cycle: for each block, how many of its leading axes share their loops with the block before.
+        self.nesting: tuple[int, ...] = ()
+        self.serial = next(_serials)  # numbers the tensors by creation
+        self.owner = self  # the tensor that stands for its blocks in the graph, if they compute several
         self.requirements: tuple[Requirement, ...] = requirements
 
     @property
@@ -105,13 +112,17 @@ class Tensor(Arithmetic):
     @property
     def inputs(self) -> tuple[Tensor, ...]:
         """The tensors that this one is computed from."""
-        return tuple(dict.fromkeys(buffer.tensor for block in self.blocks for buffer in block.reads))
+        if self.owner is not self:
+            return (self.owner,)
+        own = {buffer for block in self.blocks for buffer in block.buffers}
+        return tuple(dict.fromkeys(x.tensor for block in self.blocks for x in block.reads if x not in own))
 
     def __getitem__(self, key: Any) -> Any:
         indices = key if isinstance(key, tuple) else (key,)
         is_slicing = any(x is None or x is Ellipsis or isinstance(x, slice | Tensor) for x in indices)
         are_numbers = all(not isinstance(x, Value) or scalar_arguments(x.node) for x in indices)
-        if is_slicing or (0 < len(indices) < self.ndim and are_numbers):
+        is_step = any(isinstance(x, Value) and steps_in([x.node]) for x in indices)
+        if is_slicing or (0 < len(indices) < self.ndim and (are_numbers or is_step)):
             return tensor_operator("subscript")(self, indices)
         if len(indices) != self.ndim:
             example = ", ".join("ijklmnop"[: self.ndim]) or "()"

@@ -10,8 +10,10 @@ from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import ONE, ZERO, Expr, index
 from cinnpy.ir.expr.operators import in_range, select
+from cinnpy.language.indexing import Indexer
 from cinnpy.language.stages import checked_axis
-from cinnpy.language.tensor import Tensor, for_shape, sizes_in
+from cinnpy.language.steps import steps_in
+from cinnpy.language.tensor import Tensor, as_index, for_shape, sizes_in
 from cinnpy.language.value import Value
 from cinnpy.ops.layout import reshape
 from cinnpy.ops.shapes import Definition, Size
@@ -28,7 +30,13 @@ def subscript(a: Tensor, key: tuple[Any, ...]) -> Tensor:
             shape.append(ONE)
             continue
         extent = a.buffer.shape[len(sources)]
-        if isinstance(each, slice):
+        if isinstance(each, slice) and any(_uses_step(x) for x in (each.start, each.stop)):
+            start, length = _window_of(op, each)
+            sources.append((start, 1, len(shape)))
+            shape.append(length)
+        elif _uses_step(each):
+            sources.append((as_index(each, "An index"), 0, 0))
+        elif isinstance(each, slice):
             start, step, length = _range_of(op, each, extent, known)
             sources.append((start, step, len(shape)))
             shape.append(length)
@@ -47,11 +55,28 @@ def subscript(a: Tensor, key: tuple[Any, ...]) -> Tensor:
         def source(start: Expr | Tensor, step: int, axis: int) -> Any:
             if isinstance(start, Tensor):
                 return start[point[axis : axis + start.ndim]]
+            if steps_in([start]):  # the user's own arithmetic, which the stage checks like any index
+                return Value(start) + point[axis] if step else Value(start)
             return Value(start + point[axis].node * step if step else start)
 
         return a[tuple(itertools.starmap(source, sources))]
 
     return op.stage(shape, element)
+
+
+def _uses_step(value: object) -> bool:
+    return isinstance(value, Value) and bool(steps_in([value.node]))
+
+
+def _window_of(op: Definition, part: slice) -> tuple[Expr, Expr]:
+    """The start and the length of a slice that moves with the counter of an `iterate`. It is never clamped."""
+    if part.start is not None and part.stop is not None and part.step in (None, 1):
+        start, stop = (as_index(bound, "A bound of a slice") for bound in (part.start, part.stop))
+        indexer = Indexer(sizes_in([start, stop]))
+        length = indexer.index(stop) - indexer.index(start)
+        if not length.has_load and not steps_in([length]):
+            return start, length
+    raise op.error("a slice that moves with the step needs a fixed length, as in X[t * 8 : t * 8 + 8]")
 
 
 def _expanded_key(op: Definition, a: Tensor, key: tuple[Any, ...]) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import cinnpy as cn
 from cinnpy import ops
+from cinnpy.language.stages import compute_one
 from cinnpy.language.tensor import Tensor
 from cinnpy.pytorch.metadata import Result, Unsupported
 from cinnpy.pytorch.pointwise import widened
@@ -19,7 +20,9 @@ def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, sc
     scores = ops.matmul(widened(query), ops.swapaxes(widened(key), -1, -2)) * factor
     masked = scores if mask is None else scores + mask
     if is_causal:
-        return cn.compute(masked.shape, lambda *at: cn.where(at[-1] <= at[-2], masked[at], -math.inf), "causal"), factor
+        return compute_one(
+            masked.shape, lambda *at: cn.where(at[-1] <= at[-2], masked[at], -math.inf), "causal"
+        ), factor
     return masked, factor
 
 
@@ -30,7 +33,7 @@ def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:
     if str(x.shape[1]) == str(query.shape[1]):
         return x
     group_size = query.shape[1] // x.shape[1]
-    return cn.compute((*query.shape[:2], *x.shape[2:]), lambda b, h, i, d: x[b, h // group_size, i, d], "heads")
+    return compute_one((*query.shape[:2], *x.shape[2:]), lambda b, h, i, d: x[b, h // group_size, i, d], "heads")
 
 
 def _sum_over_head_groups(gradient: Tensor, x: Tensor) -> Tensor:
@@ -38,7 +41,7 @@ def _sum_over_head_groups(gradient: Tensor, x: Tensor) -> Tensor:
         return gradient
     group_size = gradient.shape[1] // x.shape[1]
     r = cn.reduce_axis(group_size)
-    return cn.compute(x.shape, lambda b, h, i, d: cn.reduce_sum(gradient[b, h * group_size + r, i, d], r), "heads")
+    return compute_one(x.shape, lambda b, h, i, d: cn.reduce_sum(gradient[b, h * group_size + r, i, d], r), "heads")
 
 
 def _refuse_dropout(dropout_p: float) -> None:

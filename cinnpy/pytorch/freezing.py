@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import cinnpy as cn
 from cinnpy.cost.processor import Processor
+from cinnpy.language.stages import compute_one
 from cinnpy.language.tensor import Tensor
 from cinnpy.pytorch.metadata import Result
 
@@ -35,7 +36,9 @@ def unpacked(panels: torch.Tensor, dim: int, features: int) -> torch.Tensor:
 
 def unpacked_view(out: Result, panels: Tensor, dim: int, features: int) -> Tensor:
     width = panels.shape[-1]
-    return cn.compute(out.shape, lambda *at: panels[at[dim] // width, *at[2:], at[1 - dim], at[dim] % width], "weights")
+    return compute_one(
+        out.shape, lambda *at: panels[at[dim] // width, *at[2:], at[1 - dim], at[dim] % width], "weights"
+    )
 
 
 class Packer:

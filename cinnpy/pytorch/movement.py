@@ -10,6 +10,7 @@ from typing import Any
 import cinnpy as cn
 from cinnpy import ops
 from cinnpy.ir.expr.operators import in_range
+from cinnpy.language.stages import compute_one
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value
 from cinnpy.ops.shapes import Definition
@@ -35,12 +36,12 @@ def _slice_bound(index: Any, extent: Any) -> Any:
 
 def sliced(out: Result, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
     first = 0 if start is None else _slice_bound(start, x.shape[dim])
-    return cn.compute(out.shape, lambda *point: x[_replace_index(point, dim, point[dim] * step + first)], "slice")
+    return compute_one(out.shape, lambda *point: x[_replace_index(point, dim, point[dim] * step + first)], "slice")
 
 
 def selected(out: Result, x: Tensor, dim: int, index: Any) -> Tensor:
     dim, position = dim % x.ndim, _slice_bound(index, x.shape[dim])
-    return cn.compute(out.shape, lambda *point: x[*point[:dim], position, *point[dim:]], "select")
+    return compute_one(out.shape, lambda *point: x[*point[:dim], position, *point[dim:]], "select")
 
 
 def split(outs: Sequence[Result], x: Tensor, sizes: Sequence[Any], dim: int = 0) -> list[Tensor]:
@@ -49,7 +50,7 @@ def split(outs: Sequence[Result], x: Tensor, sizes: Sequence[Any], dim: int = 0)
 
 def flipped(out: Result, x: Tensor, dims: Sequence[int]) -> Tensor:
     flipped_dims = {dim % max(x.ndim, 1) for dim in dims}
-    return cn.compute(
+    return compute_one(
         out.shape,
         lambda *point: x[tuple(x.shape[k] - 1 - i if k in flipped_dims else i for k, i in enumerate(point))],
         "flip",
@@ -61,7 +62,7 @@ def repeated(out: Result, x: Tensor, repeats: Sequence[Any]) -> Tensor:
         own = zip(point[len(point) - x.ndim :], x.shape, repeats[len(point) - x.ndim :], strict=True)
         return x[tuple(index if isinstance(times, int) and times == 1 else index % size for index, size, times in own)]
 
-    return cn.compute(out.shape, element, "repeat")
+    return compute_one(out.shape, element, "repeat")
 
 
 def concatenated(out: Result, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -80,7 +81,7 @@ def padded(out: Result, x: Tensor, pad: Sequence[Any], value: Any = 0) -> Tensor
             inside = (index >= 0) & (index < extent) & inside
         return cn.where(inside, x[source], convert(value, out.dtype, out.is_on_gpu))
 
-    return cn.compute(out.shape, element, "pad")
+    return compute_one(out.shape, element, "pad")
 
 
 def slice_scatter(
@@ -112,13 +113,13 @@ def _unsigned(index: Value) -> Value:
 
 
 def embedding(out: Result, weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    return cn.compute(out.shape, lambda *point: weight[_unsigned(indices[point[:-1]]), point[-1]], "embedding")
+    return compute_one(out.shape, lambda *point: weight[_unsigned(indices[point[:-1]]), point[-1]], "embedding")
 
 
 def index_select(out: Result, x: Tensor, dim: int, index: Tensor) -> Tensor:
     if not x.ndim:
         raise Unsupported("the tensor has no axes")
-    return cn.compute(out.shape, lambda *p: x[_replace_index(p, dim, _unsigned(at(index, (p[dim],))))], "index_select")
+    return compute_one(out.shape, lambda *p: x[_replace_index(p, dim, _unsigned(at(index, (p[dim],))))], "index_select")
 
 
 def _same_rank(*tensors: Tensor) -> None:
@@ -128,7 +129,7 @@ def _same_rank(*tensors: Tensor) -> None:
 
 def gather(out: Result, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     _same_rank(x, index)
-    return cn.compute(out.shape, lambda *point: x[_replace_index(point, dim, _unsigned(index[point]))], "gather")
+    return compute_one(out.shape, lambda *point: x[_replace_index(point, dim, _unsigned(index[point]))], "gather")
 
 
 def scattered(out: Result, x: Tensor, dim: int, index: Tensor, src: Any, adds: bool = False) -> Tensor:
@@ -186,7 +187,7 @@ class _AdvancedIndex:
 
 def indexed(out: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     index = _AdvancedIndex(x, indices)
-    return cn.compute(out.shape, lambda *point: x[index.source(point)], "index")
+    return compute_one(out.shape, lambda *point: x[index.source(point)], "index")
 
 
 def index_put(

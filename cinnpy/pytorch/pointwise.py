@@ -12,6 +12,7 @@ import torch
 
 import cinnpy as cn
 from cinnpy.ir.expr.dtypes import DType
+from cinnpy.language.stages import compute_one
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value
 from cinnpy.pytorch.metadata import Result, Unsupported, dtype_name
@@ -28,7 +29,7 @@ def at(value: Any, point: tuple[Value, ...]) -> Any:
 
 
 def mapped(out: Result, function: Callable[..., Any], *operands: Any) -> Tensor:
-    return cn.compute(out.shape, lambda *point: cn.cast(function(*[at(x, point) for x in operands]), out.dtype), "map")
+    return compute_one(out.shape, lambda *point: cn.cast(function(*[at(x, point) for x in operands]), out.dtype), "map")
 
 
 def wide(dtype: str) -> str:
@@ -180,4 +181,6 @@ def arange(out: Result, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor
     if out.dtype == "int64":  # the one type for which PyTorch truncates its arguments, rather than each element
         start, step = (int(x) if isinstance(x, float) else x for x in (start, step))
     work = "float64" if any(isinstance(x, float) for x in (start, step)) else "int64"
-    return cn.compute(out.shape, lambda i: convert(cn.cast(i, work) * step + start, out.dtype, out.is_on_gpu), "arange")
+    return compute_one(
+        out.shape, lambda i: convert(cn.cast(i, work) * step + start, out.dtype, out.is_on_gpu), "arange"
+    )

@@ -12,6 +12,7 @@ from torch import fx
 
 import cinnpy as cn
 from cinnpy import ops
+from cinnpy.language.stages import compute_one
 from cinnpy.language.tensor import Tensor
 from cinnpy.pytorch.metadata import Result, Symbols, Unsupported, described, memory_order
 from cinnpy.pytorch.table import TABLE
@@ -115,7 +116,7 @@ def _permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def _copy(tensor: Tensor, shape: Sequence[Any], dtype: str) -> Tensor:
-    return cn.compute(shape, lambda *point: cn.cast(tensor[point], dtype), "copy")
+    return compute_one(shape, lambda *point: cn.cast(tensor[point], dtype), "copy")
 
 
 def _conformed(tensor: Tensor, out: Result) -> Tensor:

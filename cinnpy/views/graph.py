@@ -18,7 +18,7 @@ def graph_of(module: Module) -> Diagram:
             edges += [(read, buffer, "data") for read in site.block.reads if read is not buffer]
             if site is tree.writers(buffer)[-1]:
                 memory = plan.memory(buffer)
-                role = "output" if tree.is_output(buffer) else "temporary"
+                role = "output" if buffer in tree.module.signature.outputs else "temporary"
                 steps.setdefault(plan.step(site), []).append(Node(buffer, role, "" if memory == "global" else memory))
     inputs = {source: None for source, _, kind in edges if kind == "data" and not tree.writers(source)}
     clusters = [Cluster("", [Node(buffer, "input")]) for buffer in inputs]

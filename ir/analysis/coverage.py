@@ -3,17 +3,19 @@
 1. Once: in each lifetime of its buffer, a block runs each point, and initialises each reduction, at most once.
 2. Complete: a block runs all of its points if its buffer is an output or is passed to a C function.
 3. Covered: what a block reads has been fully computed in the same iteration of the loops it shares with the writer.
+
+A carried buffer is always complete, and `dependences` takes the place of the third.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cinnpy.ir.analysis.space import Space, guards
 from cinnpy.ir.arith.isl import Example, Model, Points
 from cinnpy.ir.arith.simplify import simplify
-from cinnpy.ir.expr import ONE, TRUE, Expr, FusedIndex, SplitIndex, Var, index
+from cinnpy.ir.expr import ONE, TRUE, Expr, FusedIndex, SkewIndex, SplitIndex, Var, index
 from cinnpy.ir.expr.operators import in_range
 from cinnpy.ir.expr.walk import free_vars, postorder, stepping_vars, substituter
 
@@ -69,6 +71,8 @@ def _determined(space: Space, coordinates: Sequence[Expr]) -> set[Var]:
             match [atom for atom in index.terms(value)[0] if not atom.free.isdisjoint(unknown)]:
                 case [Var() as var]:
                     unknown.remove(var)
+                case [SkewIndex() as skew]:
+                    known |= {skew.low} if skew.high in known or skew.high.free.isdisjoint(unknown) else set()
                 case [SplitIndex() as split] if split.stride.free.isdisjoint(unknown):
                     known |= {split.high, split.low}
                 case [FusedIndex() as fused] if fused.stride.free.isdisjoint(unknown):
@@ -83,6 +87,7 @@ def incomplete(space: Space) -> Gap | None:
     """An element of the block's buffer that is not fully computed, or a point of a scatter that is not run."""
     if _runs_everything(space):
         return None
+    space = _as_reduction(space)
     axes = space.block.stored_axes
     loops = {Var(axis.var.name): axis.extent for axis in axes}
     return _missing(space, Space(space.block, loops, space.outer), tuple(loops), [])
@@ -99,12 +104,22 @@ def unwritten(writer: Space, reader: Space) -> Gap | None:
     """An element that `reader` reads but `writer` does not fully compute in the same iteration of the fixed loops."""
     if _runs_everything(writer):
         return None
-    for indices, condition in reader.reads(writer.block.buffers):
+    block, writer = writer.block, _as_reduction(writer)
+    for element, condition in reader.reads(block.buffers):
+        indices = [element[block.indices.index(axis.var)] for axis in writer.block.stored_axes]
         if not _same_indices(writer, reader, indices) and (
             gap := _missing(writer, reader, indices, [*reader.guards, condition])
         ):
             return gap
     return None
+
+
+def _as_reduction(space: Space) -> Space:
+    """A scatter as a reduction: each point of its spatial axes owns a part of the buffer, which the others finish."""
+    if not space.block.updates_in_place:
+        return space
+    axes = tuple(axis if axis.kind == "spatial" else replace(axis, kind="reduce") for axis in space.block.axes)
+    return replace(space, block=replace(space.block, axes=axes))
 
 
 def _runs_everything(space: Space) -> bool:

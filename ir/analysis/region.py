@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -106,8 +107,8 @@ def _strided(value: Expr, space: Space) -> Span | None:
 def constant_bound(value: Expr, ranges: Ranges) -> Const | None:
     """The maximum of `value` over the loops of `ranges`, if there is one that is independent of the symbolic sizes."""
     model = Model(ranges)
-    greatest = model.greatest(model.points(ranges, (), [value]))
-    if greatest is None or (greatest >= LONGEST_DATA_BOUND and _is_data_dependent(value, ranges)):
+    greatest = model.supremum(model.points(ranges, (), [value]))
+    if math.isinf(greatest) or (greatest >= LONGEST_DATA_BOUND and _is_data_dependent(value, ranges)):
         return None
     return Const(greatest)
 

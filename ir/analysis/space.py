@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.arith.ranges import Ranges
-from cinnpy.ir.expr import ZERO, Buffer, Expr, FusedIndex, Load, SplitIndex, Var, index
+from cinnpy.ir.expr import ZERO, Buffer, Expr, FusedIndex, Load, SkewIndex, SplitIndex, Var, index
 from cinnpy.ir.expr.paths import ALWAYS, Reach, reach
-from cinnpy.ir.expr.walk import Rewriter, free_vars, postorder, stepping_vars, substituter
+from cinnpy.ir.expr.walk import Rewriter, free_vars, postorder, split_guards, stepping_vars, substituter
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.stmt import For
 from cinnpy.ir.support.caching import cached_property
@@ -22,7 +22,7 @@ def guards(block: Block, element_only: bool = False) -> list[Expr]:
     """
     ignored = stepping_vars(block.bindings_of("reduce", "ordered")) if element_only else frozenset()
     splits = [split for split in block.splits if ignored.isdisjoint(stepping_vars([split]))]
-    conditions = [index.less(split.high * split.stride + split.low, split.extent) for split in splits]
+    conditions = [guard for split in splits for guard in split_guards(split)]
     for axis, binding in zip(block.axes, block.bindings, strict=True):
         extent = block.bind(axis.extent)
         is_implied = isinstance(binding, SplitIndex | FusedIndex) and binding.extent is extent
@@ -35,8 +35,8 @@ def guards(block: Block, element_only: bool = False) -> list[Expr]:
 class Space:
     """The iterations of `block` over the `free` loops, with the variables that `outer` bounds held fixed.
 
-    Splits and fuses that lie wholly among the free loops are undone. That changes the order of the iterations, not the
-    set of them, and leaves affine arithmetic for isl.
+    Splits, skews and fuses that lie wholly among the free loops are undone. That changes the order of the
+    iterations, not the set of them, and leaves affine arithmetic for isl.
     """
 
     block: Block
@@ -71,7 +71,8 @@ class Space:
         for node in structured:
             live = dict(free)
             if isinstance(node, SplitIndex):
-                parts = [undone.get(part, part) for part in (node.high, node.low) if part is not ZERO]
+                own = (node.low,) if isinstance(node, SkewIndex) else (node.high, node.low)
+                parts = [undone.get(part, part) for part in own if part is not ZERO]
                 if parts and all(part in live for part in parts):
                     undone[node] = var = Var("ax")
                     exchange(parts, [(var, node.extent)])
@@ -125,6 +126,8 @@ class Space:
             node: when for node, when in reach(block.formula.exprs).items() if isinstance(node, Load)
         }
         found |= dict.fromkeys(block.extent_reads, ALWAYS)
+        if block.updates_in_place:
+            found[Load(block.buffer, block.indices)] = ALWAYS
         return [
             (tuple(map(block.bind, load.indices)), block.bind(when.condition))
             for load, when in found.items()

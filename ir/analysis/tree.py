@@ -145,17 +145,34 @@ class Tree:
     def consumers(self, site: Site) -> list[Site]:
         return self.in_order(reader for buffer in site.block.buffers for reader in self.readers(buffer))
 
+    def _with_siblings(self, buffer: Buffer) -> tuple[Buffer, ...]:
+        writers = self._writers.get(buffer)
+        return self.sites[writers[0]].block.buffers if writers else (buffer,)
+
     def is_output(self, buffer: Buffer) -> bool:
-        return buffer in self.module.signature.outputs
+        """Whether it is an output, or is computed in one block with one. Either way it is stored whole."""
+        return any(each in self.module.signature.outputs for each in self._with_siblings(buffer))
 
     def is_shared_storage(self, buffer: Buffer) -> bool:
-        return any(buffer in pair for pair in self.module.shares)
+        return any(each in pair for pair in self.module.shares for each in self._with_siblings(buffer))
+
+    def is_carried(self, buffer: Buffer) -> bool:
+        return self.module.storage_of(buffer).carried
+
+    def is_on_cycle(self, site: Site) -> bool:
+        """Whether the block depends on its own results, directly or through other blocks."""
+        reached, pending = set[Site](), [site]
+        while pending and site not in reached:
+            found = {x for x in self.consumers(pending.pop()) if x.nest is site.nest} - reached
+            reached |= found
+            pending += found
+        return site in reached
 
     def scope(self, buffer: Buffer) -> Path:
         """The loops that enclose the buffer's allocation: each of their iterations has a private copy."""
         writers = self.writers(buffer)
         readers = self.consumers(writers[0]) if writers else []
-        if not readers or self.is_output(buffer) or self.is_shared_storage(buffer):
+        if not readers or self.is_output(buffer) or self.is_shared_storage(buffer) or self.is_carried(buffer):
             return ()
         return writers[0].loops[: common_depth([*writers, *readers])]
 

@@ -10,7 +10,7 @@ import math
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -34,6 +34,18 @@ class Points:
     coordinates: tuple[str, ...]
     constraints: tuple[str, ...]
     exact: bool
+
+    def not_ascending(self, is_ordered: Sequence[bool], allows_zero: bool) -> Points:
+        """The points whose leading coordinates are not lexicographically positive.
+
+        A first nonzero coordinate that is not `is_ordered` does not count as positive.
+        """
+        zeros = [f"{text} = 0" for text in self.coordinates[: len(is_ordered)]]
+        cases = [] if allows_zero else [["0 = 0", *zeros]]
+        for k, (text, counts) in enumerate(zip(self.coordinates, is_ordered, strict=False)):
+            cases += [[*zeros[:k], f"{text} {sign} 0"] for sign in ("<" if counts else "<>")]
+        formula = " or ".join(f"({' and '.join(case)})" for case in cases) or "0 = 1"
+        return replace(self, constraints=(*self.constraints, f"({formula})"))
 
 
 class _Translator:
@@ -124,10 +136,19 @@ class Model:
             self._params.constraints.append(self._params.condition(plain(condition)))
 
     def points(
-        self, ranges: Ranges, free: Collection[Var], coordinates: Sequence[Expr], conditions: Sequence[Expr] = ()
+        self,
+        ranges: Ranges,
+        free: Collection[Var],
+        coordinates: Sequence[Expr],
+        conditions: Sequence[Expr] = (),
+        splits: int = 0,
     ) -> Points:
-        """The values that `coordinates` take as the `free` variables vary over `ranges`, where `conditions` hold."""
+        """The values that `coordinates` take as the `free` variables vary over `ranges`, where `conditions` hold.
+
+        `splits` allows that many more disjunctions than usual.
+        """
         inner = _Translator(ranges, "v", self._params, free)
+        inner.case_splits -= splits
         for var in ordered(free):
             inner.atom(var)
         texts = tuple(inner.term(plain(coordinate)) for coordinate in coordinates)
@@ -167,11 +188,18 @@ class Model:
             repeated = pairs.subtract(islpy.Map.identity(pairs.get_space())).domain()
             return self._example(repeated.apply(mapping))
 
-    def greatest(self, points: Points) -> int | None:
-        """The greatest value of the one coordinate, whatever the sizes, if it is bounded."""
+    def supremum(self, points: Points, position: int = 0) -> float:
+        """The greatest value of a coordinate, whatever the sizes. It is inf if unbounded, and -inf with no points."""
         with self._sets(points) as (some,):
-            value = self._without_params(some).dim_max_val(len(self._params.names))
-            return int(value.to_python()) if value.is_int() else None
+            value = self._without_params(some).dim_max_val(len(self._params.names) + position)
+            return int(value.to_python()) if value.is_int() else -math.inf if some.is_empty() else math.inf
+
+    def leading_zeros(self, points: Points, limit: int) -> int:
+        """How many of the first coordinates are 0 in every point, up to `limit`."""
+        with self._sets(points) as (some,):
+            import islpy
+
+            return next((k for k in range(limit) if not some.is_subset(some.fix_val(islpy.dim_type.set, k, 0))), limit)
 
     def occurs_whenever(self, points: Points, others: Points) -> bool:
         """Whether `points` is non-empty for all sizes for which `others` is."""

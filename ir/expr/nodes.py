@@ -46,6 +46,7 @@ class Buffer:
     double: bool = False  # double-buffered: the next iteration's shared tile is fetched during this one
     tensor: Any = field(default=None, repr=False)  # the front end's link to the definition: never stored or read here
     known_strides: tuple[Expr, ...] | None = None  # what requirements fix `strides` to. An unknown one is its own Var
+    folded: bool = False  # one address holds several elements of the tensor, one after another
 
     @property
     def steps(self) -> tuple[Expr, ...] | None:
@@ -218,22 +219,50 @@ class Fault(Expr):
         return cls._intern(dtype, (), message, message=message)
 
 
+@dataclass(frozen=True)
+class Combiner:
+    """A user's reducer at given types: `combined` is in terms of the variables `earlier` and `later`."""
+
+    earlier: tuple[Var, ...]
+    later: tuple[Var, ...]
+    combined: tuple[Expr, ...]
+    identity: tuple[Const, ...]
+    commutes: bool
+
+
 class Reduce(Expr):
-    """A reduction of `value` over `axes`, as the user wrote it. `compute` turns it into a stage."""
+    """Result number `part` of a reduction of `values` over `axes`, as the user wrote it. `compute` makes it a stage."""
 
     kind: str
-    value: Expr
+    values: tuple[Expr, ...]
     axes: tuple[Var, ...]
     extents: tuple[Expr, ...]
     name: str | None
+    combiner: Combiner | None
+    part: int
 
     def __new__(
-        cls, kind: str, value: Expr, axes: tuple[Var, ...], extents: tuple[Expr, ...], dtype: DType, name: str | None
+        cls,
+        kind: str,
+        values: tuple[Expr, ...],
+        axes: tuple[Var, ...],
+        extents: tuple[Expr, ...],
+        dtype: DType,
+        name: str | None,
+        combiner: Combiner | None = None,
+        part: int = 0,
     ) -> Self:
-        key = (kind, name, *[axis.serial for axis in axes])
-        node = cls._intern(dtype, (value, *extents), key, kind=kind, value=value, axes=axes, extents=extents, name=name)
+        key = (kind, name, id(combiner), part, *[axis.serial for axis in axes])
+        fields = {"kind": kind, "values": values, "axes": axes, "extents": extents, "name": name}
+        node = cls._intern(dtype, (*values, *extents), key, **fields, combiner=combiner, part=part)
         node.__dict__["free"] = node.free - frozenset(axes)
         return node
+
+    def with_operands(self, operands: tuple[Expr, ...], part: int | None = None) -> Reduce:
+        values, extents = operands[: len(self.values)], operands[len(self.values) :]
+        part = self.part if part is None else part
+        dtype = self.dtype if part == self.part else values[part].dtype
+        return Reduce(self.kind, values, self.axes, extents, dtype, self.name, self.combiner, part)
 
 
 class Sum(Expr):
@@ -285,6 +314,13 @@ class SplitIndex(Expr):
 
     def __new__(cls, high: Expr, low: Expr, stride: Expr, extent: Expr) -> Self:
         return cls._intern(INT64, (high, low, stride, extent), high=high, low=low, stride=stride, extent=extent)
+
+
+class SkewIndex(SplitIndex):
+    """The variable of a loop that was skewed by the loop `high`. `low` is the new loop, and `stride` is negative.
+
+    Iterations in which it is negative are skipped too. For each value of `high`, it takes each value below `extent`.
+    """
 
 
 class FusedIndex(Expr):

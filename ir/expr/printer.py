@@ -123,7 +123,8 @@ class ExprPrinter:
             case Fault():
                 return "out_of_range()", _ATOM
             case Reduce():
-                return _call(f"reduce_{node.kind}", [parts[0], *[(self.names.of(x), _ATOM) for x in node.axes]])
+                axes = [(self.names.of(x), _ATOM) for x in node.axes]
+                return _call(node.kind if node.combiner else f"reduce_{node.kind}", parts[: len(node.values)] + axes)
         return self.text(plain_rule(node)), _SUM
 
 

@@ -6,8 +6,9 @@ import math
 from dataclasses import dataclass
 
 from cinnpy.ir.expr.dtypes import INT64, UINT64, DType
-from cinnpy.ir.expr.nodes import Const, Expr
+from cinnpy.ir.expr.nodes import Combiner, Const, Expr
 from cinnpy.ir.expr.operators import all_of, any_of, apply, cast, negate, select
+from cinnpy.ir.expr.walk import substituter
 
 
 @dataclass(frozen=True)
@@ -28,43 +29,58 @@ _ROWS = {
     "argmax": _Row("maximum", -math.inf, is_arg=True),
     "argmin": _Row("minimum", math.inf, is_arg=True),
 }
+_USER_DEFINED = _Row("", 0)
 
 
 @dataclass(frozen=True)
 class Reducer:
-    """`kind` names a row of the table above, and `dtype` is the type that values are combined in.
+    """`kind` names a row of the table above, or a user's `combiner`. `dtype` is the type that values are combined in.
 
-    Every combiner is commutative. Other code asks for the properties below, and does not test `kind`.
+    Other code asks for the properties below, and does not test `kind`.
     """
 
     kind: str
     dtype: DType
+    combiner: Combiner | None = None
+
+    @property
+    def _row(self) -> _Row:
+        return _USER_DEFINED if self.combiner else _ROWS[self.kind]
+
+    @property
+    def commutes(self) -> bool:
+        """Whether terms may be reordered. They may always be regrouped."""
+        return self.combiner is None or self.combiner.commutes
 
     @property
     def is_arg(self) -> bool:
         """Whether the result is the position of the best value. It then accumulates (index, value)."""
-        return _ROWS[self.kind].is_arg
+        return self._row.is_arg
 
     @property
     def is_sum(self) -> bool:
-        return _ROWS[self.kind].combiner == "add"
+        return self._row.combiner == "add"
 
     @property
     def needs_a_value(self) -> bool:
         """Whether an empty reduction has no meaningful result."""
-        return math.isinf(_ROWS[self.kind].identity)
+        return math.isinf(self._row.identity)
 
     @property
     def update_symbol(self) -> str | None:
-        return _ROWS[self.kind].update
+        return self._row.update
 
     @property
     def accumulator_types(self) -> tuple[DType, ...]:
+        if self.combiner:
+            return tuple(start.dtype for start in self.combiner.identity)
         return (INT64, self.dtype) if self.is_arg else (self.dtype,)
 
     @property
     def identity(self) -> tuple[Const, ...]:
-        start = _ROWS[self.kind].identity
+        if self.combiner:
+            return self.combiner.identity
+        start = self._row.identity
         if math.isinf(start) and not self.dtype.is_float:
             start = self.dtype.limits[start > 0]
         # Indices are compared unsigned, so -1 loses every tie.
@@ -73,20 +89,22 @@ class Reducer:
     def combine(self, held: tuple[Expr, ...], new: tuple[Expr, ...], is_later: bool = False) -> tuple[Expr, ...]:
         """The accumulators `held`, updated with `new`.
 
-        No result reads an earlier accumulator, so they can be stored in order. For a sum of products, `new` is the two
-        factors. `is_later` promises that `held` has a valid index and the new index is no smaller, so it loses ties.
+        For a sum of products, `new` is the two factors. `is_later` promises that `held` has a valid index and the new
+        index is no smaller, so it loses ties.
         """
+        if (own := self.combiner) is not None:
+            return tuple(map(substituter(dict(zip(own.earlier + own.later, held + new, strict=True))), own.combined))
         if self.is_arg:
             return self._combine_arg(held, new, is_later)
         if len(new) == 2:
             return (apply("multiply_add", *new, held[0]),)
-        return (apply(_ROWS[self.kind].combiner, held[0], new[0]),)
+        return (apply(self._row.combiner, held[0], new[0]),)
 
     def _combine_arg(self, held: tuple[Expr, ...], new: tuple[Expr, ...], is_later: bool) -> tuple[Expr, ...]:
         (held_index, held_value), (new_index, new_value) = held, new
 
         def beats(a: Expr, b: Expr) -> Expr:
-            no_better = apply("less_equal", *((a, b) if _ROWS[self.kind].combiner == "maximum" else (b, a)))
+            no_better = apply("less_equal", *((a, b) if self._row.combiner == "maximum" else (b, a)))
             return all_of([negate(no_better), apply("equal", b, b)]) if self.dtype.is_float else negate(no_better)
 
         wins = beats(new_value, held_value)

@@ -16,6 +16,7 @@ from cinnpy.ir.expr.nodes import (
     Op,
     Reduce,
     Select,
+    SkewIndex,
     SplitIndex,
     Sum,
     Var,
@@ -67,11 +68,11 @@ def rebuild(node: Expr, operands: tuple[Expr, ...]) -> Expr:
         case Cast():
             return (operators.bitcast if node.bits else operators.cast)(operands[0], node.dtype)
         case SplitIndex():
-            return SplitIndex(*operands)
+            return type(node)(*operands)
         case FusedIndex():
             return FusedIndex(operands[0], operands[1], operands[2], node.is_high)
         case Reduce():
-            return Reduce(node.kind, operands[0], node.axes, operands[1:], node.dtype, node.name)
+            return node.with_operands(operands)
     raise TypeError(f"{type(node).__name__} has no operands")
 
 
@@ -148,6 +149,12 @@ def plain(root: Expr) -> Expr:
     return Rewriter(plain_rule)(root)
 
 
+def split_guards(split: SplitIndex) -> list[Expr]:
+    """The conditions for an iteration of a split or skewed loop to run."""
+    value = split.high * split.stride + split.low
+    return [*[index.non_negative(value)] * isinstance(split, SkewIndex), index.less(value, split.extent)]
+
+
 def free_vars(roots: Iterable[Expr]) -> frozenset[Var]:
     return frozenset[Var]().union(*[root.free for root in roots])
 
@@ -160,7 +167,7 @@ def stepping_vars(bindings: Iterable[Expr]) -> frozenset[Var]:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            pending += node.operands[: {SplitIndex: 2, FusedIndex: 1}.get(type(node))]
+            pending += node.operands[: {SplitIndex: 2, SkewIndex: 2, FusedIndex: 1}.get(type(node))]
     return frozenset(node for node in seen if isinstance(node, Var))
 
 

@@ -42,13 +42,18 @@ class Axis:
     """One of a block's own iteration variables, over `0 <= var < extent`.
 
     Different points of a spatial axis write different elements. Those of a reduce axis update the same elements in any
-    order, and those of an ordered axis in increasing order. Only the extent of a reduce axis may depend on earlier axes
-    or on loaded values, or be negative.
+    order if the reducer commutes, and those of an ordered axis in order. Only the extent of a reduce axis may depend
+    on earlier axes or on loaded values, or be negative. New loops over a `reverse` axis run from its end.
     """
 
     var: Var
     extent: Expr
     kind: AxisKind = "spatial"
+    reverse: bool = False
+
+    def at(self, step: Expr, extent: Expr) -> Expr:
+        """The position after `step` steps along a part of the axis that is `extent` long."""
+        return extent - 1 - step if self.reverse else step
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +92,7 @@ class Block(Stmt):
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether each point computes one element, independently of the other points."""
+        """Whether each point computes one element, with no accumulator."""
         return _TRAITS[self.kind].is_elementwise
 
     @property
@@ -118,6 +123,16 @@ class Block(Stmt):
     @property
     def is_call(self) -> bool:
         return self.call is not None
+
+    @property
+    def reads_itself(self) -> bool:
+        return self.buffer in self.reads
+
+    @cached_property
+    def recurrent_axes(self) -> list[Axis]:
+        """The axes along which an element depends on other elements of the block's own buffer."""
+        own = [load for load in loads(self.formula.exprs) if load.buffer is self.buffer] if self.reads_itself else []
+        return [x for k, x in enumerate(self.stored_axes) if any(load.indices[k] is not x.var for load in own)]
 
     def axes_of(self, *kinds: AxisKind) -> list[Axis]:
         return [axis for axis in self.axes if axis.kind in kinds]

@@ -27,13 +27,15 @@ class Layout:
 
 @dataclass(frozen=True)
 class Storage:
-    """A schedule's storage choices for a temporary. None of them changes a value."""
+    """How a buffer is stored. None of them changes a value."""
 
     memory: Memory | None = None  # None leaves it to the compiler
     layout: Layout | None = None
     alignments: tuple[tuple[int, int, int], ...] = ()  # (axis, factor, offset): that axis's stride % factor == offset
     double: bool = False
     window: Var | None = None  # the loop in which a sliding window's buffer is allocated
+    # Its elements are read in later iterations than they are written, so loops around it are checked by dependences.
+    carried: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Module:
     """The lowered form of a tensor group. `functions` lists its kernels, and printing it shows their IR.
 
     Running every loop serially, whatever its kind, computes the program. A temporary is private to one iteration of
-    the innermost loop that encloses all the blocks that use it.
+    the innermost loop that encloses all the blocks that use it, unless it is `carried`.
     """
 
     signature: Signature

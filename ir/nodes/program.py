@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from cinnpy.ir.arith.ranges import Ranges
-from cinnpy.ir.expr import Buffer, Expr
+from cinnpy.ir.expr import Buffer, Expr, Var
 from cinnpy.ir.nodes.signature import Requirement, Signature
 from cinnpy.ir.nodes.stmt import GPU_VARS, Body, ExternFunction
 from cinnpy.ir.target import Target
@@ -25,12 +26,14 @@ class Nest:
     """One top-level piece of work: an LLVM function on the CPU, and a kernel on the GPU.
 
     On the GPU, `body` is what one thread runs, in terms of `GPU_VARS`, and `launch` gives the extent of each GPU axis
-    in use, in terms of sizes. Nothing is launched if one of those is 0 or less.
+    in use, in terms of sizes. Nothing is launched if one of those is 0 or less. Neighbouring kernels with one
+    `host_loop`, a variable and its extent, are launched in turn for each of its values.
     """
 
     name: str
     body: Body
     launch: tuple[tuple[str, Expr], ...] = ()
+    host_loop: tuple[Var, Expr] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +59,17 @@ class Program:
     # The (input, output) pairs for which the caller may pass the very same memory.
     may_alias: frozenset[tuple[Buffer, Buffer]] = frozenset()
 
+    @property
+    def phases(self) -> list[list[Nest]]:
+        """The nests, with those of one host loop together. Each phase runs once."""
+        return [list(nests) for _, nests in groupby(self.nests, lambda nest: nest.host_loop or nest)]
+
     def with_bodies(self, rule: Callable[[Body, Ranges], Body]) -> Program:
         """Rewrites the body of each nest, given what is known on entering it."""
         nests = []
         for nest in self.nests:
             ranges = self.signature.entry_ranges()
+            ranges = ranges.within(*nest.host_loop) if nest.host_loop else ranges
             for axis, extent in nest.launch:
                 ranges = ranges.within(GPU_VARS[axis], extent)
             nests.append(replace(nest, body=rule(nest.body, ranges)))

@@ -207,6 +207,7 @@ class ThreadReduce(Stmt):
     """An all-reduce: combines the local `cells` of the threads that differ only in `axes`, and gives each the result.
 
     Every thread of the GPU block runs it. `combined` is the combiner, in terms of the variables `ours` and `theirs`.
+    With `in_order`, `ours` must be the result of lower threads than `theirs`.
     """
 
     cells: tuple[Load, ...]
@@ -214,6 +215,7 @@ class ThreadReduce(Stmt):
     ours: tuple[Var, ...]
     theirs: tuple[Var, ...]
     combined: tuple[Expr, ...]
+    in_order: bool = False
 
     @property
     def exprs(self) -> tuple[Expr, ...]:

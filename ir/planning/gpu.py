@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from cinnpy.ir.analysis.dependences import Order
 from cinnpy.ir.analysis.region import invariant_bound
 from cinnpy.ir.analysis.space import Space
-from cinnpy.ir.analysis.tree import Site, Tree, sites_in
+from cinnpy.ir.analysis.tree import Path, Site, Tree, sites_in
 from cinnpy.ir.expr import ONE, Buffer, Expr, Var, index
 from cinnpy.ir.expr.walk import free_vars
 from cinnpy.ir.nodes.stmt import BLOCK_AXES, GPU_VARS, THREAD_AXES, Body, For, Stmt
@@ -21,6 +22,7 @@ class KernelPlan:
     name: str
     body: Body
     tree: Tree
+    host_loop: For | None = None  # the kernel is launched in each iteration of this loop
 
     @cached_property
     def sites(self) -> list[Site]:
@@ -50,29 +52,67 @@ def bound_loops(loops: Iterable[For]) -> list[For]:
     return [loop for loop in loops if loop.kind in GPU_VARS]
 
 
+def host_loop(tree: Tree, nest: Stmt) -> For | None:
+    """The nest's outermost loop, if the host runs it: GPU blocks can wait for each other only between launches."""
+    if not (isinstance(nest, For) and nest.kind == "serial" and tree.module.target.is_gpu):
+        return None
+    sites = list(sites_in((nest,)))
+    if not any(tree.is_carried(x.block.buffer) for x in sites):
+        return None
+    has_grid = any(loop.kind in BLOCK_AXES for site in sites for loop in site.loops)
+    accumulates = any(site.block.has_accumulator and nest in site.loops_feeding("reduce", "ordered") for site in sites)
+    return nest if has_grid and not accumulates else None
+
+
+def is_in_kernel(tree: Tree, scope: Path) -> bool:
+    """Whether a buffer's scope has a loop that the host does not run."""
+    return len(scope) > 1 or (bool(scope) and host_loop(tree, scope[0]) is None)
+
+
 def _outlives_kernel(tree: Tree, buffer: Buffer) -> bool:
-    return tree.module.storage_of(buffer).memory in (None, "global") and not tree.scope(buffer)
+    return tree.module.storage_of(buffer).memory in (None, "global") and not is_in_kernel(tree, tree.scope(buffer))
 
 
 def kernels_of(tree: Tree) -> list[KernelPlan]:
-    """One kernel for each nest that writes global memory. Any other nest joins the first kernel that reads it."""
+    """One kernel for each nest that writes global memory. Any other nest joins the first kernel that reads it.
+
+    The statements of a host loop count as nests.
+    """
     module = tree.module
     if not module.target.is_gpu:
         return [KernelPlan(module.name, module.body, tree)]
+    hosts = {
+        x: host for nest in module.body for host in [host_loop(tree, nest)] for x in (host.body if host else [nest])
+    }
+    nest_of = {site.name: nest for nest in hosts for site in sites_in((nest,))}
     leader: dict[Stmt, Stmt] = {}
-    position = {nest: k for k, nest in enumerate(module.body)}
-    for nest in reversed(module.body):
+    position = {nest: k for k, nest in enumerate(hosts)}
+    for nest in reversed(hosts):
         sites = [tree.sites[site.name] for site in sites_in((nest,))]
-        readers = [leader[x.nest] for site in sites for x in tree.consumers(site) if x.nest in leader]
+        later = [nest_of[x.name] for site in sites for x in tree.consumers(site) if nest_of[x.name] in leader]
+        readers = [leader[x] for x in later if hosts[x] is hosts[nest]]
         stands_alone = not readers or any(_outlives_kernel(tree, site.block.buffer) for site in sites)
         leader[nest] = nest if stands_alone else min(readers, key=position.__getitem__)
-    groups: dict[Stmt, list[Stmt]] = {nest: [] for nest in module.body if leader[nest] is nest}
-    for nest in module.body:
+    groups: dict[Stmt, list[Stmt]] = {nest: [] for nest in hosts if leader[nest] is nest}
+    for nest in hosts:
         groups[leader[nest]].append(nest)
     return [
-        KernelPlan(f"{module.name}_{k}" if k else module.name, tuple(group), tree)
-        for k, group in enumerate(groups.values())
+        KernelPlan(f"{module.name}_{k}" if k else module.name, tuple(group), tree, hosts[nest])
+        for k, (nest, group) in enumerate(groups.items())
     ]
+
+
+def execution_order(first: Site, second: Site, kernels: Mapping[str, KernelPlan]) -> Order:
+    """The order that launches and barriers can keep. Within one launch, nothing orders different GPU blocks."""
+    kernel, other = kernels[first.name], kernels[second.name]
+    order = Order.of(kernel.tree, first, second)
+    host = order.loops[: kernel.host_loop is not None]
+    if kernel is not other:
+        return replace(order, loops=host)
+    grid = {loop: None for loop in first.loops + second.loops if loop.kind in BLOCK_AXES}
+    if not grid.keys() <= set(order.loops):
+        return replace(order, loops=host, ties=False)
+    return replace(order, loops=(*host, *grid, *[loop for loop in order.loops[len(host) :] if loop not in grid]))
 
 
 def loops_used(site: Site) -> frozenset[Var]:

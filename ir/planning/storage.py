@@ -17,6 +17,7 @@ from cinnpy.ir.expr.walk import substituter
 from cinnpy.ir.nodes.module import Layout, Module
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Body
 from cinnpy.ir.planning import gpu
+from cinnpy.ir.planning.folding import Lifetimes
 from cinnpy.ir.planning.gpu import KernelPlan
 from cinnpy.ir.planning.prefetch import prefetches_of
 from cinnpy.ir.planning.window import window_of
@@ -56,11 +57,16 @@ class StoragePlan:
         self.prefetches: dict[Var, Body] = {}  # the prefetches at the top of each loop
         for hint in module.prefetches:
             self.prefetches[hint.loop] = self.prefetches.get(hint.loop, ()) + prefetches_of(self.tree, hint)
+        self._lifetimes = {
+            buffer: Lifetimes(self.tree, buffer, self.kernel_of)
+            for buffer, storage in module.storage.items()
+            if storage.carried and self.tree.writers(buffer) and not self.tree.is_output(buffer)
+        }
         self.placements: dict[Buffer, Placement] = {}
         for site in reversed(self.tree.all_sites()):  # a choice of memory depends on how the readers are run
-            buffer = site.block.buffer
-            if buffer not in self.placements and not self.tree.is_output(buffer) and buffer not in self._homes:
-                self.placements |= self._choose_memory(site.block.buffers)
+            given = (*module.signature.outputs, *self._homes)
+            if own := [x for x in site.block.buffers if x not in self.placements and x not in given]:
+                self.placements |= self._choose_memory(own)
         for buffer, home in self._homes.items():
             whole = tuple(Var("ax") for _ in buffer.shape)
             self.placements[buffer] = self.placements.get(home) or Placement(home, (), whole, whole)
@@ -71,21 +77,26 @@ class StoragePlan:
         return [each for buffer, each in reversed(self.placements.items()) if buffer not in self._homes]
 
     def step(self, site: Site) -> int:
-        """The index of the block's kernel (GPU) or loop nest (CPU). Each finishes before the next starts."""
+        """The index of the block's kernel or host loop (GPU), or nest (CPU). Each finishes before the next starts."""
         if self.module.target.is_gpu:
-            return self.kernels.index(self.kernel_of[site.name])
+            own = self.kernel_of[site.name]
+            return next(k for k, x in enumerate(self.kernels) if (x.host_loop or x) is (own.host_loop or own))
         return self.tree.nest_number(site)
+
+    def scope(self, buffer: Buffer) -> Path:
+        """The loops each of whose iterations has its own copy of the buffer."""
+        return self._lifetimes[buffer].scope if buffer in self._lifetimes else self.tree.scope(buffer)
 
     def memory(self, buffer: Buffer) -> Memory:
         return self._memories.get(buffer, "global")
 
     def owners(self, buffer: Buffer) -> tuple[str, ...]:
         """The GPU axes along which there are separate copies of the buffer."""
-        writer, scope = self.tree.writers(buffer)[0], self.tree.scope(buffer)
+        writer, scope = self.tree.writers(buffer)[0], self.scope(buffer)
         kernel = self.kernel_of[writer.name]
         if self.memory(buffer) == "local":
             return tuple(kernel.launch)
-        if self.memory(buffer) == "global" and not scope:
+        if self.memory(buffer) == "global" and not gpu.is_in_kernel(self.tree, scope):
             return ()
         used = gpu.loops_used(writer)
         return (*gpu.grid_axes(kernel), *[x.kind for x in scope if x.kind in THREAD_AXES and x.var in used])
@@ -95,17 +106,28 @@ class StoragePlan:
         writers = self.tree.writers(buffer)
         kernel, owners = self.kernel_of[writers[0].name], self.owners(buffer)
         fixed = owners or gpu.grid_axes(kernel)
-        for reader in self.tree.readers(buffer):
+        for reader in self.tree.readers(buffer) + writers[1:]:
             if self.kernel_of[reader.name] is not kernel:
                 if owners or self.memory(buffer) != "global":
                     return reader, coverage.Gap()
                 continue
-            depth = common_depth([writers[-1], reader])
-            written = gpu.thread_space(writers[-1], depth, fixed, owners, kernel, finished=True)
-            read = gpu.thread_space(reader, depth, fixed, self.owners(reader.block.buffer), kernel, finished=False)
-            if gap := coverage.unwritten(written, read):
-                return reader, gap
+            if self.tree.is_carried(buffer):  # the order of its accesses is checked apart
+                if owners and not self._is_private(buffer, owners, [writers[0], reader]):
+                    return reader, coverage.Gap()
+                continue
+            for writer in [x for x in writers if x is not reader and self.kernel_of[x.name] is kernel]:
+                depth = common_depth([writer, reader])
+                written = gpu.thread_space(writer, depth, fixed, owners, kernel, finished=True)
+                read = gpu.thread_space(reader, depth, fixed, self.owners(reader.block.buffer), kernel, finished=False)
+                if gap := coverage.unwritten(written, read):
+                    return reader, gap
         return None
+
+    def _is_private(self, buffer: Buffer, owners: Sequence[str], users: Sequence[Site]) -> bool:
+        """Whether a carried buffer's scope holds every loop of its users that is bound to one of `owners`."""
+        scope = self.scope(buffer)
+        is_local = self.kernel_of[users[0].name].host_loop is None or gpu.is_in_kernel(self.tree, scope)
+        return is_local and not any(loop.kind in owners for site in users for loop in site.loops[len(scope) :])
 
     def _choose_memory(self, buffers: Sequence[Buffer]) -> dict[Buffer, Placement]:
         """Chooses one memory space for all of a block's buffers, since it decides which threads run the block."""
@@ -113,11 +135,14 @@ class StoragePlan:
         def placed(memory: Memory) -> dict[Buffer, Placement]:
             return {buffer: self._place(buffer, memory) for buffer in buffers}
 
-        asked, scope = self.module.storage_of(buffers[0]).memory, self.tree.scope(buffers[0])
-        if asked or not scope or not self.module.target.is_gpu:
-            return placed(asked or ("local" if scope else "global"))
+        asked, scope = self.module.storage_of(buffers[0]).memory, self.scope(buffers[0])
+        is_private = gpu.is_in_kernel(self.tree, scope)
+        if asked or not is_private or not self.module.target.is_gpu:
+            return placed(asked or ("local" if is_private else "global"))
         widest = max(buffer.dtype.itemsize for buffer in buffers)
         limits: dict[Memory, int] = {"local": _MAX_AUTO_LOCAL, "shared": _MAX_AUTO_SHARED // widest}
+        if self.tree.writers(buffers[0])[-1].block.updates_in_place:
+            del limits["local"]  # there are no atomics on registers
         for memory, limit in limits.items():
             placements = placed(memory)
             sizes = [index.as_int(each.buffer.size) for each in placements.values()]
@@ -127,7 +152,7 @@ class StoragePlan:
 
     def _place(self, buffer: Buffer, memory: Memory) -> Placement:
         self._memories[buffer] = memory
-        storage, scope = self.module.storage_of(buffer), self.tree.scope(buffer)
+        storage, scope = self.module.storage_of(buffer), self.scope(buffer)
         writer = self.tree.writers(buffer)[0]
         kernel = self.kernel_of[writer.name]
         owners = self.owners(buffer) if self.module.target.is_gpu else ()
@@ -149,6 +174,10 @@ class StoragePlan:
             if window and window.sliding[0].var in each.base.free:
                 shape[axis] = _ring_size(each)
                 indices[axis] = layout.indices[axis] % shape[axis]
+        ring = self._lifetimes[buffer].ring(layout, shape) if buffer in self._lifetimes else None
+        if ring is not None:
+            axis, size = ring
+            shape[axis], indices[axis] = index.of(size), layout.indices[axis] % size
         for axis, factor, offset in sorted(storage.alignments, reverse=True):
             _align(shape, indices, axis, factor, offset)
         if memory == "local" and self.module.target.is_gpu and index.as_int(index.product(shape)) is None:
@@ -158,9 +187,12 @@ class StoragePlan:
                 if memory == "global" or owner in THREAD_AXES:
                     shape.insert(0, kernel.launch[owner])
                     indices.insert(0, GPU_VARS[owner])
-        placed = Buffer(buffer.name, tuple(shape), buffer.dtype, memory=memory, double=storage.double)
+        placed = Buffer(
+            buffer.name, tuple(shape), buffer.dtype, memory=memory, double=storage.double, folded=bool(ring)
+        )
         in_workspace = self.module.target.is_gpu and memory == "global"
-        return Placement(placed, () if in_workspace else scope, layout.axes, tuple(indices))
+        is_outermost = in_workspace or not gpu.is_in_kernel(self.tree, scope)
+        return Placement(placed, () if is_outermost else scope, layout.axes, tuple(indices))
 
     def _footprint(self, writer: Site, depth: int, owners: Sequence[str], kernel: KernelPlan) -> Space:
         if self.module.target.is_gpu:

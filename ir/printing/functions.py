@@ -39,6 +39,7 @@ def _function(kernel: KernelPlan, plan: StoragePlan) -> LoweredFunc:
         exprs = [x for site in kernel.sites for x in site.block.formula.exprs] + all_exprs(kernel.body)
         needed = free_vars([*exprs, *[x for buffer in passed for x in buffer.shape + (buffer.strides or ())]])
         scalars = tuple(var for var in scalars if var in needed)
+        scalars += (kernel.host_loop.var,) if kernel.host_loop else ()
     args = [Argument(var) for var in scalars] + [Argument(x, "output" if x in written else "input") for x in passed]
 
     position = {nest: k for k, nest in enumerate(kernel.body)}

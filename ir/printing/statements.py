@@ -140,11 +140,11 @@ class Printer:
         if reducer is None:
             template = f"{targets} = {sources}"
         elif block.stores_each_step:
-            template = f"{targets} = running_{reducer.kind}({sources})"
+            template = f"{targets} = running_{identifier(reducer.kind)}({sources})"
         elif reducer.update_symbol:
             template = f"{targets} {reducer.update_symbol} {sources}"
         else:
-            template, places = f"{targets} = {reducer.kind}({targets}, {sources})", places * 2
+            template, places = f"{targets} = {identifier(reducer.kind)}({targets}, {sources})", places * 2
         self.line(depth, template, *places, *values)
         if block.name == self._culprit:
             self.lines.append(_INDENT * depth + "^" * (self.lines[-1].index("]") + 1 - len(_INDENT) * depth))
@@ -173,6 +173,10 @@ def function_text(name: str, args: Sequence[Argument], body: Body, plan: Storage
     printer.header(name, args)
     passed = {arg.value for arg in args}
     kernel = next(kernel for kernel in plan.kernels if kernel.body is body)
+    if kernel.host_loop is not None:
+        printer.line(
+            1, f"# launched for {printer.names.of(kernel.host_loop.var)} in range({{}})", kernel.host_loop.stop
+        )
     own = [plan.placements.get(x) for site in kernel.sites for x in site.block.buffers if x not in passed]
     printer.declare(1, list({x.buffer: None for x in own if x and not x.scope and x.buffer not in passed}))
     printer.body(body, 1, plan.tree.ranges())
@@ -194,8 +198,11 @@ def program_text(program: Program) -> str:
         printer.line(1, "assert {}", requirement.condition)
     for slot in program.workspace:
         printer.declare(1, slot)
-    for nest in program.nests:
-        launch = "".join(f", {axis.replace('Idx.', '_')}={{}}" for axis, _ in nest.launch)
-        printer.line(1, f'with nest("{identifier(nest.name)}"{launch}):', *[extent for _, extent in nest.launch])
-        printer.body(nest.body, 2, Ranges(signature.sizes))
+    for phase in program.phases:
+        if host := phase[0].host_loop:
+            printer.line(1, f"for {printer.names.of(host[0])} in range({{}}):", host[1])
+        for nest in phase:
+            launch, depth = "".join(f", {axis.replace('Idx.', '_')}={{}}" for axis, _ in nest.launch), 1 + bool(host)
+            printer.line(depth, f'with nest("{identifier(nest.name)}"{launch}):', *[x for _, x in nest.launch])
+            printer.body(nest.body, depth + 1, Ranges(signature.sizes))
     return "\n".join(printer.lines)

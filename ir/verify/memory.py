@@ -171,8 +171,8 @@ class _Enumeration:
     def run(self) -> bool:
         """Runs the checks, and returns whether every iteration was enumerated."""
         whole, clock, is_whole = _Record(), 0, True
-        for nest in self._program.nests:
-            clock = self._nest(nest, clock)
+        for phase in self._program.phases:
+            clock = self._phase(phase, clock)
             whole.accesses += self._record.accesses
             whole.partial |= self._record.partial
             is_whole &= not self._cut_depth
@@ -186,10 +186,10 @@ class _Enumeration:
             _check_disjoint_live_ranges([by_storage.get(self._storage[buffer], []) for buffer in slot])
         return is_whole
 
-    def _nest(self, nest: Nest, clock: int) -> int:
-        body, outer = nest.body, dict(self._storage)
-        for axis, extent in reversed(nest.launch):
-            body = (For(GPU_VARS[axis], extent, body, axis),)
+    def _phase(self, nests: list[Nest], clock: int) -> int:
+        body, outer = tuple(stmt for nest in nests for stmt in _launched(nest)), dict(self._storage)
+        if (nest := nests[0]).host_loop:
+            body = (For(*nest.host_loop, body),)
         for self._cut_depth in range(_loop_depth(body) + 1):
             self._record, self._storage, self._depth, self._gpu_block = _Record(), dict(outer), 0, (None, 0)
             self._budget = max(_BUDGET // len(self._program.nests), _LEAST_BUDGET)
@@ -298,6 +298,13 @@ class _Enumeration:
         counts = touches & here(is_used)
         chosen = ... if counts.all() else np.flatnonzero(here.each(counts))
         self._record.accesses.append(_Access(storage, is_write, here, clock + is_write, cells[chosen], chosen))
+
+
+def _launched(nest: Nest) -> Body:
+    body = nest.body
+    for axis, extent in reversed(nest.launch):
+        body = (For(GPU_VARS[axis], extent, body, axis),)
+    return body
 
 
 def _loop_depth(body: Body) -> int:

@@ -96,4 +96,5 @@ def verify_program(program: Program, after: str, final: bool = False) -> None:
     for nest in program.nests:
         allocated = [buffer for stmt in walk(nest.body) if isinstance(stmt, Allocate) for buffer in stmt.buffers]
         verifier.exprs([*[x for _, x in nest.launch], *[x for each in allocated for x in each.shape]], scalars, ())
-        verifier.body(nest.body, scalars.union(GPU_VARS[axis] for axis, _ in nest.launch), buffers)
+        given = [GPU_VARS[axis] for axis, _ in nest.launch] + ([nest.host_loop[0]] if nest.host_loop else [])
+        verifier.body(nest.body, scalars.union(given), buffers)

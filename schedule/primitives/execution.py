@@ -53,7 +53,7 @@ class ExecutionSteps(ScheduleBase):
         if factor is not None:
             factors = [-1, whole_number(factor, "the factor", 1, MAX_LANES)]
             body, parts = split_loop(self._tree, self._path(loop), factors, self._new_var)
-            self._commit(body)
+            self._commit(body, keeps_order=True)
         self._mark(parts[-1], "vectorize")
         return parts
 
@@ -100,4 +100,5 @@ class ExecutionSteps(ScheduleBase):
         if path[-1].kind not in ("serial", kind):
             problem = f"{loop.name} is already marked {path[-1].kind}"
             raise Refusal(problem, "Split a loop first to run its parts in different ways.", loop.var)
-        self._commit(edited(self._tree, path[:1], [(path[-1], replaced_by(replace(path[-1], kind=kind)))]))
+        body = edited(self._tree, path[:1], [(path[-1], replaced_by(replace(path[-1], kind=kind)))])
+        self._commit(body, keeps_order=kind == "unroll")

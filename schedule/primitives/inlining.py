@@ -66,7 +66,7 @@ class InliningSteps(ScheduleBase):
         if not site.block.is_elementwise or len(tree.writers(site.block.buffer)) > 1:
             raise Refusal(f"{site.name} is not elementwise", "Use reverse_compute_at instead.", site.name)
         refusals = []
-        for producer in reversed(tree.producers(site)):
+        for producer in reversed([x for x in tree.producers(site) if x is not site]):
             try:
                 merged = _merged(tree, producer, site)
                 edits = [(site.block, replaced_by()), (producer.block, replaced_by(merged))]
@@ -85,6 +85,9 @@ def _require_inlinable(tree: Tree, site: Site) -> None:
         what = site.block.description if len(tree.writers(buffer)) == 1 else "part of a scatter"
         problem = f"{site.name} is {what}, and so cannot be part of an expression"
         raise Refusal(problem, "Use compute_at, or reverse_compute_at on its consumer.", site.name)
+    if tree.is_carried(buffer) and tree.is_on_cycle(site):
+        problem = f"{site.name} carries a value from one iteration to a later one, so it must be stored"
+        raise Refusal(problem, "Its storage is already folded to the steps that are live.", site.name)
     if tree.is_output(buffer):
         raise Refusal(f"{buffer.name} is an output, so it must be stored", "Use compute_at instead.", site.name)
     if any(buffer in pair for pair in tree.module.orderings + tree.module.shares):

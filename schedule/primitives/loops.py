@@ -8,10 +8,11 @@ from dataclasses import replace
 from itertools import pairwise
 
 from cinnpy.ir.analysis.tree import Path, Tree
+from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import Expr, SplitIndex, Var, index
-from cinnpy.ir.expr.walk import substituter
-from cinnpy.ir.nodes.block import with_split
+from cinnpy.ir.expr.walk import plain, substituter
+from cinnpy.ir.nodes.block import padded, with_split
 from cinnpy.ir.nodes.stmt import GPU_VARS, Body, For, map_exprs
 from cinnpy.schedule.base import ScheduleBase, primitive
 from cinnpy.schedule.editing import edited, replaced_by
@@ -43,7 +44,7 @@ class LoopSteps(ScheduleBase):
                   B[i_0 * 8 + i_1] = A[i_0 * 8 + i_1] * 2.0
         """
         body, parts = split_loop(self._tree, self._path(loop), factors, self._new_var)
-        self._commit(body)
+        self._commit(body, keeps_order=True)
         return parts
 
     @primitive
@@ -102,12 +103,16 @@ class LoopSteps(ScheduleBase):
         # Fusing a reduction loop with another kind can change which elements are initialised, so recheck coverage.
         sites = self._tree.sites_under(paths[-1])
         mixed = [x.name for x in sites if 0 < len(set(chain).intersection(x.loops_feeding("reduce"))) < len(chain)]
-        self._commit(edited(self._tree, paths[0][:1], [(chain[0], replaced_by(fused))]), mixed)
+        keeps_order = all(loop.kind == fused.kind for loop in chain)
+        self._commit(edited(self._tree, paths[0][:1], [(chain[0], replaced_by(fused))]), mixed, keeps_order=keeps_order)
         return Loop(var)
 
     @primitive
     def reorder(self, loops: Sequence[Loop]) -> None:
         """Puts loops of one nest in the order given, outermost first. Loops that are not named stay where they are.
+
+        A triangular loop can move outside the loop that its extent depends on. It then runs as far as any iteration
+        of that loop needs, and a guard skips the rest.
 
         Before:
 
@@ -137,10 +142,23 @@ class LoopSteps(ScheduleBase):
             if in_order != [loop for loop in order if loop in in_order]:
                 names = ", ".join(loop.var.name for loop in in_order)
                 raise Refusal(f"the result of {site.name} depends on the order of {names}", "Keep those in that order.")
-        body = chain[-1].body
-        for loop in reversed(order):
-            body = (replace(loop, body=body),)
+        body, ranges = chain[-1].body, _plain_ranges(self._tree, max(moving, key=len))
+        for position, loop in reversed(list(enumerate(order))):
+            body = (_outside(replace(loop, body=body), [x.var for x in order[position + 1 :]], ranges),)
         self._commit(edited(self._tree, paths[0][:1], [(chain[0], replaced_by(*body))]))
+
+
+def _plain_ranges(tree: Tree, path: Path) -> Ranges:
+    return tree.ranges([replace(loop, stop=plain(loop.stop)) for loop in path])
+
+
+def _outside(loop: For, inner: Sequence[Var], ranges: Ranges) -> For:
+    """`loop`, padded so that its extent does not depend on the loops `inner`. Unchanged if there is no bound."""
+    if loop.stop.free.isdisjoint(inner) or loop.stop.has_load:
+        return loop
+    stop = plain(loop.stop)
+    bound = ranges.about(stop).extreme(stop, inner, upper=True)
+    return loop if bound is None or bound.has_load else padded(loop, bound)
 
 
 def split_loop(tree: Tree, path: Path, factors: object, new_var: NewVar) -> tuple[Body, list[Loop]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-from cinnpy.ir.analysis.tree import Tree, common_depth
+from cinnpy.ir.analysis.tree import Site, Tree, common_depth
 from cinnpy.ir.arith.isl import Model
 from cinnpy.ir.expr import Buffer, Expr, Load, Memory, index
 from cinnpy.ir.expr.formula import Formula
@@ -47,10 +47,11 @@ class MemorySteps(ScheduleBase):
             raise Refusal(f"{site.name} does not read {source.name} element by element", culprit=site.name)
         name = self._new_name(f"{source.name}_{scope}")
         cached = Buffer(name, source.shape, source.dtype)
-        redirect = load_rewriter(lambda load: Load(cached, load.indices) if load.buffer is source else load)
-        reader = replace(site.block, formula=Formula.of(*map(redirect, site.block.formula.exprs)))
+        reader = _redirected(site.block, source, cached)
         copy = _copy_block(name, source, cached)
         depth = max((common_depth([writer, site]) for writer in tree.writers(source)), default=0)
+        # What a cycle has carried is copied inside the loops that it shares with other blocks, or else point by point.
+        depth = min(depth, tree.own_depth(site) or depth)
         if depth:
             nests = list(tiles_for(tree, copy, site.loops[:depth], [replace(site, block=reader)], self._new_var))
         else:
@@ -66,6 +67,7 @@ class MemorySteps(ScheduleBase):
         """Makes a block compute into a temporary in "global", "shared" or "local" memory.
 
         Returns the new block that copies it to the tensor. A reduction's temporary has the type of its accumulator.
+        A recurrence reads its earlier elements from the temporary too.
 
         Before:
 
@@ -83,6 +85,8 @@ class MemorySteps(ScheduleBase):
         old = site.block
         if old.is_call or len(old.buffers) > 1 or len(self._tree.writers(old.buffer)) > 1:
             raise Refusal(f"{site.name} does not write one buffer element by element", culprit=site.name)
+        if self._tree.is_carried(old.buffer):
+            return self._cache_carried(site, scope)
         dtype = old.reducer.accumulator_types[0] if old.reducer else old.buffer.dtype
         cached = Buffer(self._new_name(f"{old.buffer.name}_{scope}"), old.buffer.shape, dtype)
         names = [axis.var.name for axis in old.axes if axis.kind != "reduce"]
@@ -91,6 +95,22 @@ class MemorySteps(ScheduleBase):
         edits = [(old, replaced_by(replace(old, buffers=(cached,)))), (anchor, followed_by(nest))]
         storage = {**self.module.storage, cached: Storage(scope)}
         self._commit(edited(self._tree, [site.nest], edits), [copy.name], storage=storage)
+        return BlockHandle(copy.name)
+
+    def _cache_carried(self, site: Site, scope: Memory) -> BlockHandle:
+        """The temporary takes over the carrying: the block's own nest reads it, and the copy follows that nest."""
+        tree, old = self._tree, site.block.buffer
+        cached = Buffer(self._new_name(f"{old.name}_{scope}"), old.shape, old.dtype)
+        copy = _copy_block(
+            self._new_name(f"{site.name}_store"), cached, old, [x.var.name for x in site.block.stored_axes]
+        )
+        edits = [(site.nest, followed_by(whole_nest(copy, self._new_var)))]
+        for user in {site, *[x for x in tree.consumers(site) if x.nest is site.nest]}:
+            buffers = (cached,) if user is site else user.block.buffers
+            edits.append((user.block, replaced_by(replace(_redirected(user.block, old, cached), buffers=buffers))))
+        storage = {**self.module.storage, old: replace(self.module.storage_of(old), carried=False)}
+        storage[cached] = Storage(scope, carried=True)
+        self._commit(edited(tree, [site.nest], edits[::-1]), [copy.name], keeps_order=True, storage=storage)
         return BlockHandle(copy.name)
 
     @primitive
@@ -202,6 +222,11 @@ def _memory(memory: object) -> Memory:
         if isinstance(memory, str) and memory == choice:
             return choice
     raise Refusal(f"{memory!r} is not a kind of memory", suggestion(str(memory), choices))
+
+
+def _redirected(block: Block, source: Buffer, copy: Buffer) -> Block:
+    redirect = load_rewriter(lambda load: Load(copy, load.indices) if load.buffer is source else load)
+    return replace(block, formula=Formula.of(*map(redirect, block.formula.exprs)))
 
 
 def _copy_block(name: str, source: Buffer, destination: Buffer, names: Sequence[str] = ()) -> Block:

@@ -10,25 +10,29 @@ from cinnpy.ir.arith.simplify import simplifier
 from cinnpy.ir.expr import TRUE, ZERO, Buffer, Const, Expr, FusedIndex, Load, SplitIndex, Var, index
 from cinnpy.ir.expr.formula import Formula
 from cinnpy.ir.expr.operators import all_of, conjuncts
-from cinnpy.ir.expr.walk import Rewriter, plain, substituter
+from cinnpy.ir.expr.walk import Rewriter, plain, split_guards, substituter
 from cinnpy.ir.nodes.block import Axis, Block
 from cinnpy.ir.nodes.stmt import For, Stmt
-from cinnpy.schedule.base import ScheduleBase, primitive
+from cinnpy.schedule.base import primitive
 from cinnpy.schedule.editing import Edit, edited, followed_by, padded_to, preceded_by, replaced_by
 from cinnpy.schedule.handles import BlockHandle, Loop
+from cinnpy.schedule.primitives.scans import ScanSteps, part_name
 from cinnpy.schedule.refusal import Refusal, whole_number
 from cinnpy.schedule.tiles import own_axes, right_after, whole_nest
 
 _Item = TypeVar("_Item")
 
 
-class ReductionSteps(ScheduleBase):
+class ReductionSteps(ScanSteps):
     @primitive
     def rfactor(self, loop: Loop, axis: int = 0) -> BlockHandle:
         """Gives each iteration of a reduction loop a partial result of its own, stored as dimension `axis`.
 
         Returns the block of partial results, which keeps the loops, with `loop` now spatial. The original name goes to
         the new block that combines them. On a `scatter_add`, each iteration gets a private copy of the buffer.
+
+        On a scan, `loop` is the outer part of a split. Its chunks become independent: the blocks `_totals` and `_carry`
+        find what comes before each, `_rf` scans each alone, and the original block combines the two in its own loops.
 
         Before:
 
@@ -46,6 +50,11 @@ class ReductionSteps(ScheduleBase):
         """
         tree, path = self._tree, self._path(loop)
         sites = [site for site in tree.sites_under(path) if path[-1] in site.loops_feeding("reduce")]
+        scans = [
+            x for x in tree.sites_under(path) if x.block.stores_each_step and path[-1] in x.loops_feeding("ordered")
+        ]
+        if len(scans) == 1 and not sites:
+            return self._factor_scan(scans[0], path[-1])
         if len(sites) != 1 or path[-1] in sites[0].loops_feeding("spatial"):
             problem = (
                 f"{loop.name} is the reduction loop of {len(sites) if sites[1:] else 'no'} blocks, not exactly one"
@@ -57,6 +66,9 @@ class ReductionSteps(ScheduleBase):
         if any(each in site.loops_feeding("spatial") for each in site.loops_feeding("reduce")):
             problem = f"a loop of {site.name} runs over both its elements and its reduction"
             raise Refusal(problem, "Factor before fusing.")
+        if site.block.reducer and not site.block.reducer.commutes and path[-1] is not site.loops_feeding("reduce")[0]:
+            problem = f"the reducer of {site.name} does not commute, so each partial result must be a run of terms"
+            raise Refusal(problem, "Factor the outermost reduction loop. It can be vectorized afterwards.", loop.var)
         if padding := _padding(tree, site, path[-1]):
             self._commit(edited(tree, [site.nest], padding))
         tree, site = self._tree, self._tree.sites[site.name]
@@ -75,6 +87,8 @@ class ReductionSteps(ScheduleBase):
         edits.append((anchor, followed_by(nest)))
         if old.updates_in_place:
             zeroing = _zero_fill_block(self._new_name(f"{partial.name}_base"), partial)
+            if tree.own_depth(site):
+                raise Refusal(f"{site.name} shares its loops with other blocks", "Call rfactor before compute_at.")
             edits.append((anchor, preceded_by(whole_nest(zeroing, self._new_var))))
         self._commit(edited(tree, [site.nest], edits), [partial.name, old.name])
         return BlockHandle(partial.name)
@@ -122,7 +136,7 @@ def _partial_block(tree: Tree, site: Site, factored: For, position: int, name: s
     )
     implied = _implied_splits(old)
     inner = [x for x in old.splits if x.free & variables.keys() and x not in implied]
-    limits = [in_axes(index.less(x.high * x.stride + x.low, x.extent)) for x in inner]
+    limits = [in_axes(guard) for x in inner for guard in split_guards(x)]
     for axis in old.axes:
         if axis not in spatial:
             limits += [restate(index.non_negative(axis.var)), restate(index.less(axis.var, axis.extent))]
@@ -144,7 +158,7 @@ def _partial_block(tree: Tree, site: Site, factored: For, position: int, name: s
     bindings = spatial | {axis: loop.var for loop, axis in axes.items()}
     shape = _inserted(old.buffer.shape, position, part.extent)
     dtypes = old.reducer.accumulator_types
-    buffers = tuple(Buffer(f"{name}_value" if k else name, shape, dtype) for k, dtype in enumerate(dtypes))
+    buffers = tuple(Buffer(part_name(name, k, old.reducer), shape, dtype) for k, dtype in enumerate(dtypes))
     idle = tuple(split for split in old.idle if split.free.isdisjoint(variables))
     point = tuple(bindings[axis] for axis in new_axes)
     block = Block(name, old.kind, new_axes, point, buffers, Formula.of(*exprs), old.reducer, where=where, idle=idle)

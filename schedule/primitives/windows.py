@@ -42,6 +42,8 @@ class WindowSteps(ScheduleBase):
                 "on the GPU a tile lives for one iteration: barriers and the work of each thread depend on that",
                 'Compute a tile with its halo in "shared" memory, at a loop further out.',
             )
+        if self._tree.is_carried(site.block.buffer):
+            raise Refusal(f"{site.name} is kept from one iteration to the next already", "Its storage is folded too.")
         self._commit(storage=with_storage(self._tree, site, window=path[-1].var))
         window = window_of(self._tree, site.block.buffer, loop.var)
         if not window.kept:

@@ -82,8 +82,12 @@ class _Unit:
         for slot, buffers in enumerate(program.workspace, len(values)):
             self.slots.update(dict.fromkeys(buffers, slot))
         self.status_slot = len(values) + len(program.workspace)
+        self.host_loops = list(dict.fromkeys(nest.host_loop for nest in program.nests if nest.host_loop))
+        self.slots.update({var: self.status_slot + 1 for var, _ in self.host_loops})
         sizes = [*signature.sizes, *[stride for buffer in signature.buffers for stride in buffer.strides or ()]]
         self.widths = Widths(size for size in sizes if size.dtype is INT64 and not variant.wide)
+        for var, extent in self.host_loops:
+            self.widths.enter(var, ZERO, plain(extent))
         trusted = {x for x, slot in self.slots.items() if isinstance(x, Buffer) and slot not in variant.unaligned}
         self.vectorizer = Vectorizer(signature.scalars, trusted)
 
@@ -95,6 +99,7 @@ class _Unit:
 class _KernelWriter:
     def __init__(self, unit: _Unit, nest: Nest) -> None:
         self._unit, self._names = unit, unit.names
+        self._host_loop = nest.host_loop
         self._symbol = unit.names.fresh(f"{nest.name}_kernel")
         self._launch = {axis: plain(dict(nest.launch).get(axis, ONE)) for axis in AXES}
         self._body = expand_reductions(unit.vectorizer(nest.body), self._launch)
@@ -137,6 +142,8 @@ class _KernelWriter:
             ZERO if self._is_static else self._shared,
             self._local,
             skip_if_same,
+            self._unit.host_loops.index(self._host_loop) if self._host_loop else None,
+            plain(self._host_loop[1]) if self._host_loop else ONE,
         )
 
     def text(self) -> str:

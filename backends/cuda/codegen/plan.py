@@ -1,11 +1,12 @@
 """The CUDA C of a program, with all that the host must know to launch it.
 
 A call's values are numbered slots of 8 bytes: the signature's scalars, the addresses of its buffers, those of the
-workspace, and last the address of the status word.
+workspace, the address of the status word, and last the step of a host loop.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -39,6 +40,8 @@ class KernelLaunchPlan(NamedTuple):
     dynamic_shared: Expr
     local: int
     skip_if_same: tuple[int, ...]  # two slots, or none; the launch is skipped if they hold the same address
+    host_loop: int | None  # neighbouring kernels with one number are launched in turn, `steps` times
+    steps: Expr
 
 
 class LaunchPlan(NamedTuple):
@@ -57,6 +60,12 @@ class LaunchPlan(NamedTuple):
     # Pairs of slots that do not alias, which lets loads move ahead of stores.
     distinct: tuple[tuple[int, int], ...]
 
+    @property
+    def phases(self) -> list[list[int]]:
+        """The numbers of the kernels, with those of one host loop together."""
+        keys = [kernel.symbol if kernel.host_loop is None else kernel.host_loop for kernel in self.kernels]
+        return [list(numbers) for _, numbers in itertools.groupby(range(len(keys)), keys.__getitem__)]
+
     def packed(self, module: Module) -> bytes:
         return serialize.pack(self, module).encode()
 
@@ -71,6 +80,7 @@ class LaunchSizes(NamedTuple):
 
     extents: tuple[tuple[int, ...], ...]  # for each kernel
     dynamic_shared: tuple[int, ...]
+    steps: tuple[int, ...]
     workspace: tuple[int, ...]
     overflows: bool
     ragged: tuple[int, ...]  # the slots of buffers whose row lengths break their vector alignment
@@ -84,6 +94,7 @@ class LaunchSizes(NamedTuple):
         return LaunchSizes(
             tuple(amounts(kernel.extents) for kernel in plan.kernels),
             amounts([kernel.dynamic_shared for kernel in plan.kernels]),
+            amounts([kernel.steps for kernel in plan.kernels]),
             amounts(plan.workspace),
             bound >= INT_LIMIT,
             tuple(slot for slot, _, zeros in plan.alignments if any(amounts(zeros))),

@@ -1,8 +1,8 @@
 """Reductions across the threads of a block.
 
 Threads whose indices differ only in low bits combine by butterfly shuffles. The remaining partial results ("parts") go
-through shared memory, where every thread combines the same parts in the same order. Combiners are commutative, so all
-threads get bitwise identical results.
+through shared memory, where every thread combines the same parts in the same order. So all threads get bitwise
+identical results: the built-in combiners commute exactly, and a user's gets its operands in the threads' order.
 """
 
 from __future__ import annotations
@@ -94,9 +94,10 @@ class _ThreadReduction:
         registers = self._theirs + (self._merged if len(self._merged) > 1 else ())
         return (Allocate(tuple(cell.buffer for cell in registers), body),) if body else ()
 
-    def _combine(self, theirs: tuple[Load, ...]) -> Body:
+    def _combine(self, theirs: tuple[Load, ...], is_first: Expr = TRUE) -> Body:
         stmt = self._stmt
-        rule = substituter(dict(zip(stmt.ours + stmt.theirs, stmt.cells + theirs, strict=True)))
+        operands = [select(is_first, *pair) for pair in zip(stmt.cells + theirs, theirs + stmt.cells, strict=True)]
+        rule = substituter(dict(zip(stmt.ours + stmt.theirs, operands, strict=True)))
         values = tuple(map(rule, stmt.combined))
         if len(values) == 1:
             return _assign(stmt.cells, values)
@@ -112,7 +113,8 @@ class _ThreadReduction:
         for distance in distances:
             pairs = zip(self._theirs, self._stmt.cells, strict=True)
             body += tuple(Shuffle(theirs, ours, distance, members) for theirs, ours in pairs)
-            body += self._combine(self._theirs)
+            is_first = index.less(self._thread % (2 * distance), distance) if self._stmt.in_order else TRUE
+            body += self._combine(self._theirs, is_first)
         return body
 
     def _through_shared(self, in_loop: bool) -> Body:
@@ -128,7 +130,9 @@ class _ThreadReduction:
         body: Body = (Barrier(),) * in_loop + guarded(is_leader, _assign(parts(self._part), cells)) + (Barrier(),)
         readers = math.gcd(count, 1 << len(self._distances)) if count and count > _FEW_PARTS else 1
         left = self._parts
-        if count is None or count // readers > _MAX_SERIAL_PARTS:
+        if self._stmt.in_order:
+            readers = 1
+        elif count is None or count // readers > _MAX_SERIAL_PARTS:
             readers, left = 1, index.minimum(left, _MAX_SERIAL_PARTS)
             half = 1 << ((count or MAX_THREADS_PER_BLOCK) - 1).bit_length() - 1
             while half >= _MAX_SERIAL_PARTS:
@@ -139,7 +143,7 @@ class _ThreadReduction:
         first, step = self._rank % readers, Var("part")
         body += _assign(cells, parts(first))
         if (steps := left // readers) is not ONE:
-            kind = "unroll" if isinstance(steps, Const) else "serial"
+            kind = "unroll" if isinstance(steps, Const) and steps.value <= WARP else "serial"
             body += (For(step, steps, self._combine(parts(first + step * readers)), kind, ONE),)
         body += self._butterfly(self._distances[: readers.bit_length() - 1])
         return (Allocate(tuple(scratch), body),)

@@ -33,7 +33,8 @@ from cinnpy.ir.passes.gpu.hazards import Access, conflict
 
 
 def place_barriers(program: Program) -> Program:
-    fixed = frozenset([*program.signature.scalars, *[GPU_VARS[axis] for axis in BLOCK_AXES]])
+    steps = [nest.host_loop[0] for nest in program.nests if nest.host_loop]
+    fixed = frozenset([*program.signature.scalars, *steps, *[GPU_VARS[axis] for axis in BLOCK_AXES]])
     nests = [
         replace(nest, body=_BarrierPlacer(nest).insert_barriers(nest.body, _Scope(fixed))[0]) for nest in program.nests
     ]

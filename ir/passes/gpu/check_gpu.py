@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NoReturn
 
 from cinnpy.ir.analysis.aliasing import clobbered_reader
+from cinnpy.ir.analysis.dependences import breach
 from cinnpy.ir.analysis.region import invariant_bound
 from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.errors import ScheduleError
@@ -23,6 +24,7 @@ def check_gpu(plan: StoragePlan) -> None:
             _check_loops(plan, site)
             for buffer in site.block.buffers:
                 _check_visible(plan, site, buffer)
+            _check_carried(plan, site)
     for old, new in plan.module.shares:
         if reader := clobbered_reader(plan.tree, old, new, plan.step):
             problem = f"{reader.name} reads {old.name} in the kernel that stores {new.name} over it"
@@ -37,7 +39,8 @@ def _refuse(plan: StoragePlan, site: Site, culprit: Var | str, problem: str, adv
 def _check_bound(plan: StoragePlan, kernel: KernelPlan) -> None:
     site = kernel.final_sites[-1] if kernel.final_sites else kernel.sites[-1]
     nest = [each for each in kernel.sites if each.nest is site.nest]
-    if not kernel.launch and site.loops and any(each.loops_feeding("spatial", "reduce") for each in nest):
+    is_serial = any(plan.tree.is_carried(each.block.buffer) for each in nest)  # it may have no other order
+    if not kernel.launch and site.loops and not is_serial and any(x.loops_feeding("spatial", "reduce") for x in nest):
         loop = site.loops[0].var
         _refuse(
             plan,
@@ -65,12 +68,23 @@ def _check_loops(plan: StoragePlan, site: Site) -> None:
                     f"{site.name} depends on two loops that are bound to {loop.kind}",
                     'Only a "shared" tile, which all threads have in common, can be redistributed over them.',
                 )
-    scope = plan.tree.scope(site.block.buffer)
+    scope = plan.scope(site.block.buffer)
     if plan.placements.get(site.block.buffer) and plan.placements[site.block.buffer].buffer.memory != "local":
         for loop in scope:
             if loop.kind == "vectorize":
                 problem = f"{site.name} is computed for each lane of {loop.var.name}, but is not in registers"
                 _refuse(plan, site, loop.var, problem, "Compute it at a loop further out.")
+
+
+def _check_carried(plan: StoragePlan, site: Site) -> None:
+    for reader in plan.tree.consumers(site) if plan.tree.is_carried(site.block.buffer) else ():
+        if found := breach(plan.tree, site, reader, gpu.execution_order(site, reader, plan.kernel_of)):
+            problem = (
+                f"{found.reader} needs {found.read}{found.setting}, which another GPU block may compute in the same "
+                "launch, and blocks cannot wait for each other"
+            )
+            advice = "Make the loop that carries the dependence the outermost, so that each of its steps is a launch."
+            _refuse(plan, reader, reader.name, problem, advice)
 
 
 def _check_visible(plan: StoragePlan, site: Site, buffer: Buffer) -> None:

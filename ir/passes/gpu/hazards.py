@@ -62,11 +62,12 @@ def _is_own_element(write: Access, other: Access) -> bool:
     """Whether `other` only touches global elements that the same thread writes in `write`.
 
     A legal schedule never has two threads make one store to the same element of a tensor. That holds where the
-    indices are not affine too, but not for shared memory, which holds one tile after another.
+    indices are not affine too, but not for shared or folded memory, which holds one element after another.
     """
     return (
         write.kind == "write"
         and write.place.buffer.memory == "global"
+        and not write.place.buffer.folded
         and write.place.indices == other.place.indices
         and set(write.facts) <= set(other.facts)
     )

@@ -15,7 +15,7 @@ from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load, NonNegative, Var, index
 from cinnpy.ir.expr.dtypes import INT64, DType
 from cinnpy.ir.expr.operators import all_of, any_of, apply, cast, conjuncts, select
-from cinnpy.ir.expr.walk import substitute, substituter
+from cinnpy.ir.expr.walk import loads, substitute, substituter
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.stmt import GPU_VARS, Allocate, Body, For, Store, ThreadReduce, guarded, map_exprs
 from cinnpy.ir.planning import gpu
@@ -81,13 +81,13 @@ def lower_reduction(plan: StoragePlan, site: Site) -> LoweredReduction:
             first = all_of(apply("equal", loop.var, ZERO) for loop in reducing)
             before = guarded(any_of(index.less(loop.stop, 1) for loop in reducing), before)
             held = tuple(select(first, *pair) for pair in zip(identity, places, strict=True))
-        return LoweredReduction(before, guarded(runs, _stores(places, reducer.combine(held, values, is_later))), (), ())
+        return LoweredReduction(before, guarded(runs, _update(places, reducer.combine(held, values, is_later))), (), ())
 
     # Initialisation is unguarded and also runs in a split's padding, so clamp its loops to the accumulators' size.
     sizes = dict(zip(cells[0].indices, cells[0].buffer.shape, strict=True))
     tile = [replace(x, stop=index.minimum(x.stop, sizes[x.var])) if x.var in sizes else x for x in tile]
     before = _cloned(tile, _stores(cells, identity))
-    update = _stores(cells, reducer.combine(cells, values, is_later))
+    update = _update(cells, reducer.combine(cells, values, is_later))
     finished: tuple[Expr, ...] = cells
     if positions is not None and origin is not None:
         finished = (origin + cast(cells[0], INT64) * positions[2], cells[1])
@@ -98,7 +98,8 @@ def lower_reduction(plan: StoragePlan, site: Site) -> LoweredReduction:
     after = guarded(exists, result)
     if across:
         ours, theirs = (tuple(Var(name, cell.dtype) for cell in cells) for name in ("ours", "theirs"))
-        after = (ThreadReduce(cells, tuple(across), ours, theirs, reducer.combine(ours, theirs)), *after)
+        in_order = reducer.combiner is not None  # even one that commutes may round the two orders differently
+        after = (ThreadReduce(cells, tuple(across), ours, theirs, reducer.combine(ours, theirs), in_order), *after)
     return LoweredReduction(before, guarded(runs, update), _cloned(tile, after), buffers)
 
 
@@ -187,6 +188,14 @@ def written_places(block: Block) -> tuple[Load, ...]:
 
 def _stores(places: Sequence[Load], values: Sequence[Expr]) -> Body:
     return tuple(Store(place, value) for place, value in zip(places, values, strict=True))
+
+
+def _update(places: Sequence[Load], values: Sequence[Expr]) -> Body:
+    """Stores the values as if all at once: through temporaries, if one reads a place that is stored before it."""
+    if not any(load in places[:k] for k, value in enumerate(values) if k for load in loads([value])):
+        return _stores(places, values)
+    spares = [Load(Buffer(f"{x.buffer.name}_next", (), x.dtype, memory="local"), ()) for x in places]
+    return (Allocate(tuple(x.buffer for x in spares), _stores(spares, values) + _stores(places, spares)),)
 
 
 def _cloned(loops: Sequence[For], body: Body) -> Body:

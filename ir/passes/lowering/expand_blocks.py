@@ -13,6 +13,7 @@ from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.program import Nest, Program
 from cinnpy.ir.nodes.stmt import Body, For, IfDistinct, Stmt, Store, guarded
 from cinnpy.ir.passes.lowering.accumulators import LoweredReduction, lower_reduction, predicated_block, written_places
+from cinnpy.ir.planning.demand import demands
 from cinnpy.ir.planning.storage import StoragePlan
 
 
@@ -20,7 +21,15 @@ def expand_blocks(plan: StoragePlan) -> Program:
     module = plan.module
     expander = _Expander(plan)
     if module.target.is_gpu:
-        nests = [Nest(x.name, expander.nests(x.body), tuple(x.launch.items())) for x in plan.kernels]
+        nests = [
+            Nest(
+                x.name,
+                expander.nests(x.body),
+                tuple(x.launch.items()),
+                (x.host_loop.var, x.host_loop.stop) if x.host_loop else None,
+            )
+            for x in plan.kernels
+        ]
     else:
         nests = [Nest(list(sites_in((nest,)))[-1].name, expander.nests((nest,))) for nest in module.body]
     return Program(
@@ -40,6 +49,7 @@ class _Expander:
     def __init__(self, plan: StoragePlan) -> None:
         self._plan, self._tree = plan, plan.tree
         self._homes = homes(plan.module.shares)
+        self._demands = demands(plan.tree)
         self.reductions: dict[str, LoweredReduction] = {}
         self._starting: dict[Var, list[LoweredReduction]] = {}
         signature = plan.module.signature
@@ -78,7 +88,7 @@ class _Expander:
             body: Body = (replace(stmt, body=self._body(stmt.body)),)
             for reduction in self._starting.get(stmt.var, ()):
                 body = reduction.around(body)
-            return body
+            return guarded(self._demands.get(stmt, TRUE), body)
         assert isinstance(stmt, Block)
         site = self._tree.sites[stmt.name]
         if stmt.name in self.reductions:
@@ -102,5 +112,10 @@ def _may_be_equal(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> bool:
 def _copied(block: Block) -> Buffer | None:
     """The buffer that the block copies element for element."""
     value = block.values[0] if block.is_elementwise else None
-    is_copy = isinstance(value, Load) and value.indices == block.indices and value.buffer.shape == block.buffer.shape
+    is_copy = (
+        isinstance(value, Load)
+        and value.buffer is not block.buffer
+        and value.indices == block.indices
+        and value.buffer.shape == block.buffer.shape
+    )
     return value.buffer if is_copy and isinstance(value, Load) else None

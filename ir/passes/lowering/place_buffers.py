@@ -43,9 +43,11 @@ def place_buffers(program: Program, plan: StoragePlan) -> Program:
     outermost = {x.buffer for x in plan.temporaries if not x.scope} | {x for slot in program.workspace for x in slot}
     steps: dict[Buffer, list[int]] = {}
     for step, nest in enumerate(nests):
+        # A buffer that a host loop uses may have to last from one of its iterations to the next.
+        phase = [k for k, other in enumerate(nests) if other.host_loop == nest.host_loop] if nest.host_loop else [step]
         for buffer in buffers_used(nest.body):
             if buffer in outermost:
-                steps.setdefault(buffer, []).append(step)
+                steps.setdefault(buffer, []).extend(phase if buffer.memory == "global" else [step])
     lives = []
     for buffer, (first, *later) in steps.items():
         if later or buffer.memory == "global":

@@ -1,0 +1,40 @@
+"""The part of the legality check that depends on the order of iterations: dependences, and the order of terms."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cinnpy.ir.analysis.dependences import Order, breach, reorders_terms
+from cinnpy.ir.analysis.tree import Site, Tree
+from cinnpy.ir.nodes.stmt import THREAD_AXES
+from cinnpy.schedule.refusal import Refusal
+
+
+class BrokenDependence(Refusal):
+    """A refusal that a skew may lift."""
+
+
+def check_order(tree: Tree, site: Site) -> None:
+    if site.block.is_reduction and site.block.reducer is not None and not site.block.reducer.commutes:
+        _check_terms(tree, site)
+    for reader in tree.consumers(site) if tree.is_carried(site.block.buffer) else ():
+        if reader.nest is site.nest and (found := breach(tree, site, reader)):
+            needs = f"{found.reader} {'needs' if found.is_certain else 'may need'} {found.read}{found.setting}"
+            if found.loop is None or found.loop.kind in ("serial", "unroll"):
+                problem, advice = f"{needs}, which would be computed after it", "Keep the order of the loops."
+            else:
+                problem = f"{needs}, which another iteration of {found.loop.var.name} would compute at the same time"
+                advice = f"Leave {found.loop.var.name} serial."
+            raise BrokenDependence(problem, advice, found.loop.var if found.loop else reader.name)
+
+
+def _check_terms(tree: Tree, site: Site) -> None:
+    order, reducing = Order.of(tree, site, site), site.loops_feeding("reduce")
+    # Threads combine their results in order, so the outermost reduction loop may be bound to them.
+    threads = {loop for loop in reducing[:1] if loop.kind in THREAD_AXES}
+    if reducing and reorders_terms(tree, site, replace(order, concurrent=order.concurrent - threads)):
+        raise Refusal(
+            f"the reducer of {site.name} does not commute, and its terms would be combined out of order",
+            "Keep its reduction loops in order. Only the outermost can be factored, or bound to threads.",
+            site.name,
+        )
