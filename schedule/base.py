@@ -221,6 +221,14 @@ class ScheduleBase:
         """Steps after which a step that breaks a dependence would be legal."""
         raise NotImplementedError
 
+    def _rewound(self, steps: int) -> Self:
+        """A copy that has taken only the first `steps` steps."""
+        other = self.copy()
+        other._state, other._history = State(self._state.initial, self._state.initial), self._history[:steps]
+        for call in other._history:
+            other._apply(call.method, call.arguments)
+        return other
+
     def _apply(self, method: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         self._in_step, self._made_in_step = True, Counter()
         try:

@@ -128,7 +128,7 @@ class Pairs:
         facts = [part for x in (*first.facts, *second.facts, *related, *conditions) for part in conjuncts(x)]
         unknown = free_vars([*facts, *steps, *shown]) - set(tree.module.signature.scalars)
         self._points = self._model.points(tree.ranges(), unknown, [*steps, *shown], facts, splits=4 * len(related))
-        self.is_exact = self._points.exact and not related
+        self.is_exact = self._points.exact and self._model.is_exact and not (first.digits or second.digits)
 
     @property
     def _misordered(self) -> Points:

@@ -95,7 +95,7 @@ class _Translator:
         return f"(({holds} and {name} = {self.term(a)}) or ({fails} and {name} = {self.term(b)}))"
 
     def _bound(self, atom: Expr, name: str) -> str:
-        self.exact = False
+        self.exact &= isinstance(atom, Var) and atom not in self.ranges.bounds  # such a variable may be anything
         known = ["0 = 0"]
         over = self.free or atom.free & self.ranges.bounds.keys()
         for upper, relation in ((False, ">="), (True, "<=")):
@@ -134,6 +134,11 @@ class Model:
             self._params.atom(var)
         for condition in assumed:
             self._params.constraints.append(self._params.condition(plain(condition)))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether all that the sets so far say about the sizes is affine, so that an example's sizes can occur."""
+        return self._params.exact
 
     def points(
         self,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +16,12 @@ from cinnpy.schedule.editing import edited, replaced_by
 from cinnpy.schedule.handles import Loop
 from cinnpy.schedule.primitives.loops import LoopSteps
 from cinnpy.schedule.recording import loops_among
-from cinnpy.schedule.refusal import Refusal, whole_number
+from cinnpy.schedule.refusal import Refusal, shown, whole_number
 
 _MAX_FACTOR = 1 << 16
 _SUGGESTED_FACTORS = (1, 2, 3, 4)
+
+_Split = tuple[Sequence[int | None], int]  # the factors, and the position of one part
 
 
 class SkewSteps(LoopSteps):
@@ -30,10 +33,13 @@ class SkewSteps(LoopSteps):
         `outer`, the iterations of `outer` form a wavefront, and tiles of the two loops are parallelograms.
 
         Before:
+
             for i in range(4):
               for j in range(8):
                 B[i, j] = A[i, j] * 2.0
+
         After `skew(i, j, 1)`:
+
             for i in range(4):
               for j_skewed in range(11):
                 if i <= j_skewed and j_skewed < i + 8:
@@ -67,27 +73,53 @@ class SkewSteps(LoopSteps):
         named = [loop for loop in loops_among(arguments.values()) if loop.var in self._tree.paths]
         if not named or method.__name__.endswith("compute_at"):
             return None
-        deepest = max(map(self._path, named), key=len)
-        if len(named) == 1:  # a loop that was to run concurrently becomes a wavefront, with a neighbour
-            chain = [Loop(x.var) for x in (*deepest, *deepest[-1].body[:1]) if isinstance(x, For)]
-            pairs = [pair for pair in itertools.pairwise(chain) if named[0] in pair][:2]
-        else:
-            pairs = list(itertools.combinations(sorted(named, key=lambda loop: len(self._path(loop))), 2))[:6]
+        if len(named) == 1:
+            steps = self._wavefront(named[0], method, arguments)
+            return f"Make a wavefront: {steps}." if steps else self._wavefront_for_split(named[0], method, arguments)
+        pairs = list(itertools.combinations(sorted(named, key=lambda loop: len(self._path(loop))), 2))[:6]
         for factor, (a, b) in itertools.product(_SUGGESTED_FACTORS, pairs):
-            trial, skew = self.copy(), f"{a.name}, {b.name} = s.skew({a.name}, {b.name}, {factor})"
-            try:
+            with suppress(Refusal):
+                trial = self.copy()
                 _, skewed = trial._apply(SkewSteps.skew, {"outer": a, "inner": b, "factor": factor})
-                if len(named) > 1:
-                    trial._apply(method, {key: _swapped(x, b, skewed) for key, x in arguments.items()})
-                    return f"Skew the loops first: `{skew}`."
-                trial._apply(SkewSteps.reorder, {"loops": [skewed, a]})
-                trial._apply(method, {key: _swapped(x, named[0], a) for key, x in arguments.items()})
-            except Refusal:
-                continue
-            return (
-                f"Make a wavefront: `{skew}`, `s.reorder([{b.name}, {a.name}])`, and then {method.__name__} {a.name}."
-            )
+                trial._apply(method, {key: _swapped(x, b, skewed) for key, x in arguments.items()})
+                return f"Skew the loops first: {_skew_text(a, b, factor)}."
         return None
+
+    def _wavefront_for_split(self, part: Loop, method: Callable[..., Any], arguments: dict[str, Any]) -> str | None:
+        """A part of a split loop may have no neighbour to make a wavefront with, where the whole loop had one."""
+        for count, call in enumerate(self._history):
+            parts = [x.identity for x in call.step.loops_made]
+            if call.step.name == "split" and part.var in parts:
+                whole, split = call.arguments["loop"], (call.arguments["factors"], parts.index(part.var))
+                with suppress(Refusal):
+                    if steps := self._rewound(count)._wavefront(whole, method, arguments, split):
+                        return f"Make a wavefront in place of the split of {whole.name}: {steps}."
+        return None
+
+    def _wavefront(
+        self, loop: Loop, method: Callable[..., Any], arguments: dict[str, Any], split: _Split | None = None
+    ) -> str | None:
+        """The steps that skew `loop` and a neighbour, so that the outer of the two, or a part of it, takes `method`."""
+        path = self._path(loop)
+        chain = [Loop(x.var) for x in (*path[-2:], *path[-1].body[:1]) if isinstance(x, For)]
+        for factor, (a, b) in itertools.product(_SUGGESTED_FACTORS, itertools.pairwise(chain)):
+            with suppress(Refusal):
+                trial, target = self.copy(), a
+                _, skewed = trial._apply(SkewSteps.skew, {"outer": a, "inner": b, "factor": factor})
+                trial._apply(SkewSteps.reorder, {"loops": [skewed, a]})
+                steps = [_skew_text(a, b, factor), f"`s.reorder([{b.name}, {a.name}])`"]
+                if split:
+                    parts = trial._apply(SkewSteps.split, {"loop": a, "factors": split[0]})
+                    steps.append(f"`{shown(parts)[1:-1]} = s.split({a.name}, {shown(split[0])})`")
+                    target = parts[split[1]]
+                last = {key: target if isinstance(x, Loop) else x for key, x in arguments.items()}
+                trial._apply(method, last)
+                return f"{', '.join(steps)}, and then `s.{method.__name__}({shown([*last.values()])[1:-1]})`"
+        return None
+
+
+def _skew_text(a: Loop, b: Loop, factor: int) -> str:
+    return f"`{a.name}, {b.name} = s.skew({a.name}, {b.name}, {factor})`"
 
 
 def _swapped(argument: object, old: Loop, new: Loop) -> object:

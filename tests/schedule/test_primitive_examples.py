@@ -76,6 +76,7 @@ STARTS = {
     "tile": lambda: transposed(64, 64),
     "fuse": lambda: doubled(m, 8),
     "reorder": lambda: transposed(m, n),
+    "skew": lambda: doubled(4, 8),
     "parallel": lambda: doubled(n),
     "vectorize": lambda: doubled(64),
     "unroll": lambda: doubled(4),
