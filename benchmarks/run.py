@@ -19,6 +19,8 @@ SECTIONS = {
     "shapes": "suite",
     "first_results": "suite",
     "mixed": "mixed",
+    "carried": "carried",
+    "steps": "carried",
 }
 # Without these, the page faults of each new output are what gets measured.
 _SET = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
