@@ -70,7 +70,8 @@ class Call:
     def trace(self, fixed: Collection[int], symbols: Mapping[Place, Var]) -> Traced:
         """Traces the function. The floats at `fixed` stay constants, and the extents in `symbols` become symbolic."""
         params: dict[int, Tensor | Var] = {}
-        kinds, call = enumerate(self.kinds), TracedCall()
+        sizes = {symbol.node: self.extents[place] for place, symbol in symbols.items()}
+        kinds, call = enumerate(self.kinds), TracedCall(sizes=sizes)
 
         def stand_in(name: str, leaf: Any) -> Any:
             k, kind = next(kinds)

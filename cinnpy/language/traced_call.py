@@ -11,13 +11,14 @@ from cinnpy.ir.expr.evaluate import evaluate
 
 @dataclass
 class TracedCall:
-    """The NumPy scalar arguments of a call.
+    """The NumPy scalar arguments of a call, and the values of its symbolic sizes.
 
-    Each is symbolic, but if Python asks for its value, the trace is specialised on that value.
+    Each scalar is symbolic, but if Python asks for its value, the trace is specialised on that value.
     """
 
     scalars: dict[Var, Number] = field(default_factory=dict)
     specialised: set[Var] = field(default_factory=set)
+    sizes: dict[Var, int] = field(default_factory=dict)
 
 
 tracing: ContextVar[TracedCall | None] = ContextVar("tracing", default=None)
@@ -39,3 +40,14 @@ def specialise(node: Expr) -> Number | None:
     call.specialised.update(scalars)
     value: Number = evaluate(node, scalars)
     return value
+
+
+def expected(extent: Expr) -> int | None:
+    """The value of an extent, if it is a constant or a size of the call that is being traced.
+
+    An operator that picks its algorithm by this picks the same for a symbol as for a number, so shapes can share a
+    kernel. What it defines must still be right, or be refused by a requirement, for any value.
+    """
+    call = tracing.get()
+    known: dict[Var, Number] = {**call.scalars, **call.sizes} if call else {}
+    return int(evaluate(extent, known)) if extent.free <= known.keys() else None
