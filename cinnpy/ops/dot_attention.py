@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from cinnpy.ir.expr import ZERO, index
+from cinnpy.ir.expr import ZERO, Const, Expr, index
 from cinnpy.ir.expr.dtypes import BOOL, FLOAT64
-from cinnpy.language.functions import exp, maximum, sqrt
-from cinnpy.language.reductions import reduce_axis, reduce_sum
+from cinnpy.language.cycles import iterate
+from cinnpy.language.functions import exp, log, maximum, sqrt
+from cinnpy.language.reductions import reduce_axis, reduce_max, reduce_sum
 from cinnpy.language.tensor import Tensor
-from cinnpy.language.value import Value, cast, where
-from cinnpy.ops.elementwise import dropout
-from cinnpy.ops.normalization import minus_row_max
+from cinnpy.language.traced_call import expected
+from cinnpy.language.value import Value, as_node, cast, where
+from cinnpy.ops.elementwise import dropping
 from cinnpy.ops.reductions import Rows
-from cinnpy.ops.shapes import Definition, Extents, broadcast_indices, count
+from cinnpy.ops.shapes import Definition, broadcast_indices, count, flat_index
+
+KEY_BLOCK = 128
+# With so few keys or queries, all the scores take memory that is linear in the other length, and nothing is rescaled.
+FEW_KEYS, FEW_QUERIES = 512, 16
+
+_Point = tuple[Value, ...]
+# For each query: its greatest score, the sum of its weights relative to that, and the values summed with those weights.
+_State = tuple[Tensor, Tensor, Tensor]
 
 
 def attention(
@@ -37,53 +47,167 @@ def attention(
     fully masked query gives zeros. With `enable_gqa`, each head (axis -3) of `key` and `value` is shared by a group of
     consecutive query heads.
     """
-    op = Definition("attention", query, key, value)
-    if min(query.ndim, key.ndim, value.ndim) < 2 + bool(enable_gqa):
-        raise op.error(f"query, key and value need at least {2 + bool(enable_gqa)} axes each")
-    if not query.dtype == key.dtype == value.dtype:
-        raise op.error(f"query, key and value must have one type, not {query.dtype}, {key.dtype} and {value.dtype}")
-    work = op.floating(query)
-    q, k, v = query.buffer.shape, key.buffer.shape, value.buffer.shape
-    depth = op.same(q[-1], k[-1], f"a query has {q[-1]} features, but a key has {k[-1]}")
-    keys = op.same(k[-2], v[-2], f"there are {k[-2]} keys, but {v[-2]} values")
-    for heads in (k[-3], v[-3]) if enable_gqa else ():
-        op.require(index.less(0, heads), "there are no heads")
-        op.same(q[-3] % heads, ZERO, f"{q[-3]} query heads cannot be shared evenly among {heads}")
-    batch = op.broadcast([(*each[:-3], q[-3]) if enable_gqa else each[:-2] for each in (q, k, v)])
-    shape = (*batch, q[-2], keys)
+    return Attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, seed).results()[0]
 
-    def head(of: Extents, point: tuple[Value, ...]) -> tuple[Any, ...]:
-        if not enable_gqa or of is q:
-            return broadcast_indices(of[:-2], batch, point[:-2])
-        return *broadcast_indices(of[:-3], batch[:-1], point[:-3]), Value(point[-3].node // (q[-3] // of[-3]))
 
-    if attn_mask is not None:
-        op.fit(op.tensor(attn_mask).buffer.shape, shape, "attn_mask")
-        if attn_mask.buffer.dtype.is_integer:
-            raise op.error(f"attn_mask must hold bools or floats, not {attn_mask.dtype}")
-    factor = cast(1 / sqrt(count([index.maximum(depth, 1)], FLOAT64)) if scale is None else scale, work)
-    d, j = reduce_axis(Value(depth), "d"), reduce_axis(Value(keys), "j")
+class Attention(Definition):
+    """One call of `attention`. A point `at` is the batch's indices, a query, and then a key or a feature."""
 
-    def dot(*at: Value) -> Value:
-        return reduce_sum(query[*head(q, at), at[-2], d] * key[*head(k, at), at[-1], d], d, dtype=work)
+    def __init__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        is_grouped: bool = False,
+        seed: Any = None,
+    ) -> None:
+        super().__init__("attention", query, key, value)
+        self._query, self._key, self._value, self._mask = query, key, value, mask
+        self._is_causal, self._is_grouped = bool(is_causal), bool(is_grouped)
+        if min(query.ndim, key.ndim, value.ndim) < 2 + self._is_grouped:
+            raise self.error(f"query, key and value need at least {2 + self._is_grouped} axes each")
+        if not query.dtype == key.dtype == value.dtype:
+            types = f"{query.dtype}, {key.dtype} and {value.dtype}"
+            raise self.error(f"query, key and value must have one type, not {types}")
+        self._work = work = self.floating(query)
+        q, k, v = query.buffer.shape, key.buffer.shape, value.buffer.shape
+        self._depth = self.same(q[-1], k[-1], f"a query has {q[-1]} features, but a key has {k[-1]}")
+        self._keys = self.same(k[-2], v[-2], f"there are {k[-2]} keys, but {v[-2]} values")
+        for heads in (k[-3], v[-3]) if is_grouped else ():
+            self.require(index.less(0, heads), "there are no heads")
+            self.same(q[-3] % heads, ZERO, f"{q[-3]} query heads cannot be shared evenly among {heads}")
+        batch = self.broadcast([(*each[:-3], q[-3]) if is_grouped else each[:-2] for each in (q, k, v)])
+        self._rows = (*batch, q[-2])
+        self._pairs, self._result = (*self._rows, self._keys), (*self._rows, v[-1])
+        if mask is not None:
+            self.fit(self.tensor(mask).buffer.shape, self._pairs, "attn_mask")
+            if mask.buffer.dtype.is_integer:
+                raise self.error(f"attn_mask must hold bools or floats, not {mask.dtype}")
+        self._scale = cast(1 / sqrt(count([index.maximum(self._depth, 1)], FLOAT64)) if scale is None else scale, work)
+        self._drop = dropping(dropout_p, seed)
+        # The least maximum that is subtracted: where every score is masked, -inf - (-inf) would be NaN.
+        self._lowest = cast(float(np.finfo(work.numpy).min), work)
 
-    def score(*at: Value) -> Any:
-        result = dots[at] * factor
-        if attn_mask is not None:
-            mask = attn_mask[broadcast_indices(attn_mask.buffer.shape, shape, at)]
-            result = where(mask, result, -math.inf) if attn_mask.buffer.dtype is BOOL else result + cast(mask, work)
-        return where(at[-1] <= at[-2], result, -math.inf) if is_causal else result
+    def results(self) -> tuple[Tensor, Tensor]:
+        """The attention, and for each query the log of its softmax's denominator, or 0 if it sees no key."""
+        limits = [(expected(self._keys), FEW_KEYS), (expected(self._rows[-1]), FEW_QUERIES)]
+        is_small = any(length is not None and length <= limit for length, limit in limits)
+        top, total, mixed = self._at_once() if is_small else self._by_blocks()
+        inverse = self.stage(self._rows, lambda *row: where(total[row] == 0, 0, 1 / total[row]), "scale")
+        return (
+            self.stage(self._result, lambda *at: cast(mixed[at] * inverse[at[:-1]], self._query.dtype)),
+            self.stage(self._rows, lambda *row: where(total[row] == 0, 0, top[row] + log(total[row])), "log_sum"),
+        )
 
-    dots = op.stage(shape, dot, "dots")
-    scores = op.stage(shape, score, "scores")
-    rows = Rows("attention", scores, -1)
-    # Clamp the maximum: in a fully masked row, -inf - (-inf) would be NaN.
-    lowest = float(np.finfo(work.numpy).min)
-    shifted = minus_row_max(rows, scores, lambda top: top if attn_mask is None else maximum(top, lowest))
-    weights = op.stage(shape, lambda *at: exp(shifted(at)), "exp")
-    total = rows.reduce(reduce_sum, weights.__getitem__, "sum")
-    inverse = rows.each(lambda *row: where(total[row] == 0, 0, 1 / total[row]), "scale")
-    kept = dropout(weights, dropout_p, seed=seed)
-    result = (*shape[:-1], v[-1])
-    mixed = op.stage(result, lambda *at: reduce_sum(kept[*at[:-1], j] * value[*head(v, at), j, at[-1]], j), "mix")
-    return op.stage(result, lambda *at: cast(mixed[at] * inverse[at[:-1]], query.dtype))
+    def _at_once(self) -> _State:
+        keys = _Keys(self._keys)
+        scores = self._scores(keys)
+        if self._keys is ZERO:
+            top = self.stage(self._rows, lambda *row: self._lowest, "top")
+        else:
+            greatest = Rows(self.name, scores, -1).greatest(scores.__getitem__)
+            top = self.stage(self._rows, lambda *row: maximum(greatest[row], self._lowest), "top")
+        return top, *self._sums(keys, scores, top)
+
+    def _by_blocks(self) -> _State:
+        """The online softmax: each block of keys may raise the maximum, and then the earlier sums are scaled down."""
+
+        def step(t: Value, state: _State) -> _State:
+            old_top, old_total, old_mixed = state
+            keys = _Keys(self._keys, t)
+            scores, j = self._scores(keys), reduce_axis(KEY_BLOCK, "j")
+            greatest = self.stage(self._rows, lambda *row: reduce_max(scores[*row, j], j), "max")
+
+            def updated(old: Tensor, new: Callable[[_Point], Value], part: str) -> Tensor:
+                def element(*at: Value) -> Value:
+                    # A condition on indices alone, so that a tile of queries skips the blocks that none of them sees.
+                    sees_block = keys.position(0) <= at[len(self._rows) - 1]
+                    return where(sees_block, new(at), old[at]) if self._is_causal else new(at)
+
+                return self.stage(old.buffer.shape, element, part)
+
+            top = updated(old_top, lambda row: maximum(old_top[row], greatest[row]), "top")
+            total, mixed = self._sums(keys, scores, top)
+            decay = self.stage(self._rows, lambda *row: exp(old_top[row] - top[row]), "decay")
+            return (
+                top,
+                updated(old_total, lambda row: old_total[row] * decay[row] + total[row], "new_sum"),
+                updated(old_mixed, lambda at: old_mixed[at] * decay[at[:-1]] + mixed[at], "new_mix"),
+            )
+
+        start = (
+            self.stage(self._rows, lambda *row: self._lowest, "first_top"),
+            self.stage(self._rows, lambda *row: cast(0, self._work), "first_sum"),
+            self.stage(self._result, lambda *at: cast(0, self._work), "first_mix"),
+        )
+        blocks = Value(index.ceildiv(self._keys, KEY_BLOCK))
+        last: _State = iterate(step, start, blocks, name="attention_state")
+        return last
+
+    def _head(self, of: Tensor, at: _Point) -> tuple[Any, ...]:
+        """The leading indices of the key or value tensor `of`."""
+        shape, batch = of.buffer.shape, self._rows[:-1]
+        if not self._is_grouped:
+            return broadcast_indices(shape[:-2], batch, at[:-2])
+        return *broadcast_indices(shape[:-3], batch[:-1], at[:-3]), Value(at[-3].node // (batch[-1] // shape[-3]))
+
+    def _scores(self, keys: _Keys) -> Tensor:
+        query, key, mask = self._query, self._key, self._mask
+        shape, d = (*self._rows, keys.extent), reduce_axis(Value(self._depth), "d")
+
+        def dot(*at: Value) -> Value:
+            own = query[*broadcast_indices(query.buffer.shape[:-1], self._rows, at[:-1]), d]
+            other = keys.or_else(at[-1], key[*self._head(key, at), keys.position(at[-1]), d], 0)
+            return reduce_sum(own * other, d, dtype=self._work)
+
+        def score(*at: Value) -> Value:
+            result, position = dots[at] * self._scale, keys.position(at[-1])
+            if mask is not None:
+                entry = mask[broadcast_indices(mask.buffer.shape, self._pairs, (*at[:-1], position))]
+                is_bool = mask.buffer.dtype is BOOL
+                result = where(entry, result, -math.inf) if is_bool else result + cast(entry, self._work)
+            result = where(position <= at[-2], result, -math.inf) if self._is_causal else result
+            return keys.or_else(at[-1], result, -math.inf)
+
+        dots = self.stage(shape, dot, "dots")
+        return self.stage(shape, score, "scores")
+
+    def _sums(self, keys: _Keys, scores: Tensor, top: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of the weights, and that of the weighted values. Dropout applies only to the second."""
+        shape, j, value = scores.buffer.shape, reduce_axis(Value(keys.extent), "j"), self._value
+        kept = weights = self.stage(shape, lambda *at: exp(scores[at] - top[at[:-1]]), "exp")
+        if drop := self._drop:
+
+            def dropped(*at: Value) -> Value:
+                return drop(weights[at], flat_index((*at[:-1], keys.position(at[-1])), self._pairs))
+
+            kept = self.stage(shape, dropped, "dropout")
+
+        def mix(*at: Value) -> Value:
+            feature = keys.or_else(j, value[*self._head(value, at), keys.position(j), at[-1]], 0)
+            return reduce_sum(kept[*at[:-1], j] * feature, j)
+
+        total = self.stage(self._rows, lambda *row: reduce_sum(weights[*row, j], j), "sum")
+        return total, self.stage(self._result, mix, "mix")
+
+
+class _Keys:
+    """All the `length` keys, or one block of them."""
+
+    def __init__(self, length: Expr, block: Value | None = None) -> None:
+        self.extent = length if block is None else Const(KEY_BLOCK)
+        self._length, self._first = length, ZERO if block is None else block.node * KEY_BLOCK
+        self._may_overhang = block is not None and length % KEY_BLOCK is not ZERO
+
+    def position(self, j: Value | int) -> Value:
+        return Value(self._first + as_node(j))
+
+    def or_else(self, j: Value, value: Value, padding: float) -> Value:
+        """`value`, or `padding` if key `j` is past the end."""
+        if not self._may_overhang:
+            return value
+        return where(self.position(j) < Value(self._length), value, cast(padding, value.dtype))

@@ -67,19 +67,22 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, *, seed: Any =
 
     The element at row-major position `k` is kept if `rand(seed, k) >= p`, so one seed always gives one mask.
     """
-    op, given = Definition("dropout", input), python_number(p)
+    op = Definition("dropout", input)
+    drop = dropping(p, seed, training)
+    if drop is None:
+        return input
+    shape, work = input.buffer.shape, op.floating(input)
+    return op.stage(shape, lambda *at: cast(drop(cast(input[at], work), flat_index(at, shape)), input.dtype))
+
+
+def dropping(p: float, seed: Any, training: bool = True) -> Callable[[Value, Value], Value] | None:
+    """`dropout` as a function of one value and its row-major position, or None if it drops nothing."""
+    op, given = Definition("dropout"), python_number(p)
     if not isinstance(given, numbers.Real) or not 0 <= (p := float(given)) <= 1:
         raise op.error(f"p must be a Python number from 0 to 1, not {given!r}")
     if not training or p == 0:
-        return input
+        return None
     if seed is None:
         raise op.error("a kernel keeps no random state, so give seed=, an integer that is new at each step")
-    shape, work = input.buffer.shape, op.floating(input)
-    key = seed[()] if isinstance(seed, Tensor) else seed
-
-    def element(*point: Value) -> Value:
-        factor = where(rand(key, flat_index(point, shape)) >= p, cast(1 / (1 - p) if p < 1 else 0, work), 0)
-        kept: Value = input[point] * factor
-        return cast(kept, input.dtype)
-
-    return op.stage(shape, element)
+    key, factor = seed[()] if isinstance(seed, Tensor) else seed, 1 / (1 - p) if p < 1 else 0
+    return lambda value, position: value * where(rand(key, position) >= p, cast(factor, value.dtype), 0)

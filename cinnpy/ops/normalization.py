@@ -19,13 +19,13 @@ from cinnpy.ops.shapes import Definition, listed, picked
 Term = Callable[[tuple[Value, ...]], Value]
 
 
-def minus_row_max(rows: Rows, tensor: Tensor, floor: Callable[[Value], Value] = lambda top: top) -> Term:
-    """Each element minus its row's maximum, in at least float32. `floor` is applied to the maximum first."""
+def _minus_row_max(rows: Rows, tensor: Tensor) -> Term:
+    """Each element minus its row's maximum, in at least float32."""
     work = rows.floating(tensor)
     if ZERO in picked(rows.shape, rows.along):
         return lambda point: cast(tensor[point], work)
     top = rows.greatest(lambda point: cast(tensor[point], work))
-    return lambda point: cast(tensor[point], work) - floor(top[rows.row(point)])
+    return lambda point: cast(tensor[point], work) - top[rows.row(point)]
 
 
 def _softmax_rows(name: str, input: Tensor, dim: int, axis: int | None, dtype: object) -> tuple[Rows, Tensor]:
@@ -38,7 +38,7 @@ def _softmax_rows(name: str, input: Tensor, dim: int, axis: int | None, dtype: o
 def softmax(input: Tensor, dim: int = -1, dtype: object = None, *, axis: int | None = None) -> Tensor:
     """`exp(x)` divided by its sum along `dim`, which may also be given as `axis`. `dtype` converts the input first."""
     rows, x = _softmax_rows("softmax", input, dim, axis, dtype)
-    shifted = minus_row_max(rows, x)
+    shifted = _minus_row_max(rows, x)
     weights = rows.stage(rows.shape, lambda *point: exp(shifted(point)), "exp")
     total = rows.reduce(reduce_sum, weights.__getitem__, "sum")
     scale = rows.each(lambda *row: 1 / total[row], "scale")
@@ -48,7 +48,7 @@ def softmax(input: Tensor, dim: int = -1, dtype: object = None, *, axis: int | N
 def log_softmax(input: Tensor, dim: int = -1, dtype: object = None, *, axis: int | None = None) -> Tensor:
     """The logarithm of `softmax`, computed so that it stays accurate for tiny probabilities."""
     rows, x = _softmax_rows("log_softmax", input, dim, axis, dtype)
-    shifted = minus_row_max(rows, x)
+    shifted = _minus_row_max(rows, x)
     total = rows.reduce(reduce_sum, lambda point: exp(shifted(point)), "sum")
     offset = rows.each(lambda *row: log(total[row]), "log")
     return rows.stage(rows.shape, lambda *point: cast(shifted(point) - offset[rows.row(point)], x.dtype))

@@ -10,6 +10,7 @@ import cinnpy as cn
 from cinnpy import ops
 from cinnpy.language.stages import compute_one
 from cinnpy.language.tensor import Tensor
+from cinnpy.ops.dot_attention import Attention
 from cinnpy.pytorch.metadata import Result, Unsupported
 from cinnpy.pytorch.pointwise import widened
 
@@ -61,12 +62,7 @@ def on_cpu(
 ) -> list[Tensor]:
     _refuse_dropout(dropout_p)
     key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    scores, _ = _scores(query, key, is_causal, attn_mask, scale)
-    row_max = ops.max(scores, -1)
-    log_total = cn.where(
-        row_max == -math.inf, 0, row_max + cn.log(ops.sum(cn.exp(scores - ops.expand_dims(row_max, -1)), -1))
-    )
-    return [ops.attention(query, key, value, attn_mask, is_causal=is_causal, scale=scale), log_total]
+    return [*Attention(query, key, value, attn_mask, is_causal=is_causal, scale=scale).results()]
 
 
 def backward_on_cpu(
