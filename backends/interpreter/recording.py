@@ -12,7 +12,7 @@ from cinnpy.backends.interpreter import Interpreter
 from cinnpy.backends.interpreter.blocks import ModuleRun
 from cinnpy.backends.interpreter.expressions import Element, Known
 from cinnpy.backends.interpreter.memory import UNFINISHED, Accessor, Memory
-from cinnpy.ir.expr import Buffer
+from cinnpy.ir.expr import Buffer, Var
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For
 from cinnpy.ir.planning.storage import StoragePlan
@@ -23,6 +23,7 @@ class Write:
     buffer: Buffer
     element: Element
     iterations: tuple[tuple[For, Any], ...]  # of the parallel and bound loops around it, outermost first
+    point: Mapping[Var, Any]  # the values of all the loops around it
 
 
 class Recorder(Interpreter):
@@ -39,7 +40,7 @@ class Recorder(Interpreter):
             # The interpreter computes whole tiles, but the kernel skips the elements that a sliding window reuses.
             window = windows.get(buffer)
             if not (window and any(run.locate(window.kept, run.loops | dict(zip(window.axes, element, strict=True))))):
-                self._note(buffer, element, accessor)
+                self._note(buffer, element, accessor, dict(run.loops))
 
         class RecordedMemory(Memory):
             def write(self, element: Element, value: Any, accessor: Accessor) -> None:
@@ -54,7 +55,7 @@ class Recorder(Interpreter):
         run.new_memory = RecordedMemory
         return run
 
-    def _note(self, buffer: Buffer, element: Element, accessor: Accessor) -> None:
+    def _note(self, buffer: Buffer, element: Element, accessor: Accessor, point: Mapping[Var, Any]) -> None:
         loops = [(team.source, at) for team, at in accessor.items() if isinstance(team.source, For)]
         innermost = {loop.kind: loop for loop, _ in loops}
         # The threads fill a shared tile once, cooperatively, although it is printed inside their loops.
@@ -62,4 +63,4 @@ class Recorder(Interpreter):
         is_shared = self.module.storage_of(buffer).memory == "shared"
         if not (is_shared and any(at for loop, at in unused if loop.kind in THREAD_AXES)):
             kept = [pair for pair in loops if pair[0].kind != "vectorize" and pair not in unused]
-            self.writes.append(Write(buffer, element, tuple(kept)))
+            self.writes.append(Write(buffer, element, tuple(kept), point))

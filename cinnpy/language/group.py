@@ -87,16 +87,29 @@ class TensorGroup:
         return self._diagram()._repr_svg_()
 
     def _diagram(self) -> Diagram:
-        """Until a schedule fuses them, each computed tensor is a kernel, or on the CPU a loop nest, of its own."""
+        """Until a schedule fuses them, each block or cycle is a kernel, or on the CPU a loop nest, of its own."""
         with critical_section():
             from cinnpy.ir.printing.diagram import Cluster, Diagram, Node
 
         order = self.topo_order()
         clusters = [Cluster("", [Node(tensor.buffer, "input")]) for tensor in order if not tensor.blocks]
-        for number, tensor in enumerate(each for each in order if each.blocks):
-            role = "output" if any(tensor is output for output in self.outputs) else "temporary"
-            clusters.append(Cluster(f"kernel/nest {number}", [Node(tensor.buffer, role)]))
-        return Diagram(clusters, [(a.buffer, b.buffer, edge["kind"]) for a, b, edge in self.graph.edges(data=True)])
+        results: dict[Tensor, list[Tensor]] = {}
+        for tensor in [each for each in order if each.blocks]:
+            results.setdefault(tensor.owner, []).append(tensor)
+        for number, tensors in enumerate(results.values()):
+            nodes = [Node(x.buffer, "output" if x in set(self.outputs) else "temporary") for x in tensors]
+            clusters.append(Cluster(f"kernel/nest {number}", nodes))
+        # In the graph, the first result of a block or a cycle stands for the others.
+        edges = [
+            (source.buffer, each.buffer, edge["kind"])
+            for source, target, edge in self.graph.edges(data=True)
+            if source is not target.owner
+            for each in (results[target] if target in results else [target])
+        ]
+        for owner, tensors in results.items():
+            read = {buffer for block in owner.blocks for buffer in block.reads} if owner.nesting else set()
+            edges += [(x.buffer, x.buffer, "carried") for x in tensors if x.buffer in read]
+        return Diagram(clusters, edges)
 
     def _member(self, tensor: Tensor) -> Tensor:
         if _checked(tensor) not in self.graph:

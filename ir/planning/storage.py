@@ -35,6 +35,7 @@ class Placement:
     scope: Path
     axes: tuple[Var, ...]
     indices: tuple[Expr, ...]
+    ring: tuple[int, int] | None = None  # the axis of the layout that is folded, and the steps that it keeps
 
     def place(self, load: Load) -> Load:
         at = substituter(dict(zip(self.axes, load.indices, strict=True)))
@@ -192,7 +193,7 @@ class StoragePlan:
         )
         in_workspace = self.module.target.is_gpu and memory == "global"
         is_outermost = in_workspace or not gpu.is_in_kernel(self.tree, scope)
-        return Placement(placed, () if is_outermost else scope, layout.axes, tuple(indices))
+        return Placement(placed, () if is_outermost else scope, layout.axes, tuple(indices), ring)
 
     def _footprint(self, writer: Site, depth: int, owners: Sequence[str], kernel: KernelPlan) -> Space:
         if self.module.target.is_gpu:

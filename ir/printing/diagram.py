@@ -15,7 +15,8 @@ from cinnpy.ir.expr.printer import identifier
 # Nodes are opaque and the rest is mid-grey, so that the image is legible on both light and dark pages.
 _GREY = "#858c96"
 _FILLS = {"input": "#e9ecef", "temporary": "#d0e6ff", "output": "#c9f0cf"}
-_DASHES = {"data": "none", "control": "6 4", "storage": "2 3"}
+_DASHES = {"data": "none", "control": "6 4", "storage": "2 3", "carried": "none"}
+_CARRIED = "#e8590c"  # the colour of a back edge: a value that a later iteration reads
 _CHARACTER, _HEIGHT, _GAP, _PADDING, _TITLE = 7.3, 38, 26, 10, 16
 _LONGEST_LABEL = 36
 
@@ -74,6 +75,7 @@ class _Layout:
     def __init__(self, diagram: Diagram) -> None:
         self._diagram = diagram
         self._home = {node.buffer: cluster for cluster in diagram.clusters for node in cluster.nodes}
+        self._cyclic = {self._home[source] for source, _, kind in diagram.edges if kind == "carried"}
         self._row = self._rows()
         self._centres: dict[Buffer, tuple[float, float]] = {}  # of each node's top side
         self._lanes: dict[tuple[Buffer, int], tuple[float, float, float]] = {}  # x, top and bottom
@@ -95,6 +97,13 @@ class _Layout:
             rows[cluster] = min((rows[each] - 1 for each in after[cluster]), default=rows[cluster])
         return rows
 
+    def _size(self, cluster: Cluster) -> tuple[float, float]:
+        width, height = _node_width(cluster), len(cluster.nodes) * (_HEIGHT + _GAP) - _GAP
+        if not cluster.title:
+            return width, height
+        margin = _GAP if len(cluster.nodes) > 1 or cluster in self._cyclic else _PADDING
+        return max(width + 2 * margin, 2 * _CHARACTER * len(cluster.title) + _PADDING), height + _TITLE + 2 * _PADDING
+
     def _x_above(self, source: Buffer, row: int) -> float:
         return (self._lanes.get((source, row - 1)) or self._centres[source])[0]
 
@@ -105,7 +114,7 @@ class _Layout:
                 item = self._home[target] if self._row[self._home[target]] == row else source
                 pulls.setdefault(item, []).append(self._x_above(source, row))
         items = sorted(pulls, key=lambda item: statistics.fmean(pulls[item] or [0]))
-        sizes = [_size(item) if isinstance(item, Cluster) else (0, 0) for item in items]
+        sizes = [self._size(item) if isinstance(item, Cluster) else (0, 0) for item in items]
         left = -(sum(width + _GAP for width, _ in sizes) - _GAP) / 2
         top, bottom = self._bottom, self._bottom + max((height for _, height in sizes), default=0)
         self._half_width, self._bottom = max(self._half_width, -left), bottom + 1.5 * _GAP
@@ -134,13 +143,13 @@ class _Layout:
         stops = [(x, y + _HEIGHT)]
         if first is not last and first.title:  # straight down past the title, and round any nodes below it
             if source is not first.nodes[-1].buffer:
-                stops.append((x + _size(first)[0] / 2 - 4, y + _HEIGHT + _GAP))
+                stops.append((x + self._size(first)[0] / 2 - 4, y + _HEIGHT + _GAP))
             stops.append((stops[-1][0], self._centres[first.nodes[-1].buffer][1] + _HEIGHT + _PADDING + _TITLE))
         for row in range(self._row[first] + 1, self._row[last]):
             lane, top, bottom = self._lanes[source, row]
             stops += [(lane, top), (lane, bottom)]
         if first is not last and target is not last.nodes[0].buffer:
-            side = to_x + _size(last)[0] / 2 - 12
+            side = to_x + self._size(last)[0] / 2 - 12
             stops += [(side, self._centres[last.nodes[0].buffer][1]), (side, to_y - _GAP)]
         stops.append((to_x + max(min((stops[-1][0] - to_x) / 4, 24), -24), to_y - 1))
         curves = [
@@ -155,11 +164,18 @@ class _Layout:
         edge, y, to_y = x - _node_width(cluster) / 2, y + _HEIGHT / 2, to_y + _HEIGHT / 2
         return f"M{edge:.0f} {y:.0f}C{edge - _GAP:.0f} {y:.0f} {edge - _GAP:.0f} {to_y:.0f} {edge - 1:.0f} {to_y:.0f}"
 
+    def _back(self, source: Buffer, target: Buffer) -> str:
+        """Up the right side of a cluster, to the same node or an earlier one."""
+        (x, y), (_, to_y) = self._centres[source], self._centres[target]
+        edge, y, to_y = x + _node_width(self._home[source]) / 2, y + 0.75 * _HEIGHT, to_y + 0.25 * _HEIGHT
+        return f"M{edge:.0f} {y:.0f}C{edge + _GAP:.0f} {y:.0f} {edge + _GAP:.0f} {to_y:.0f} {edge + 1:.0f} {to_y:.0f}"
+
     def svg(self) -> str:
         parts = list(self._boxes)
         for source, target, kind in self._diagram.edges:
-            style = f'fill="none" stroke="{_GREY}" stroke-width="1.4" stroke-dasharray="{_DASHES[kind]}"'
-            parts.append(f'<path d="{self._path(source, target)}" {style} marker-end="url(#cinnpy-arrow)"/>')
+            colour, path = (_CARRIED, self._back) if kind == "carried" else (_GREY, self._path)
+            style = f'fill="none" stroke="{colour}" stroke-width="1.4" stroke-dasharray="{_DASHES[kind]}"'
+            parts.append(f'<path d="{path(source, target)}" {style} marker-end="url(#cinnpy-arrow)"/>')
         for cluster in self._diagram.clusters:
             width = _node_width(cluster)
             for node in cluster.nodes:
@@ -180,14 +196,6 @@ class _Layout:
 
 def _node_width(cluster: Cluster) -> float:
     return max(node.width for node in cluster.nodes)
-
-
-def _size(cluster: Cluster) -> tuple[float, float]:
-    width, height = _node_width(cluster), len(cluster.nodes) * (_HEIGHT + _GAP) - _GAP
-    if not cluster.title:
-        return width, height
-    margin = _GAP if len(cluster.nodes) > 1 else _PADDING
-    return max(width + 2 * margin, 2 * _CHARACTER * len(cluster.title) + _PADDING), height + _TITLE + 2 * _PADDING
 
 
 def _rectangle(x: float, y: float, width: float, height: float, style: str) -> str:
