@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -31,7 +32,7 @@ def reducer(
     change nothing on either side. Schedules regroup the terms, and reorder them only if it is `commutative`. With
     `checked`, these laws are tried on sample values at the first use, which is a test and no proof.
     """
-    if not callable(combine):
+    if not _takes_two(combine):
         raise DefinitionError(
             f"A reducer needs a function of two values, such as `lambda a, b: a + b`, not {combine!r}."
         )
@@ -47,10 +48,8 @@ def reducer(
         earlier, later = (tuple(_operand(side, *each) for each in enumerate(dtypes)) for side in "ab")
         result = combine(*[tuple(map(Value, side)) if is_tuple else Value(side[0]) for side in (earlier, later)])
         combined = _combined(kind, result, dtypes, earlier + later)
-        constants = [const(start, dtype.name).node for start, dtype in zip(starts, dtypes, strict=True)]
-        return Combiner(
-            earlier, later, combined, tuple(x for x in constants if isinstance(x, Const)), bool(commutative)
-        )
+        constants = tuple(_identity(kind, *each) for each in zip(starts, dtypes, strict=True))
+        return Combiner(earlier, later, combined, constants, bool(commutative))
 
     def reduce(value: Any, axes: Axes, name: str | None = None) -> Any:
         variables, extents = checked_axes(kind, axes)
@@ -73,6 +72,16 @@ def reducer(
     return reduce
 
 
+def _takes_two(combine: Any) -> bool:
+    try:
+        inspect.signature(combine).bind("a", "b")
+    except TypeError:
+        return False
+    except ValueError:  # a built-in with no signature
+        pass
+    return True
+
+
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, tuple | list) else [value]
 
@@ -81,6 +90,17 @@ def _listed(value: Any) -> list[Any]:
 def _operand(side: str, position: int, dtype: DType) -> Var:
     """All reducers share their variables, so that tracing one twice gives equal results."""
     return Var(f"{side}{position}", dtype)
+
+
+def _identity(kind: str, start: Any, dtype: DType) -> Const:
+    try:
+        node = const(start, dtype.name).node
+    except DefinitionError:
+        raise DefinitionError(
+            f"The identity of {kind} must be a number that its values' type, {dtype}, can hold, not {start!r}."
+        ) from None
+    assert isinstance(node, Const)
+    return node
 
 
 def _combined(kind: str, result: object, dtypes: Sequence[DType], operands: Sequence[Var]) -> tuple[Expr, ...]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.arith.ranges import Ranges
-from cinnpy.ir.expr import ZERO, Buffer, Expr, FusedIndex, Load, SkewIndex, SplitIndex, Var, index
+from cinnpy.ir.expr import ZERO, Buffer, Expr, FusedIndex, IndexOp, Load, SkewIndex, SplitIndex, Var, index
 from cinnpy.ir.expr.paths import ALWAYS, Reach, reach
 from cinnpy.ir.expr.walk import Rewriter, free_vars, postorder, split_guards, stepping_vars, substituter
 from cinnpy.ir.nodes.block import Block
@@ -29,6 +29,14 @@ def guards(block: Block, element_only: bool = False) -> list[Expr]:
         if not is_implied and (axis.kind == "spatial" or not element_only):
             conditions += [index.non_negative(binding), index.less(binding, extent)]
     return conditions if element_only else [*conditions, block.bind(block.where)]
+
+
+def _digit_of_split(node: Expr) -> Expr:
+    """Dividing a split index by its own stride gives back its parts, which are affine even if the stride is symbolic."""
+    match node:
+        case IndexOp("floordiv" | "mod" as name, (SplitIndex() as split, stride)) if type(split) is SplitIndex:
+            return node if stride is not split.stride else split.high if name == "floordiv" else split.low
+    return node
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,8 +136,9 @@ class Space:
         found |= dict.fromkeys(block.extent_reads, ALWAYS)
         if block.updates_in_place:
             found[Load(block.buffer, block.indices)] = ALWAYS
+        digits = Rewriter(_digit_of_split)
         return [
-            (tuple(map(block.bind, load.indices)), block.bind(when.condition))
+            (tuple(digits(block.bind(x)) for x in load.indices), block.bind(when.condition))
             for load, when in found.items()
             if load.buffer in buffers
         ]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-from cinnpy.ir.analysis.tree import Site, Tree, common_depth
+from cinnpy.ir.analysis.tree import Tree, common_depth
 from cinnpy.ir.arith.isl import Model
 from cinnpy.ir.expr import Buffer, Expr, Load, Memory, index
 from cinnpy.ir.expr.formula import Formula
@@ -47,7 +47,7 @@ class MemorySteps(ScheduleBase):
             raise Refusal(f"{site.name} does not read {source.name} element by element", culprit=site.name)
         name = self._new_name(f"{source.name}_{scope}")
         cached = Buffer(name, source.shape, source.dtype)
-        reader = _redirected(site.block, source, cached)
+        reader = _redirected(site.block, {source: cached})
         copy = _copy_block(name, source, cached)
         depth = max((common_depth([writer, site]) for writer in tree.writers(source)), default=0)
         # What a cycle has carried is copied inside the loops that it shares with other blocks, or else point by point.
@@ -67,7 +67,8 @@ class MemorySteps(ScheduleBase):
         """Makes a block compute into a temporary in "global", "shared" or "local" memory.
 
         Returns the new block that copies it to the tensor. A reduction's temporary has the type of its accumulator.
-        A recurrence reads its earlier elements from the temporary too.
+        A recurrence reads its earlier elements from the temporary too. Each part of a tuple gets a temporary and a
+        copy, and `get_consumers(block)` lists the copies.
 
         Before:
 
@@ -83,35 +84,30 @@ class MemorySteps(ScheduleBase):
         """
         site, scope = self._site(block), _memory(memory)
         old = site.block
-        if old.is_call or len(old.buffers) > 1 or len(self._tree.writers(old.buffer)) > 1:
+        if old.is_call or len(self._tree.writers(old.buffer)) > 1:
             raise Refusal(f"{site.name} does not write one buffer element by element", culprit=site.name)
-        if self._tree.is_carried(old.buffer):
-            return self._cache_carried(site, scope)
-        dtype = old.reducer.accumulator_types[0] if old.reducer else old.buffer.dtype
-        cached = Buffer(self._new_name(f"{old.buffer.name}_{scope}"), old.buffer.shape, dtype)
-        names = [axis.var.name for axis in old.axes if axis.kind != "reduce"]
-        copy = _copy_block(self._new_name(f"{site.name}_store"), cached, old.buffer, names)
-        anchor, nest = right_after(self._tree, site, copy, self._new_var)
-        edits = [(old, replaced_by(replace(old, buffers=(cached,)))), (anchor, followed_by(nest))]
-        storage = {**self.module.storage, cached: Storage(scope)}
-        self._commit(edited(self._tree, [site.nest], edits), [copy.name], storage=storage)
-        return BlockHandle(copy.name)
-
-    def _cache_carried(self, site: Site, scope: Memory) -> BlockHandle:
-        """The temporary takes over the carrying: the block's own nest reads it, and the copy follows that nest."""
-        tree, old = self._tree, site.block.buffer
-        cached = Buffer(self._new_name(f"{old.name}_{scope}"), old.shape, old.dtype)
-        copy = _copy_block(
-            self._new_name(f"{site.name}_store"), cached, old, [x.var.name for x in site.block.stored_axes]
-        )
-        edits = [(site.nest, followed_by(whole_nest(copy, self._new_var)))]
-        for user in {site, *[x for x in tree.consumers(site) if x.nest is site.nest]}:
-            buffers = (cached,) if user is site else user.block.buffers
-            edits.append((user.block, replaced_by(replace(_redirected(user.block, old, cached), buffers=buffers))))
-        storage = {**self.module.storage, old: replace(self.module.storage_of(old), carried=False)}
-        storage[cached] = Storage(scope, carried=True)
-        self._commit(edited(tree, [site.nest], edits[::-1]), [copy.name], keeps_order=True, storage=storage)
-        return BlockHandle(copy.name)
+        is_carried, dtypes = self._tree.is_carried(old.buffer), [buffer.dtype for buffer in old.buffers]
+        names, cached, copies = [axis.var.name for axis in old.stored_axes], dict[Buffer, Buffer](), []
+        for buffer, dtype in zip(old.buffers, old.reducer.accumulator_types if old.reducer else dtypes, strict=False):
+            # Blocks that will read the temporary in place of the tensor must find the tensor's type.
+            dtype = buffer.dtype if is_carried else dtype
+            cached[buffer] = Buffer(self._new_name(f"{buffer.name}_{scope}"), buffer.shape, dtype)
+            name = self._new_name(f"{buffer.name if old.buffers[1:] else site.name}_store")
+            copies.append(_copy_block(name, cached[buffer], buffer, names))
+        storage = {**self.module.storage, **dict.fromkeys(cached.values(), Storage(scope, carried=is_carried))}
+        blocks = {site: replace(old, buffers=tuple(cached.values()))}
+        if is_carried:  # the temporary takes over the carrying: the block's own nest reads it, and the copy follows
+            storage |= {buffer: replace(self.module.storage_of(buffer), carried=False) for buffer in cached}
+            for user in [x for x in self._tree.consumers(site) if x.nest is site.nest]:
+                blocks[user] = _redirected(blocks.get(user, user.block), cached)
+            placed = [(site.nest, whole_nest(copy, self._new_var)) for copy in copies]
+        else:
+            placed = [right_after(self._tree, site, copy, self._new_var) for copy in copies]
+        edits = [(user.block, replaced_by(block)) for user, block in blocks.items()]
+        edits.append((placed[0][0], followed_by(*[nest for _, nest in placed])))
+        moved = [copy.name for copy in copies]
+        self._commit(edited(self._tree, [site.nest], edits), moved, keeps_order=is_carried, storage=storage)
+        return BlockHandle(moved[0])
 
     @primitive
     def set_buffer(self, block: BlockLike, memory: str) -> None:
@@ -224,8 +220,8 @@ def _memory(memory: object) -> Memory:
     raise Refusal(f"{memory!r} is not a kind of memory", suggestion(str(memory), choices))
 
 
-def _redirected(block: Block, source: Buffer, copy: Buffer) -> Block:
-    redirect = load_rewriter(lambda load: Load(copy, load.indices) if load.buffer is source else load)
+def _redirected(block: Block, copies: Mapping[Buffer, Buffer]) -> Block:
+    redirect = load_rewriter(lambda load: Load(copies[load.buffer], load.indices) if load.buffer in copies else load)
     return replace(block, formula=Formula.of(*map(redirect, block.formula.exprs)))
 
 

@@ -51,7 +51,7 @@ class ScanSteps(PlacementSteps):
             nests.insert(0, nest)
         edits = [(old, replaced_by(final)), (branch(site, depth), preceded_by(*nests))]
         self._commit(edited(tree, [site.nest], edits), [*names, site.name])
-        with suppress(Refusal):  # with a symbolic length, it keeps a nest of its own
+        with suppress(Refusal):  # if the loops do not allow it, it keeps a nest of its own
             self.compute_at(names[-1], Loop(loop.var))
         return BlockHandle(names[-1])
 
