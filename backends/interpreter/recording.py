@@ -18,7 +18,7 @@ from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For
 from cinnpy.ir.planning.storage import StoragePlan
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Write:
     buffer: Buffer
     element: Element

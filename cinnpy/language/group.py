@@ -104,11 +104,11 @@ class TensorGroup:
             (source.buffer, each.buffer, edge["kind"])
             for source, target, edge in self.graph.edges(data=True)
             if source is not target.owner
-            for each in (results[target] if target in results else [target])
+            for each in results.get(target, [target])
         ]
         for owner, tensors in results.items():
             read = {buffer for block in owner.blocks for buffer in block.reads} if owner.nesting else set()
-            edges += [(x.buffer, x.buffer, "carried") for x in tensors if x.buffer in read]
+            edges += [(x.buffer, y.buffer, "carried") for x in tensors if x.buffer in read for y in tensors]
         return Diagram(clusters, edges)
 
     def _member(self, tensor: Tensor) -> Tensor:
