@@ -32,11 +32,11 @@ def check(tree: Tree, nests: Iterable[Stmt], moved: Sequence[str], keeps_order: 
             _check_races(site)
             _check_loop_nesting(site)
             _check_reduction_init(site)
-        for site in changed if not keeps_order else ():
-            check_order(tree, site)
         sites = [tree.sites[name] for name in moved]
         for buffer in dict.fromkeys(x for site in sites for x in (*site.block.reads, site.block.buffer)):
             _check_dataflow(tree, buffer, sites)
+        for site in changed if not keeps_order else ():
+            check_order(tree, site)
         _check_group_constraints(tree)
         _check_double_buffers(tree)
     except Refusal as refusal:

@@ -32,7 +32,7 @@ def guards(block: Block, element_only: bool = False) -> list[Expr]:
 
 
 def _digit_of_split(node: Expr) -> Expr:
-    """Dividing a split index by its own stride gives back its parts, which are affine even if the stride is symbolic."""
+    """Dividing a split index by its stride gives back its parts, which are affine even if the stride is symbolic."""
     match node:
         case IndexOp("floordiv" | "mod" as name, (SplitIndex() as split, stride)) if type(split) is SplitIndex:
             return node if stride is not split.stride else split.high if name == "floordiv" else split.low

@@ -171,8 +171,7 @@ def test_a_scan_across_the_threads_of_a_block(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_scan_across_gpu_blocks(device):
     s, reference = running_composition(True, "cuda")
-    i, j = s.get_loops("S")
-    s.rfactor(s.split(j, [-1, 4])[0])
+    s.rfactor(s.split(s.get_loops("S")[1], [-1, 4])[0])
     for name in ("S", "S_totals"):
         row, chunk = s.get_loops(name)[:2]
         block, thread = s.split(chunk, [-1, 8])
