@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from cinnpy.ir.analysis.region import Span, span
+from cinnpy.ir.analysis.region import Span, reach_of, span
 from cinnpy.ir.analysis.space import Space
 from cinnpy.ir.analysis.tree import Path, Site, Tree, common_depth
-from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import ONE, ZERO, Const, Expr, FusedIndex, IndexOp, Load, SplitIndex, Var, index
 from cinnpy.ir.expr.operators import select
-from cinnpy.ir.expr.walk import Rewriter, loads, plain, postorder, substitute, substituter
+from cinnpy.ir.expr.walk import loads, plain, postorder, substitute, substituter
 from cinnpy.ir.nodes.block import Axis, Block
 from cinnpy.ir.nodes.stmt import For, Stmt
 from cinnpy.schedule.editing import branch, nested
@@ -137,7 +136,8 @@ class Tiler:
             region = span([(writer.block.bind(axis.var), writer)], axis.extent)
             if region is None or region == Span.dense(ZERO, axis.extent):
                 continue
-            if (found := _reach(block, [load.indices[k] for load in reads])) is None or region.steps[1:]:
+            found = reach_of(block, [load.indices[k] for load in reads])
+            if found is None or found[1] < 0 or region.steps[1:]:
                 return
             own, weight, lag = found
             start, stop = (index.ceildiv(x - lag, weight) for x in (region.base, region.base + region.size))
@@ -167,25 +167,6 @@ class Tiler:
                 scaled[axis.var] = self.over(axis, region)
         runs = self.mirror(writer, exact)
         return None if runs is None else runs | scaled
-
-
-def _reach(block: Block, values: Sequence[Expr]) -> tuple[Axis, int, int] | None:
-    """The axis, weight and lag such that the indices `values` reach as far as `weight * axis + lag`, clamps aside."""
-    ranges, spatial = Ranges(), {axis.var: axis for axis in block.axes_of("spatial")}
-    for axis in block.axes_of("reduce"):
-        ranges = ranges.within(axis.var, axis.extent)
-
-    def unclamped(node: Expr) -> Expr:
-        is_clamp = isinstance(node, IndexOp) and node.name in ("min", "max")
-        moving = [x for x in node.operands if not x.free.isdisjoint(spatial)]
-        return moving[0] if is_clamp and len(moving) == 1 else node
-
-    furthest = [ranges.extreme(Rewriter(unclamped)(value), ranges.bounds, upper=True) for value in values]
-    forms = [index.terms(value) for value in furthest if value is not None]
-    match list({term for coefficients, _ in forms for term in coefficients.items()}):
-        case [(Var() as var, weight)] if var in spatial and weight > 0 and None not in furthest:
-            return spatial[var], weight, max(offset for _, offset in forms)
-    return None
 
 
 def _rescaled(region: Span | None, value: Expr, var: Var, weight: int) -> Span | None:

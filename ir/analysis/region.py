@@ -11,7 +11,9 @@ from cinnpy.ir.analysis.space import Space
 from cinnpy.ir.arith.isl import Model
 from cinnpy.ir.arith.ranges import LONGEST_DATA_BOUND, Ranges
 from cinnpy.ir.arith.simplify import simplify
-from cinnpy.ir.expr import ONE, ZERO, Const, Expr, Var, index
+from cinnpy.ir.expr import ONE, ZERO, Const, Expr, IndexOp, Var, index
+from cinnpy.ir.expr.walk import Rewriter
+from cinnpy.ir.nodes.block import Axis, Block
 
 
 @dataclass(frozen=True)
@@ -127,3 +129,22 @@ def invariant_bound(value: Expr, ranges: Ranges) -> Expr | None:
 def _is_data_dependent(value: Expr, ranges: Ranges) -> bool:
     """Whether `value` depends on a ragged (data-dependent) loop, directly or through the bounds of another loop."""
     return any(first.has_load or last.has_load for first, last in ranges.about(value).bounds.values())
+
+
+def reach_of(block: Block, values: Sequence[Expr]) -> tuple[Axis, int, int] | None:
+    """The axis, weight and lag such that the indices `values` reach as far as `weight * axis + lag`, clamps aside."""
+    ranges, spatial = Ranges(), {axis.var: axis for axis in block.axes_of("spatial")}
+    for axis in block.axes_of("reduce"):
+        ranges = ranges.within(axis.var, axis.extent)
+
+    def unclamped(node: Expr) -> Expr:
+        is_clamp = isinstance(node, IndexOp) and node.name in ("min", "max")
+        moving = [x for x in node.operands if not x.free.isdisjoint(spatial)]
+        return moving[0] if is_clamp and len(moving) == 1 else node
+
+    furthest = [ranges.extreme(Rewriter(unclamped)(value), ranges.bounds, upper=True) for value in values]
+    forms = [index.terms(value) for value in furthest if value is not None]
+    match list({term for coefficients, _ in forms for term in coefficients.items()}):
+        case [(Var() as var, weight)] if var in spatial and None not in furthest:
+            return spatial[var], weight, max(offset for _, offset in forms)
+    return None

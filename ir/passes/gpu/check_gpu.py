@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NoReturn
 
 from cinnpy.ir.analysis.aliasing import clobbered_reader
@@ -17,8 +18,9 @@ from cinnpy.ir.planning.storage import StoragePlan
 from cinnpy.ir.printing.statements import excerpt
 
 
-def check_gpu(plan: StoragePlan) -> None:
-    for kernel in plan.kernels:
+def check_gpu(plan: StoragePlan, blocks: Iterable[str] | None = None) -> None:
+    """Checks every kernel, or only those of some `blocks`."""
+    for kernel in plan.kernels if blocks is None else dict.fromkeys(plan.kernel_of[name] for name in blocks):
         _check_bound(plan, kernel)
         for site in kernel.sites:
             _check_loops(plan, site)
