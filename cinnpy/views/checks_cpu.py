@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
@@ -10,7 +11,7 @@ from typing import Any
 
 from cinnpy.backends.runtime.thread_count import get_num_threads
 from cinnpy.ir.analysis.tree import Site
-from cinnpy.ir.expr import Expr, NonNegative, Var
+from cinnpy.ir.expr import Expr, NonNegative, SkewIndex, Var
 from cinnpy.ir.expr.printer import identifier
 from cinnpy.ir.expr.walk import loads, postorder
 from cinnpy.ir.nodes.program import Nest
@@ -18,12 +19,15 @@ from cinnpy.ir.nodes.stmt import Body, For, If, Store
 from cinnpy.ir.passes.pipeline import lower_to_program
 from cinnpy.ir.planning.origins import Origins
 from cinnpy.ir.support.dump import listening
-from cinnpy.views.survey import Access, Finding, Survey, finding, handle, quoted
+from cinnpy.views import remedies
+from cinnpy.views.carried import dependence_on
+from cinnpy.views.survey import Access, Finding, Survey, finding, handle, in_order_loops, quoted, tried
 
 _LINE_BYTES = 64
 _MAX_SHUFFLE_STRIDE = 4  # the largest stride that is compiled to whole-vector loads and shuffles
 _CACHED_BYTES = 32 << 10
 _MIN_PARALLEL_WORK = 1 << 22
+_MIN_FORK_WORK = 1 << 16  # for each start of a parallel loop
 _MIN_LANES = 4
 
 
@@ -36,12 +40,13 @@ def _varying_loops(survey: Survey, site: Site) -> list[For]:
 def _best_innermost(survey: Survey, site: Site) -> For | None:
     """The best loop to put innermost: the one with the fewest strided accesses. A spatial loop wins a tie."""
     accesses, reducing = survey.accesses(site), site.loops_feeding("reduce", "ordered")
-    own, ordered = site.loops[survey.tree.own_depth(site) :], site.loops_feeding("ordered")
+    own, ordered = site.loops[survey.tree.own_depth(site) :], in_order_loops(site)
     loops = [
         x for x in _varying_loops(survey, site) if x in own and x not in ordered and survey.extent(x) >= _MIN_LANES
     ]
     # An inner loop's bound uses the others.
     loops = [x for x in loops if not any(x.var in inner.stop.free for inner in own)]
+    loops = [x for x in loops if x.kind != "parallel" and not dependence_on(survey.tree, x, len(site.loops))]
 
     def badness(loop: For) -> tuple[int, bool]:
         return sum(survey.stride(access, loop) > _MAX_SHUFFLE_STRIDE for access in accesses), loop in reducing
@@ -139,17 +144,33 @@ def single_threaded(survey: Survey, site: Site) -> Iterator[Finding]:
     in_order = [x for other_site in serial_sites for x in other_site.loops_feeding("ordered")]
     in_order += [x for other_site in serial_sites if other_site is not site for x in other_site.loops_feeding("reduce")]
     moving = [x for x in _varying_loops(survey, site) if x.kind == "serial" and x in outer and x not in in_order]
-    loop = next((x for x in moving if x not in bound), moving[0] if moving else None)
-    if loop is None:
-        return
-    fix = [f"s.parallel({handle(site, loop)})"]
-    if loop in bound:
-        fix = [
-            f"pieces, piece = s.split({handle(site, loop)}, [{4 * threads}, -1])  # each needs a partial result",
-            f"s.parallel(s.get_loops(s.rfactor(pieces))[{site.loops.index(loop)}])",
-        ]
     problem = f"Its nest does about {work:.2g} operations on one thread of the {threads} that there are."
-    yield finding("single-threaded", site, loop, problem, *fix)
+    fixes = _threading_fixes(survey, site, sorted(moving, key=bound.__contains__), threads)
+    if found := next((each for each in fixes if each[1]), None):
+        yield finding("single-threaded", site, found[0], problem, *found[1])
+
+
+def _threading_fixes(survey: Survey, site: Site, loops: list[For], threads: int) -> Iterator[tuple[For, list[str]]]:
+    """Ways to use threads, best first. One that is not legal has no steps."""
+    carrying = [x for x in site.loops if x.kind == "serial" and dependence_on(survey.tree, x)]
+    for loop in [x for x in loops if x not in carrying]:
+        depth = site.loops.index(loop)
+        # Inside a loop that carries a dependence, the threads would have to meet at each of its steps.
+        forks = math.prod(map(survey.extent, site.loops[:depth])) if set(carrying) & set(site.loops[:depth]) else 1
+        if forks > 1 and loop not in site.loops_feeding("reduce"):
+            yield loop, tried(survey, remedies.strips, site.name, depth, 4 * threads)
+        if survey.work[site] < _MIN_FORK_WORK * forks:
+            continue
+        if loop in site.loops_feeding("reduce"):
+            split = f"pieces, piece = s.split({handle(site, loop)}, [{4 * threads}, -1])  # each needs a partial result"
+            yield loop, [split, f"s.parallel(s.get_loops(s.rfactor(pieces))[{depth}])"]
+        else:
+            yield loop, [f"s.parallel({handle(site, loop)})"]
+    for loop in site.loops_feeding("ordered")[:1]:
+        yield loop, tried(survey, remedies.chunked_scan, site.name, site.loops.index(loop))
+    for loop in carrying[:1]:
+        for factor in remedies.SKEWS:
+            yield loop, tried(survey, remedies.wavefront_of_tiles, site.name, site.loops.index(loop), factor)
 
 
 def _is_parallel(survey: Survey, site: Site) -> bool:
@@ -165,14 +186,14 @@ def guarded(survey: Survey, site: Site) -> Iterator[Finding]:
     if tested and counts[None] < counts.total() / 2:
         name = max(tested, key=counts.__getitem__)
         loop = next((x for x in reversed(site.loops) if x.var.name == name), site.loops[-1])
-        yield finding(
-            "guard in the innermost loop",
-            site,
-            loop,
-            f"Every iteration of {identifier(name)} tests its indices, in a way that no loop bounds can replace.",
+        fix = [
             "# Split by factors that divide the extent, or fuse before splitting and not after.",
             "# If the test is a where on an index, split that loop by the test's period, and unroll the inner part.",
-        )
+        ]
+        if any(isinstance(x, SkewIndex) and loop.var in x.free for x in site.block.splits):
+            fix = ["# The test is that of a skew. Tile first and skew the loops over the tiles, to test once for each."]
+        problem = f"Every iteration of {identifier(name)} tests its indices, in a way that no loop bounds can replace."
+        yield finding("guard in the innermost loop", site, loop, problem, *fix)
 
 
 def _index_tests(value: Expr) -> list[Expr]:

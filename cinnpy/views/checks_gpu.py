@@ -10,7 +10,9 @@ from cinnpy.ir.expr import Var
 from cinnpy.ir.expr.printer import identifier
 from cinnpy.ir.nodes.stmt import BLOCK_AXES, GPU_VARS, THREAD_AXES, For
 from cinnpy.ir.planning import gpu
-from cinnpy.views.survey import Access, Finding, Survey, finding, handle, quoted
+from cinnpy.views import remedies
+from cinnpy.views.carried import dependence_on
+from cinnpy.views.survey import Access, Finding, Survey, finding, handle, in_order_loops, quoted, tried
 
 _WARP, _BANKS, _WORD_BYTES, _SECTOR_BYTES, _VECTOR_BYTES = 32, 32, 4, 32, 16
 _MIN_MULTI_BLOCK_WORK = 1 << 20
@@ -26,15 +28,29 @@ def unbound(survey: Survey, site: Site) -> Iterator[Finding]:
     if site is not max(kernel_sites, key=survey.work.__getitem__) or not survey.matters(work):
         return
     spatial = [x for x in site.loops_feeding("spatial") if x.kind == "serial" and survey.extent(x) > 1]
-    free = spatial or [x for x in site.loops_feeding("reduce") if x.kind == "serial"]
+    carrying = [x for x in spatial if dependence_on(survey.tree, x)]
+    spatial = [x for x in spatial if x not in carrying]
+    reducing = [x for x in site.loops_feeding("reduce") if x.kind == "serial"]
+    # GPU blocks can wait for each other only at the steps of the outermost loop.
+    for_grid = [x for x in spatial if not dependence_on(survey.tree, x, min(site.loops.index(x), 1))]
+    free = spatial or reducing
     has_threads, has_blocks = (any(x in kernel.launch for x in axes) for axes in (THREAD_AXES, BLOCK_AXES))
-    if free and not has_threads:
-        loop, problem = free[-1], f"{'Each GPU block' if has_blocks else 'The whole kernel'} has only one thread."
+    problem = f"{'Each GPU block' if has_blocks else 'The whole kernel'} has only one thread."
+    if not free and not has_threads:
+        for loop in carrying[:1]:
+            fixes = (tried(survey, remedies.gpu_wavefront, site.name, site.loops.index(loop), x) for x in (1, 2, 3))
+            if fix := next(filter(None, fixes), []):
+                yield finding("single-threaded", site, loop, problem, *fix)
+    elif not has_threads and free[0] in in_order_loops(site):
+        split = f"threads, run = s.split({handle(site, free[0])}, [256, -1])  # each takes a run of terms, in order"
+        yield finding("single-threaded", site, free[0], problem, split, 's.bind(threads, "threadIdx.x")')
+    elif not has_threads:
+        loop = free[-1]
         fix = [f"outer, inner = s.split({handle(site, loop)}, [-1, 256])", 's.bind(inner, "threadIdx.x")']
-        if spatial and not has_blocks:
+        if loop in for_grid and not has_blocks:
             fix.append('s.bind(outer, "blockIdx.x")')
         yield finding("single-threaded", site, loop, problem, *fix)
-    elif free and not has_blocks and work >= _MIN_MULTI_BLOCK_WORK:
+    elif (free := for_grid if spatial else reducing) and not has_blocks and work >= _MIN_MULTI_BLOCK_WORK:
         problem = "The kernel is one GPU block, so it runs on one multiprocessor and leaves the rest idle."
         step = f's.bind({handle(site, free[0])}, "blockIdx.x")'
         fix = [step if spatial else f"# Split {identifier(free[0].var.name)}, rfactor its outer part, and bind that."]
@@ -82,6 +98,8 @@ def uncoalesced(survey: Survey, site: Site) -> Iterator[Finding]:
         if loop is None or sectors <= 8 or 4 * len(wanted) >= sectors * _SECTOR_BYTES:
             continue
         along = next((x for x in reversed(site.loops) if x is not loop and survey.stride(access, x) == 1), None)
+        if along is not None and (along in in_order_loops(site) or dependence_on(survey.tree, along, len(site.loops))):
+            along = None
         others = [x for x in survey.accesses(site) if x.stored.memory == "global"]
         name = identifier(access.tensor.name)
         if along is not None and all(survey.stride(x, along) <= 1 for x in others):

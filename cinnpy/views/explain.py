@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from cinnpy.cost.sizes import TYPICAL_SIZE, Estimates
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.support.display import MUTED, badge, code_box, highlighted, span
-from cinnpy.views import checks_cpu, checks_gpu
+from cinnpy.views import carried, checks_cpu, checks_gpu
 from cinnpy.views.sizes import named_sizes
 from cinnpy.views.survey import Finding, Survey, recomputed, repeated_by_inlining
 
@@ -27,18 +27,23 @@ _CHECKS = {
 
 
 class Findings(tuple[Finding, ...]):
-    """The findings of `explain`, costliest block first. `assumed` lists the values used for sizes not given."""
+    """The findings of `explain`, costliest block first. `assumed` lists the values used for sizes not given.
+
+    `facts` are no faults: they say which loops carry dependences, and how the carried buffers are stored.
+    """
 
     assumed = ""
+    facts: tuple[str, ...] = ()
 
     def _notes(self) -> list[str]:
         return ["Nothing stands out."] * (not self) + [f"Sizes were taken as {self.assumed}."] * bool(self.assumed)
 
     def __repr__(self) -> str:
-        return "\n\n".join([*map(repr, self), *self._notes()])
+        return "\n\n".join(filter(None, ["\n".join(self.facts), *map(repr, self), *self._notes()]))
 
     def _repr_html_(self) -> str:
-        items = [
+        items = [f"<div>{html.escape(fact)}</div>" for fact in self.facts]
+        items += [
             f'<div style="margin:10px 0">{span(each.kind, badge("#f08c00"))} {span(each.place, "font-weight:600")}'
             f'<div style="margin-top:4px">{html.escape(each.problem)}</div>{code_box(highlighted(each.fix))}</div>'
             for each in self
@@ -53,4 +58,5 @@ def explain(initial: Module, module: Module, sizes: Mapping[str, object]) -> Fin
     sites = sorted(survey.work, key=survey.work.__getitem__, reverse=True)
     findings = Findings(x for site in sites for check in _CHECKS[module.target.kind] for x in check(survey, site))
     findings.assumed = ", ".join(f"{var.name} = {size}" for var, size in assumed.items())
+    findings.facts = tuple(carried.facts(survey.plan))
     return findings

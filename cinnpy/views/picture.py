@@ -12,9 +12,9 @@ import numpy as np
 from cinnpy.backends.interpreter.recording import Recorder, Write
 from cinnpy.backends.runtime.binding import bind, is_required
 from cinnpy.cost.sizes import Estimates
-from cinnpy.ir.analysis.tree import sites_in
+from cinnpy.ir.analysis.tree import Site, sites_in
 from cinnpy.ir.errors import ArgumentError
-from cinnpy.ir.expr import Buffer, Var
+from cinnpy.ir.expr import Buffer, SkewIndex, Var
 from cinnpy.ir.expr.evaluate import evaluate
 from cinnpy.ir.expr.printer import identifier
 from cinnpy.ir.nodes.module import Module
@@ -25,12 +25,14 @@ from cinnpy.views.sizes import named_sizes
 _MAX_ITERATIONS, _MAX_ELEMENTS = 300_000, 128 * 128
 _MAX_NUMBERED = 16  # cells show their numbers in grids of up to this many rows and columns
 _COLUMNS = 4
-_ORDER, _TIMES = "order", "times computed"
+_ORDER, _WAVE, _TIMES = "order", "wavefront", "times computed"
 # For each kind of parallel worker, the loop kinds that identify it, most significant first.
 _WORKERS = {"parallel iteration": ("parallel",), "GPU block": BLOCK_AXES[::-1], "thread": THREAD_AXES[::-1]}
+_QUANTITIES = (_ORDER, _WAVE, *_WORKERS, _TIMES)
 
 # For each quantity, its value at each element of a tensor, or -1.
 Grids = dict[str, Any]
+Shapes = Mapping[Buffer, tuple[int, ...]]
 
 
 def picture_of(module: Module, args: Sequence[Any], sizes: Mapping[str, object]) -> Picture:
@@ -49,8 +51,19 @@ def picture_of(module: Module, args: Sequence[Any], sizes: Mapping[str, object])
         )
     recorder = Recorder(module)
     recorder(*(args or _zeros(module, scalars)))
-    grids = _grids(recorder.writes, shapes)
-    return Picture(partial(_draw, grids), _text(grids))
+    waves = {buffer: var for site in sites if (var := _wave_loop(site)) for buffer in site.block.buffers}
+    grids = _grids(recorder.writes, shapes, waves)
+    return Picture(partial(_draw, grids, shapes), _text(grids))
+
+
+def _wave_loop(site: Site) -> Var | None:
+    """The loop that steps from one wavefront to the next: a skewed loop, outside the loop that it was skewed by."""
+    skews = [x for x in site.block.splits if isinstance(x, SkewIndex)]
+    for loop in site.loops:
+        skews = [x for x in skews if loop.var not in x.high.free]
+        if any(loop.var in x.low.free for x in skews):
+            return loop.var
+    return None
 
 
 def _all_sizes(module: Module, sizes: Mapping[str, object]) -> dict[Var, Any]:
@@ -69,15 +82,17 @@ def _zeros(module: Module, scalars: Mapping[Var, Any]) -> list[Any]:
     ]
 
 
-def _grids(writes: Sequence[Write], shapes: Mapping[Buffer, tuple[int, ...]]) -> dict[Buffer, Grids]:
+def _grids(writes: Sequence[Write], shapes: Shapes, waves: Mapping[Buffer, Var]) -> dict[Buffer, Grids]:
     """The grids of each tensor, from each element's first write. All axes but the last are flattened into rows."""
-    grids = {x: {name: np.full(shape, -1) for name in (_ORDER, *_WORKERS, _TIMES)} for x, shape in shapes.items()}
+    grids = {x: {name: np.full(shape, -1) for name in _QUANTITIES} for x, shape in shapes.items()}
     firsts: dict[tuple[Buffer, tuple[int, ...]], Write] = {}
     for order, write in enumerate(writes):
         own = grids[write.buffer]
         own[_TIMES][write.element] = max(own[_TIMES][write.element], 0) + 1
         if firsts.setdefault((write.buffer, write.element), write) is write:
             own[_ORDER][write.element] = order
+            if write.buffer in waves:
+                own[_WAVE][write.element] = write.point[waves[write.buffer]]
     for name, kinds in _WORKERS.items():
         keys = {w: tuple(at for kind in kinds for x, at in w.iterations if x.kind == kind) for w in firsts.values()}
         for buffer, own in grids.items():
@@ -86,8 +101,8 @@ def _grids(writes: Sequence[Write], shapes: Mapping[Buffer, tuple[int, ...]]) ->
             for write, key in keys.items():
                 if write.buffer is buffer:
                     own[name][write.element] = numbers.get(key, -1)
-    least = {_ORDER: -1, _TIMES: 2} | dict.fromkeys(_WORKERS, 0)
-    shown = [x for x in (_ORDER, *_WORKERS, _TIMES) if any(g[x].max(initial=-1) >= least[x] for g in grids.values())]
+    least = {_ORDER: -1, _TIMES: 2} | dict.fromkeys((_WAVE, *_WORKERS), 0)
+    shown = [x for x in _QUANTITIES if any(g[x].max(initial=-1) >= least[x] for g in grids.values())]
     return {
         buffer: {name: own[name].reshape(-1, (*shapes[buffer][-1:], 1)[0]) for name in shown}
         for buffer, own in grids.items()
@@ -105,7 +120,7 @@ def _text(grids: Mapping[Buffer, Grids]) -> str:
     return "\n\n".join(parts) or "Nothing is computed at these sizes."
 
 
-def _draw(grids: Mapping[Buffer, Grids], figure: Any) -> None:
+def _draw(grids: Mapping[Buffer, Grids], shapes: Shapes, figure: Any) -> None:
     if not grids:
         figure.set_size_inches(4, 0.5)
         figure.text(0.5, 0.5, _text(grids), ha="center")
@@ -126,6 +141,9 @@ def _draw(grids: Mapping[Buffer, Grids], figure: Any) -> None:
             axes.set_title(f"{identifier(buffer.name)}: {name}", fontsize=10, fontweight="bold")
             cell = 72 * min(height / own[name].shape[0], 0.88 * width / own[name].shape[1])
             _draw_grid(axes, own[name], name, maxima[name], cell)
+            rows_per_plane = shapes[buffer][-2] if len(shapes[buffer]) > 2 else 1
+            for row in range(rows_per_plane, len(own[name]), rows_per_plane) if rows_per_plane > 1 else ():
+                axes.axhline(row - 0.5, color="white", lw=1.5)
 
 
 def _draw_grid(axes: Any, grid: Any, name: str, top: int, cell: float) -> None:
@@ -133,7 +151,7 @@ def _draw_grid(axes: Any, grid: Any, name: str, top: int, cell: float) -> None:
     from matplotlib import colormaps
     from matplotlib.ticker import MaxNLocator
 
-    if name in _WORKERS:
+    if name in (_WAVE, *_WORKERS):
         colours = colormaps["tab20"]((2 * grid + grid // 10 % 2) % 20)
     else:
         colours = colormaps["viridis" if name == _ORDER else "YlOrRd"]((grid - (name == _TIMES)) / max(top, 1))
@@ -141,7 +159,7 @@ def _draw_grid(axes: Any, grid: Any, name: str, top: int, cell: float) -> None:
     axes.imshow(colours, interpolation="nearest", aspect="equal" if 0.1 < len(grid) / grid.shape[1] < 10 else "auto")
     axes.set_anchor("N")
     if grid.max() < 0:
-        axes.text(0.5, 0.5, "serial", ha="center", va="center", transform=axes.transAxes)
+        axes.text(0.5, 0.5, "none" if name == _WAVE else "serial", ha="center", va="center", transform=axes.transAxes)
     axes.tick_params(labelsize=8, length=0)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 8], min_n_ticks=1))

@@ -184,17 +184,19 @@ def _merge_overlapping(times: dict[tuple[str, ...], float], order: list[str]) ->
 def _traffic(plan: StoragePlan, estimates: Estimates, sites: Sequence[Site]) -> float:
     """Estimated memory traffic in bytes. An element counts once per loop nest or GPU kernel that accesses it.
 
-    Buffers that hold only a tile are assumed to stay in cache.
+    Buffers that hold only a tile are assumed to stay in cache, and a folded buffer counts at its stored size.
     """
     touched: dict[tuple[int, Buffer], float] = {}
     for site in sites:
         block, points = site.block, estimates.points(site.block)
         accessed = [x.buffer for x in loads(block.formula.exprs)] if block.call is None else []
         for buffer in (*block.buffers, *block.reads):
-            if plan.memory(buffer) == "global" and not plan.tree.scope(buffer):
+            if plan.memory(buffer) == "global" and not plan.scope(buffer):
+                placement = plan.placements.get(buffer)
+                stored = placement.buffer if placement and placement.ring else buffer
                 upper_bound = points * max(accessed.count(buffer), 1) if block.call is None else math.inf
-                key = plan.step(site), buffer
-                touched[key] = min(touched.get(key, 0) + upper_bound, estimates.elements(buffer))
+                key, size = (plan.step(site), buffer), estimates.elements(stored)
+                touched[key] = min(touched.get(key, 0) + upper_bound, size)
     return sum(count * buffer.dtype.itemsize for (_, buffer), count in touched.items())
 
 

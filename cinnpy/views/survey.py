@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from cinnpy.cost.sizes import Estimates
 from cinnpy.ir.analysis.accesses import flat_position
 from cinnpy.ir.analysis.space import guards
 from cinnpy.ir.analysis.tree import Site, Tree
+from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Buffer, Expr, Load, Var
 from cinnpy.ir.expr.operators import all_of
 from cinnpy.ir.expr.printer import identifier
@@ -22,6 +23,8 @@ from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For
 from cinnpy.ir.planning import gpu
 from cinnpy.ir.planning.storage import StoragePlan
+from cinnpy.ir.support.dump import listening
+from cinnpy.schedule import Schedule
 
 # Work is counted in scalar operations. A block is reported only if it has this much, and this share of the total.
 _MIN_WORK, _MIN_SHARE = 1 << 16, 0.05
@@ -124,6 +127,23 @@ def quoted(name: str) -> str:
 def handle(site: Site, loop: For) -> str:
     """Python source that evaluates to the loop's handle."""
     return f"s.get_loops({quoted(site.name)})[{site.loops.index(loop)}]"
+
+
+def tried(survey: Survey, steps: Callable[..., object], *arguments: object) -> list[str]:
+    """The source of `steps(s, *arguments)`, which are run on a copy of the schedule. Empty if they are refused."""
+    trial = Schedule(survey.module)
+    try:
+        with listening(lambda *_: None):
+            steps(trial, *arguments)
+    except ScheduleError:
+        return []
+    return str(trial.trace).splitlines()
+
+
+def in_order_loops(site: Site) -> list[For]:
+    """The loops whose terms the block's accumulator must take in order."""
+    commutes = site.block.reducer is None or site.block.reducer.commutes
+    return site.loops_feeding("ordered") if commutes else site.loops_feeding("ordered", "reduce")
 
 
 def finding(kind: str, site: Site, loop: For, problem: str, *fix: str) -> Finding:
