@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from cinnpy.auto.choices import Choices
 from cinnpy.cost.sizes import TYPICAL_SIZE, Estimates
 from cinnpy.ir.analysis.accesses import flat_position, row_major
 from cinnpy.ir.analysis.tree import Tree
 from cinnpy.ir.errors import ScheduleError
-from cinnpy.ir.expr import Buffer, Const, Expr, Load, Var
+from cinnpy.ir.expr import ONE, Buffer, Const, Expr, Load, Var
 from cinnpy.ir.nodes.block import Axis, Block
 from cinnpy.schedule import Schedule
 from cinnpy.schedule.handles import Loop
@@ -39,6 +40,10 @@ class ScheduleContext:
     def __init__(self, schedule: Schedule, choices: Choices, sizes: Mapping[Var, int]) -> None:
         self.s, self.choices, self.hints = schedule, choices, sizes
         self.estimates = Estimates(dict.fromkeys(schedule.module.signature.sizes, TYPICAL_SIZE) | dict(sizes))
+        # Inside a cycle, the rules schedule one step: they leave alone `depth` loops, which run the axes `stepped`.
+        self.depth = 0
+        self.stepped: frozenset[Var] = frozenset()
+        self.in_tile: set[Buffer] = set()  # the carried buffers that are private to a tile
 
     @property
     def tree(self) -> Tree:
@@ -46,6 +51,26 @@ class ScheduleContext:
 
     def block(self, name: str) -> Block:
         return self.tree.sites[name].block
+
+    @contextmanager
+    def one_step(self, names: Iterable[str]) -> Iterator[None]:
+        """Goes inside the next loop, which all the blocks `names` share."""
+        before = self.depth, self.stepped
+        self.stepped |= {self.loops(name)[0].axis.var for name in names}
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth, self.stepped = before
+
+    def in_one_step(self, axes: Iterable[Axis]) -> list[Axis]:
+        return [replace(axis, extent=ONE) if axis.var in self.stepped else axis for axis in axes]
+
+    def results(self, block: Block) -> int:
+        """The elements that the block computes in one step."""
+        if self.depth and not block.updates_in_place:
+            return self.count(axis.extent for axis in self.in_one_step(block.stored_axes))
+        return self.count(block.buffer.shape[self.depth :])
 
     def attempt(self, steps: Callable[..., object], *args: object) -> bool:
         """Runs `steps(*args)` and returns whether it succeeded. On failure the schedule is rolled back."""
@@ -68,10 +93,13 @@ class ScheduleContext:
         return math.prod(map(self.size, extents))
 
     def bytes(self, buffer: Buffer) -> int:
-        return self.count(buffer.shape) * buffer.dtype.itemsize
+        """Those of one step, if the buffer is computed in each."""
+        writers = self.tree.writers(buffer) if self.depth else []
+        is_stepped = writers and any(axis.var in self.stepped for axis in writers[0].block.axes)
+        return self.count(buffer.shape[self.depth if is_stepped else 0 :]) * buffer.dtype.itemsize
 
     def points(self, block: Block) -> int:
-        return self.count(axis.extent for axis in block.axes)
+        return self.count(axis.extent for axis in self.in_one_step(block.axes))
 
     def is_unknown(self, extent: Expr) -> bool:
         """Whether the extent uses a variable that has no size hint."""
@@ -95,11 +123,11 @@ class ScheduleContext:
             order = [layout.axes.index(axis) for axis in layout.indices]
         return row_major([load.indices[k] for k in order], [load.buffer.shape[k] for k in order])
 
-    def loops(self, name: str, depth: int) -> list[AxisLoop]:
+    def loops(self, name: str, depth: int = 0) -> list[AxisLoop]:
         """The block's loops, without the outermost `depth`. Each is paired with the last axis whose binding uses it."""
         site = self.tree.sites[name]
         found = []
-        for loop in site.loops[depth:]:
+        for loop in site.loops[max(depth, self.depth) :]:
             bound_axes = [
                 axis for axis, x in zip(site.block.axes, site.block.bindings, strict=True) if loop.var in x.free
             ]
@@ -109,10 +137,14 @@ class ScheduleContext:
                 )
         return found
 
+    def depth_of(self, loop: Loop | None) -> int:
+        """How many loops are round the body of `loop`, or with None round the step."""
+        return self.depth if loop is None else len(self.tree.paths[loop.var])
+
     def spatial_loops(self, name: str, kinds: Sequence[str] = ("spatial",)) -> list[AxisLoop]:
         """The loops over axes of the given `kinds`, in axis order. After `rfactor` that differs from the loop order."""
         axes = self.block(name).axes
-        return sorted((x for x in self.loops(name, 0) if x.axis.kind in kinds), key=lambda x: axes.index(x.axis))
+        return sorted((x for x in self.loops(name) if x.axis.kind in kinds), key=lambda x: axes.index(x.axis))
 
     def fused(self, loops: Sequence[AxisLoop]) -> AxisLoop:
         """Fuses the loops, which must be perfectly nested. A single loop is left as it is."""

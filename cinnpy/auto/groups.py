@@ -70,7 +70,7 @@ class _Collector:
         self._ctx, self._waiting, self._min_tiles = ctx, waiting, min_tiles
         self._cross_contractions = cross_contractions
         block = ctx.block(root)
-        axes = block.stored_axes if not block.updates_in_place else []
+        axes = ctx.in_one_step(block.stored_axes) if not block.updates_in_place else []
         self._members = {
             root: Member(root, tuple(Follows(k) if x.kind == "spatial" else None for k, x in enumerate(axes)))
         }
@@ -78,7 +78,7 @@ class _Collector:
         self._needs_rows = cross_contractions or ctx.s.module.target.is_gpu
         tiled = self._kept(range(len(axes)), lambda k: axes[k].kind == "spatial")
         self._group = Group(axes, [], tiled, root if as_contraction(ctx, block) else None)
-        self._queue: list[tuple[int, str]] = []
+        self._queue: list[tuple[int, int, str]] = []
         self._seen = {root}
 
     def _kept(self, axes: Iterable[int], can_tile: Callable[[int], bool]) -> list[int]:
@@ -90,7 +90,7 @@ class _Collector:
         if _is_fusible(self._ctx, tree.sites[root]):
             self._enqueue_neighbours(tree.sites[root])
         while self._queue and len(self._members) < _MAX_MEMBERS:
-            site = tree.sites[heapq.heappop(self._queue)[1]]
+            site = tree.sites[heapq.heappop(self._queue)[-1]]
             member = self._as_member(site)
             if member is not None and self._admit(site, member):
                 self._members[site.name] = member
@@ -108,11 +108,13 @@ class _Collector:
         for other in tree.producers(site) + siblings:
             if other.name in self._waiting and other.name not in self._seen and _is_fusible(self._ctx, other):
                 self._seen.add(other.name)
-                heapq.heappush(self._queue, (-tree.nest_number(other), other.name))
+                heapq.heappush(self._queue, (-tree.nest_number(other), -other.rank, other.name))
 
     def _as_member(self, site: Site) -> Member | None:
         readers = self._ctx.tree.consumers(site)
-        stored = site.block.stored_axes
+        stored = self._ctx.in_one_step(site.block.stored_axes)
+        if self._ctx.tree.is_carried(site.block.buffer):  # it is computed whole in each step, for the later ones
+            return None
         if not readers:
             root = next(iter(self._members.values()))
             has_root_shape = [(x.extent, x.kind) for x in stored] == [(x.extent, x.kind) for x in self._group.axes]
@@ -162,7 +164,8 @@ class _Collector:
     def _admit_contraction(self, site: Site, member: Member, axes: Collection[int]) -> bool:
         ctx, group = self._ctx, self._group
         is_alone = group.contraction is None and all(ctx.block(x).is_elementwise for x in self._members)
-        dims = {axis: dim for axis, dim in zip(site.block.axes, member.dims, strict=False) if axis.extent is not ONE}
+        own = zip(ctx.in_one_step(site.block.axes), member.dims, strict=False)
+        dims = {axis: dim for axis, dim in own if axis.extent is not ONE}
         wanted = [Follows(k) for k, axis in enumerate(group.axes) if axis.extent is not ONE]
         is_aligned = (
             len(group.tiled) == len(group.axes) and len(dims) == len(wanted) and set(dims.values()) == set(wanted)
@@ -174,7 +177,7 @@ class _Collector:
         if not is_epilogue and not any(tiled.isdisjoint(side) for side in sides):
             return False  # tiling both its rows and its columns narrowly would leave no operand reuse
         operands = sum(ctx.count(buffer.shape) for buffer in site.block.reads)
-        is_large = ctx.count(site.block.buffer.shape) >= _MIN_RESULT_RATIO * operands
+        is_large = ctx.results(site.block) >= _MIN_RESULT_RATIO * operands
         if self._cross_contractions and is_large and not is_epilogue:
             group.tile_local.append(site.name)
         elif is_epilogue or (self._cross_contractions and group.contraction is None and not group.tile_local):

@@ -9,7 +9,7 @@ from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.structure import as_contraction, reads
 from cinnpy.cost.instructions import stencil_cycles
 from cinnpy.cost.points import arithmetic_cost
-from cinnpy.ir.expr import Buffer, Load
+from cinnpy.ir.expr import Buffer, Load, NonNegative, Select, Var
 from cinnpy.ir.expr.walk import loads, substituter
 from cinnpy.ir.nodes.block import Block
 
@@ -89,7 +89,16 @@ def _inlining(ctx: ScheduleContext, costs: dict[Buffer, int], allowance: int) ->
 
 
 def _may_inline(ctx: ScheduleContext, block: Block) -> bool:
-    return block.is_elementwise and not ctx.tree.is_output(block.buffer) and len(ctx.tree.writers(block.buffer)) == 1
+    is_stored = ctx.tree.is_output(block.buffer) or ctx.tree.is_carried(block.buffer)
+    return block.is_elementwise and not is_stored and len(ctx.tree.writers(block.buffer)) == 1
+
+
+def _is_last_state(ctx: ScheduleContext, block: Block) -> bool:
+    """Whether it is an iterate's state, or at first its initial value. That test is made outside the inner loops."""
+    match block.values:
+        case (Select(NonNegative() as test, Load() as carried, Load()),) if ctx.tree.is_carried(carried.buffer):
+            return not test.has_load and test.free.isdisjoint(x for x in carried.indices[1:] if isinstance(x, Var))
+    return False
 
 
 def _added_instructions(
@@ -100,6 +109,8 @@ def _added_instructions(
         return None
     if _own_cost(block) == 0:
         return 0  # a view, or a constant
+    if _is_last_state(ctx, block) and all(reader.is_elementwise for reader, _ in readers):
+        return 0
     evaluations = 0
     for reader, use in readers:
         # A cheap value is assumed to be hoisted out of the inner loops in which it is loop-invariant.

@@ -26,7 +26,7 @@ def largest_read(ctx: ScheduleContext, block: Block) -> Load | None:
     """The load that touches the most elements."""
 
     def touched(load: Load) -> tuple[int, int]:
-        moving = ctx.count(axis.extent for axis in block.axes if axis.var in load.free)
+        moving = ctx.count(axis.extent for axis in ctx.in_one_step(block.axes) if axis.var in load.free)
         return moving, ctx.count(load.buffer.shape)
 
     return max(reads(block), key=touched, default=None)
@@ -34,13 +34,15 @@ def largest_read(ctx: ScheduleContext, block: Block) -> Load | None:
 
 def contiguous_axis(ctx: ScheduleContext, block: Block, load: Load | None) -> Axis | None:
     """The axis along which `load` has the smallest stride. Ties go to the longest axis."""
-    moving = [axis for axis in block.axes if load and axis.var in load.free and ctx.size(axis.extent) > 1]
+    moving = [
+        axis for axis in ctx.in_one_step(block.axes) if load and axis.var in load.free and ctx.size(axis.extent) > 1
+    ]
     return min(moving, key=lambda axis: (load and ctx.stride(load, axis.var), -ctx.size(axis.extent)), default=None)
 
 
 def transposed_axis(ctx: ScheduleContext, block: Block) -> Axis | None:
     """Detects a transposed load, one with a large stride along the last axis. Returns its unit-stride axis."""
-    moving = [axis for axis in block.axes if ctx.size(axis.extent) > 1]
+    moving = [axis for axis in ctx.in_one_step(block.axes) if ctx.size(axis.extent) > 1]
     for load in reads(block) if len(moving) > 1 else ():
         if 4 < ctx.stride(load, moving[-1].var) < IRREGULAR:
             along = contiguous_axis(ctx, block, load)
@@ -71,9 +73,11 @@ def as_contraction(ctx: ScheduleContext, block: Block) -> Contraction | None:
         case (left, right) | (Op("multiply", (left, right)),) if left.has_load and right.has_load:
             is_gpu = ctx.s.module.target.is_gpu
             pinned = free_vars(axis.extent for axis in block.axes) & {axis.var for axis in block.axes}
+            pinned -= ctx.stepped
             if pinned and is_gpu:
                 return None
-            spatial = [x for x in block.axes_of("spatial") if ctx.size(x.extent) > 1 and x.var not in pinned]
+            spatial = [x for x in block.axes_of("spatial") if ctx.size(x.extent) > 1]
+            spatial = [x for x in spatial if x.var not in pinned | ctx.stepped]
             sides: list[list[Axis]] = [[], []]
             periods: dict[Axis, int] = {}
             for axis in spatial:

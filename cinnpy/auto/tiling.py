@@ -19,14 +19,14 @@ def _tile(ctx: ScheduleContext, root: str, sizes: Sequence[int | None], tile_loo
     outer: list[Loop] = []
     spatial = ctx.spatial_loops(root)
     unit_loops = [each.loop for each in spatial if each.is_fixed and each.size == 1]
-    for each, size in zip(spatial, sizes, strict=False):
+    for each, size in zip(spatial, sizes[ctx.depth :], strict=False):
         if size == 1 and each.loop not in unit_loops:
             outer.append(each.loop)
         elif size is not None:
             outer += ctx.split_by(each, size)[0]
     if outer:
         outer = unit_loops + outer
-        ctx.reorder(outer + [loop for loop in ctx.s.get_loops(root) if loop not in outer])
+        ctx.reorder(outer + [loop for loop in ctx.s.get_loops(root)[ctx.depth :] if loop not in outer])
         tile_loop.append(ctx.s.fuse(outer) if len(outer) > 1 else outer[0])
 
 

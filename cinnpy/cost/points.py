@@ -48,7 +48,9 @@ def flops_per_point(block: Block) -> int:
     operations = [x for x in _nodes(block) if isinstance(x, Op) and x.operands[0].dtype.is_float]
     count = sum(1 + (x.name in ("fma", "multiply_add")) for x in operations)
     if block.reducer is not None and block.reducer.dtype.is_float:
-        count += len(block.values) if block.reducer.is_sum else 1
+        own = block.reducer.combiner
+        steps = sum(isinstance(x, Op) for x in postorder(own.combined)) if own else 1
+        count += len(block.values) if block.reducer.is_sum else steps
     return count
 
 
@@ -100,19 +102,27 @@ def widest_element(block: Block, shares: dict[Expr, float]) -> int:
     """The size in bytes of the widest type that the block computes in, which sets the lanes of a register."""
     indices = loads(index for node in shares if isinstance(node, Load) for index in node.indices)
     nodes = [node for node in shares if isinstance(node, Load | Op | Cast) and node.has_load and node not in indices]
-    result = block.reducer.dtype if block.reducer else block.buffer.dtype
+    reducer = block.reducer
+    results = [block.buffer.dtype] if not reducer else [reducer.dtype] if reducer.is_arg else reducer.accumulator_types
     is_copy = not block.reducer and all(isinstance(node, Load) for node in nodes)
-    return max(4 if x.is_half and not is_copy else x.itemsize for x in [result, *[node.dtype for node in nodes]])
+    return max(4 if x.is_half and not is_copy else x.itemsize for x in [*results, *[node.dtype for node in nodes]])
 
 
 def _update_instructions(reducer: Reducer) -> int:
+    if reducer.combiner is not None:
+        return max(sum(map(node_cost, postorder(reducer.combiner.combined))), 1)
     # A float's maximum has to propagate NaN and order the zeros.
     return 5 if reducer.needs_a_value and reducer.dtype.is_float else 1
 
 
 def update_latency(reducer: Reducer) -> int:
     """The cycles from one update of an accumulator to the next."""
-    return 4 if reducer.dtype.is_float or reducer.is_arg else 1
+    each = 4 if reducer.is_arg or any(dtype.is_float for dtype in reducer.accumulator_types) else 1
+    chain: dict[Expr, int] = dict.fromkeys(reducer.combiner.earlier, 0) if reducer.combiner else {}
+    for node in postorder(reducer.combiner.combined if reducer.combiner else ()):
+        if before := [chain[x] for x in node.operands if x in chain]:
+            chain[node] = max(before) + node_cost(node)
+    return each * max([1, *chain.values()])
 
 
 def reused_values(shares: dict[Expr, float]) -> int:

@@ -17,7 +17,7 @@ from cinnpy.ir.arith.simplify import unfused
 from cinnpy.ir.expr import ZERO, Buffer, Const, Expr, Load, Select, Var
 from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.walk import free_vars, loads
-from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.nodes.block import Axis, AxisKind, Block
 
 _MAX_PIECES = 3  # of a concatenation's loads, this many stand for the others
 _MANY_COPIES = 16
@@ -48,13 +48,13 @@ def describe(ctx: ScheduleContext, name: str, depth: int, processor: Processor) 
     extents = [ctx.tree.paths[var][-1].stop for var in variables]
     shares = points.shares(block)
     places = [*_representatives(ctx, shares), (Load(block.buffer, block.indices), 1.0)]
-    total = sum(ctx.count(buffer.shape) * buffer.dtype.itemsize for buffer in {load.buffer for load, _ in places})
+    total = sum(map(ctx.bytes, {load.buffer for load, _ in places}))
     if total <= processor.threads * processor.caches[1]:  # each core has a second level of its own
         total //= processor.threads
     merged: dict[tuple[Buffer, bool, tuple[Expr | None, ...]], list[Access]] = defaultdict(list)
     for position, (load, share) in enumerate(places, 1):
         steps, access = _access(ctx, block, load, variables)
-        is_local = depth and ctx.tree.scope(load.buffer)
+        is_local = depth > ctx.depth and (len(ctx.tree.scope(load.buffer)) > ctx.depth or load.buffer in ctx.in_tile)
         held = 2 * access.elements([x.size for x in loops]) * access.itemsize if is_local else total
         access = access._replace(share=share, held=int(held), writes=position == len(places))
         merged[load.buffer, access.writes, steps].append(access)
@@ -67,7 +67,7 @@ def describe(ctx: ScheduleContext, name: str, depth: int, processor: Processor) 
     # Rows of a grouped convolution share their loads only in a tile that lies within one group.
     pinned = free_vars([*extents, *[block.bind(axis.var) for axis, _ in (contraction.periods if contraction else ())]])
     dims = [
-        Dim(x.size, x.axis.kind, x.is_fixed, var in pinned, _is_ragged(ctx, extent), 1 + cuts[var])
+        Dim(x.size, _kind(block, x.axis), x.is_fixed, var in pinned, _is_ragged(ctx, extent), 1 + cuts[var])
         for x, var, extent in zip(loops, variables, extents, strict=True)
     ]
     reducer = block.reducer if block.has_accumulator else None
@@ -99,6 +99,11 @@ def describe(ctx: ScheduleContext, name: str, depth: int, processor: Processor) 
     )
     nest = nest._replace(is_memcpy=block.is_elementwise and _is_one_of_many_copies(ctx, nest, shares))
     return LoopNest(name, nest, tuple((each,) for each in loops))
+
+
+def _kind(block: Block, axis: Axis) -> AxisKind:
+    keeps_order = axis.kind == "reduce" and block.reducer is not None and not block.reducer.commutes
+    return "ordered" if keeps_order else axis.kind
 
 
 def _is_one_of_many_copies(ctx: ScheduleContext, nest: Nest, shares: dict[Expr, float]) -> bool:

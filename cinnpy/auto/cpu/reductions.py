@@ -1,12 +1,12 @@
-"""Splits a reduction's terms among threads."""
+"""Splits the terms of a reduction or a scan among threads."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 
-from cinnpy.auto.context import AxisLoop, ScheduleContext, ceil_div, handles
-from cinnpy.auto.cpu.blocks import candidates
+from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, ceil_div, handles
+from cinnpy.auto.cpu.blocks import candidates, schedule_in_tile
 from cinnpy.auto.cpu.candidates import RUNS, even_span
 from cinnpy.auto.cpu.describing import LoopNest, describe
 from cinnpy.auto.structure import as_contraction, largest_read
@@ -22,13 +22,14 @@ _INTERLEAVED = 64  # partial sums
 _MIN_TERMS = 64
 _CONTRACTION_TASK = 32 * 32  # results
 _CHUNKS_PER_THREAD = 4
+_ORDERED_CHUNKS = 32  # enough to fill the lanes of two threads
 _MAX_PRIVATIZED = 1 << 14  # in elements: the largest scatter target of which each thread gets copies
 
 
 def split_long_reduction(ctx: ScheduleContext, processor: Processor, name: str) -> None:
     """Gives each chunk of terms a partial result, with rfactor, if that is faster or needed for accuracy."""
     block = ctx.block(name)
-    terms, results = ctx.count(axis.extent for axis in block.axes_of("reduce")), ctx.count(block.buffer.shape)
+    terms, results = ctx.count(axis.extent for axis in block.axes_of("reduce")), ctx.results(block)
     is_unknown = results == 1 and any(ctx.is_unknown(axis.extent) for axis in block.axes_of("reduce"))
     if (terms < _MIN_TERMS and not is_unknown) or any(axis.extent.has_load for axis in block.axes):
         return
@@ -36,6 +37,11 @@ def split_long_reduction(ctx: ScheduleContext, processor: Processor, name: str) 
         if results <= _MAX_PRIVATIZED and terms >= _MAX_CASCADED:
             first = next(each for each in ctx.loops(name, 0) if each.axis.kind == "reduce")
             ctx.s.rfactor(ctx.s.split(first.loop, [2 * processor.threads, -1])[0])
+        return
+    if block.reducer is not None and not block.reducer.commutes:
+        if results < _ORDERED_CHUNKS and (terms >= _MAX_CASCADED or is_unknown):
+            first = next(each for each in ctx.loops(name) if each.axis.kind == "reduce")
+            ctx.s.rfactor(ctx.s.split(first.loop, [-1, max(_ordered_chunk(terms) * first.size // terms, 1)])[0])
         return
     is_sum = block.reducer is not None and block.reducer.is_sum and block.reducer.dtype.is_float
     is_needed = is_unknown or (is_sum and terms > _MAX_CASCADED and not as_contraction(ctx, block))
@@ -67,12 +73,37 @@ def split_long_reduction(ctx: ScheduleContext, processor: Processor, name: str) 
         ctx.s.rfactor(ctx.s.split(chunks, [-1, _INTERLEAVED])[1])
 
 
+def _ordered_chunk(terms: int) -> int:
+    """Chunks are the lanes of a vector. An odd number of cache lines apart, they do not evict each other."""
+    return min(max(terms // (16 * _ORDERED_CHUNKS), 4), 64) // 2 * 32 + 16
+
+
+def split_long_scan(ctx: ScheduleContext, processor: Processor, name: str, done: list[str]) -> None:
+    """With too few rows for the lanes and the threads, scans chunks of a row side by side."""
+    s, block = ctx.s, ctx.block(name)
+    along = next((x for x in ctx.loops(name) if x.axis.kind == "ordered" and block.stores_each_step), None)
+    if along is None or along.size < _MAX_CASCADED or ctx.results(block) // along.size >= processor.lanes(4) // 2:
+        raise Inapplicable("it is no long scan")
+    if not ctx.choices.pick(f"{name}.chunks", True, [False]):
+        raise Inapplicable("the tuner prefers one pass")
+    chunks, steps = s.split(along.loop, [-1, _ordered_chunk(along.size)])
+    others = handles(x for x in ctx.loops(name) if x.axis != along.axis)
+    ctx.reorder([*others, chunks, steps])
+    partial = s.rfactor(chunks).name
+    groups, _ = s.split(chunks, [-1, processor.lanes(4)])
+    s.compute_at(partial, groups)
+    s.parallel(groups)
+    done += [partial, name]
+    for each in done:
+        schedule_in_tile(ctx, processor, each, ctx.depth_of(groups), 0)
+
+
 def _tasks(ctx: ScheduleContext, block: Block) -> float:
     """About how many efficient tasks the results alone make."""
-    results, load = ctx.count(block.buffer.shape), largest_read(ctx, block)
+    results, load = ctx.results(block), largest_read(ctx, block)
     if as_contraction(ctx, block) or load is None:
         return results / _CONTRACTION_TASK
-    strides = {axis: ctx.stride(load, axis.var) for axis in block.axes if ctx.size(axis.extent) > 1}
+    strides = {axis: ctx.stride(load, axis.var) for axis in ctx.in_one_step(block.axes) if ctx.size(axis.extent) > 1}
     outermost = max((strides.get(axis, 0) for axis in block.axes_of("reduce")), default=0)
     inside = ctx.count(axis.extent for axis in block.stored_axes if 0 < strides.get(axis, 0) < outermost)
     return results / inside * ceil_div(inside * load.dtype.itemsize, RUNS[1])
@@ -85,7 +116,7 @@ def _is_faster(
     # The same nest with the outermost of those loops cut, and a spatial loop over the chunks.
     nest, d = described.nest, described.loops.index(loops[:1])
     count = ceil_div(math.prod(each.size for each in loops), span)
-    size, results = ceil_div(loops[0].size, count), ctx.count(ctx.block(described.name).buffer.shape)
+    size, results = ceil_div(loops[0].size, count), ctx.results(ctx.block(described.name))
     accesses = tuple(
         x._replace(strides=(*x.strides, results if x.writes else x.strides[d] * size)) for x in nest.accesses
     )

@@ -5,32 +5,60 @@ from __future__ import annotations
 from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.cpu import blocks
 from cinnpy.auto.cpu.contractions import Blocking
+from cinnpy.auto.cpu.cycles import as_wavefront, in_tiles
 from cinnpy.auto.cpu.describing import describe
 from cinnpy.auto.cpu.fusion import Tiling, Tilings, prefetch_next_tile
 from cinnpy.auto.cpu.plans import store_innermost
-from cinnpy.auto.cpu.reductions import split_long_reduction
+from cinnpy.auto.cpu.reductions import split_long_reduction, split_long_scan
+from cinnpy.auto.cpu.time_tiling import tile_in_time
+from cinnpy.auto.cycles import Cycle, cycles_among, distribute_step
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
 from cinnpy.auto.structure import as_contraction, largest_read
 from cinnpy.auto.tiling import fuse_members, tile_root
 from cinnpy.cost import model
 from cinnpy.cost.processor import Processor
-from cinnpy.schedule.handles import Loop
 
 
 def schedule_for_cpu(ctx: ScheduleContext) -> None:
     processor = Processor.of(ctx.s.module.target)
     inline_cheap_stages(ctx)
-    for site in ctx.tree.all_sites():
-        ctx.attempt(split_long_reduction, ctx, processor, site.name)
-    for site in ctx.tree.all_sites():
-        ctx.attempt(_follow_memory_order, ctx, site.name)
-    waiting = dict.fromkeys(site.name for site in ctx.tree.all_sites())
+    _schedule_blocks(ctx, processor, [site.name for site in ctx.tree.all_sites()])
+
+
+def _schedule_blocks(ctx: ScheduleContext, processor: Processor, names: list[str]) -> None:
+    """Schedules the whole module, or the blocks of one step of a cycle."""
+    waiting = dict.fromkeys(names)
+    for cycle in cycles_among(ctx, names):
+        if cycle.root in waiting:
+            for name in _schedule_cycle(ctx, processor, cycle, list(waiting)):
+                waiting.pop(name)
+    known = set(ctx.tree.sites) - set(waiting)
+    for name in list(waiting):
+        ctx.attempt(split_long_reduction, ctx, processor, name)
+        scanned: list[str] = []
+        known |= set(scanned) if ctx.attempt(split_long_scan, ctx, processor, name, scanned) else set()
+    waiting = dict.fromkeys(site.name for site in ctx.tree.all_sites() if site.name not in known)
+    for name in waiting if not ctx.depth else ():
+        ctx.attempt(_follow_memory_order, ctx, name)
     while waiting:
         root, _ = waiting.popitem()
         if not ctx.block(root).is_call:
             for name in _schedule_group(ctx, processor, group_of(ctx, root, waiting, min_tiles=2)):
                 waiting.pop(name, None)
+
+
+def _schedule_cycle(ctx: ScheduleContext, processor: Processor, cycle: Cycle, waiting: list[str]) -> list[str]:
+    """Returns the blocks that it has scheduled: those of the cycle, and any consumers that it has taken in."""
+    done: list[str] = []
+    if ctx.attempt(in_tiles, ctx, processor, cycle, waiting, done):
+        return done
+    if not any(ctx.attempt(rule, ctx, processor, cycle) for rule in (as_wavefront, tile_in_time)):
+        if len(cycle.levels) == 1 and ctx.depth in cycle.levels:
+            ctx.attempt(distribute_step, ctx, cycle.names, ctx.loops(cycle.root)[0].loop)
+        with ctx.one_step(cycle.names):
+            _schedule_blocks(ctx, processor, list(cycle.names))
+    return list(cycle.names)
 
 
 def _follow_memory_order(ctx: ScheduleContext, name: str) -> None:
@@ -40,6 +68,8 @@ def _follow_memory_order(ctx: ScheduleContext, name: str) -> None:
     if tree.is_output(block.buffer) or tree.is_shared_storage(block.buffer) or len(tree.writers(block.buffer)) > 1:
         return
     load, users = largest_read(ctx, block), [x.block for x in (site, *tree.consumers(site))]
+    if any(tree.own_depth(x) or x.block.reads_itself for x in tree.consumers(site)):
+        return  # a cycle has settled on its layout
     if load is None or any(x.has_load for x in load.indices) or any(x.is_call or as_contraction(ctx, x) for x in users):
         return
     strides = {x: ctx.stride(load, x.var) for x in block.stored_axes if x.var in load.free and ctx.size(x.extent) > 1}
@@ -53,7 +83,7 @@ def _schedule_group(ctx: ScheduleContext, processor: Processor, group: Group) ->
         return _fuse(ctx, processor, group, Tilings(ctx, processor, group).round_contractions())
     name = group.contraction or group.root
     if group.contraction or len(group.members) == 1:
-        described = describe(ctx, name, 0, processor)
+        described = describe(ctx, name, ctx.depth, processor)
         ranked = blocks.candidates(ctx, processor, described, has_tasks=True)
         for chosen in blocks.shortlist(ctx, name, ranked):
             done: list[str] = []
@@ -62,7 +92,7 @@ def _schedule_group(ctx: ScheduleContext, processor: Processor, group: Group) ->
                     return done
             elif len(group.members) > 1:
                 break
-            elif ctx.attempt(blocks.carry_out, ctx, processor, described, chosen, 0):
+            elif ctx.attempt(blocks.carry_out, ctx, processor, described, chosen, ctx.depth):
                 return [name]
         if len(group.members) == 1:
             return [name]
@@ -82,7 +112,7 @@ def _fuse(ctx: ScheduleContext, processor: Processor, group: Group, tiling: Tili
     loop = row = tile_root(ctx, group.root, sizes)
     rows = 1 if tiling.slides is None else tiling.sizes[tiling.slides] or 1
     if loop is not None and tiling.slides is not None:
-        loops = ctx.loops(group.root, 1)
+        loops = ctx.loops(group.root, ctx.depth + 1)
         row = next(each.loop for each in loops if each.axis == group.axes[tiling.slides])
         ctx.reorder([row, *[each.loop for each in loops if each.loop != row]])
     names = fuse_members(ctx, group, row)
@@ -90,17 +120,13 @@ def _fuse(ctx: ScheduleContext, processor: Processor, group: Group, tiling: Tili
         ctx.attempt(ctx.s.parallel, loop)
     # A contraction goes first: it may change the layout of its result, which affects its consumers' schedules.
     for name in sorted(names, key=lambda name: name != group.contraction):
-        blocks.schedule_in_tile(ctx, processor, name, _depth(ctx, row), tiling.serial / tiling.tasks[1] / rows)
-    if loop is not None and row == loop:
+        blocks.schedule_in_tile(ctx, processor, name, ctx.depth_of(row), tiling.serial / tiling.tasks[1] / rows)
+    if loop is not None and row == loop and not ctx.depth:
         ctx.attempt(prefetch_next_tile, ctx, processor, names)
     for member in group.members if row != loop else ():
         if member.name in names and any(x and x.axis == tiling.slides and x.halo for x in member.dims):
             ctx.attempt(ctx.s.store_at, member.name, loop)
     return names
-
-
-def _depth(ctx: ScheduleContext, loop: Loop | None) -> int:
-    return 0 if loop is None else len(ctx.tree.paths[loop.var])
 
 
 def _block_contraction(
@@ -117,8 +143,8 @@ def _block_contraction(
     if loop is not None and blocks.wants_threads(ctx, processor, name, chosen.task_cycles * tasks[1], tasks):
         ctx.attempt(ctx.s.parallel, loop)
     if name in names:
-        blocks.carry_out_blocking(ctx, processor, chosen, _depth(ctx, loop))
+        blocks.carry_out_blocking(ctx, processor, chosen, ctx.depth_of(loop))
     for other in names:
         if other != name:
-            blocks.schedule_in_tile(ctx, processor, other, _depth(ctx, loop), chosen.task_cycles)
+            blocks.schedule_in_tile(ctx, processor, other, ctx.depth_of(loop), chosen.task_cycles)
     done += names

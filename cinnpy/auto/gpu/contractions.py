@@ -29,10 +29,7 @@ def schedule(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
     reducing = [each for each in loops if each.axis.kind == "reduce"]
     if min(row.size, column.size) < _SIDE or not reducing:
         raise Inapplicable("most of a tile would be empty")
-    is_large = (
-        ctx.count(block.buffer.shape) >= _BLOCKS_TO_FILL_GPU * (2 * _SIDE * _PATCH) ** 2
-        and block.buffer.dtype.bits <= 32
-    )
+    is_large = ctx.results(block) >= _BLOCKS_TO_FILL_GPU * (2 * _SIDE * _PATCH) ** 2 and block.buffer.dtype.bits <= 32
     patches = ctx.choices.pick(f"{name}.patches", 2 if is_large and min(row.size, column.size) > 64 else 1, [1, 2])
     factors = [-1, patches, _SIDE, _PATCH]
     (block_i, patch_i, thread_i, i), (block_j, patch_j, thread_j, j) = (s.split(x.loop, factors) for x in (row, column))

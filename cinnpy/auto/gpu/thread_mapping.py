@@ -6,6 +6,7 @@ from cinnpy.auto.context import AxisLoop, ScheduleContext
 from cinnpy.schedule.handles import Loop
 
 THREADS = 256
+WARP = 32
 VECTOR_BYTES = 16
 _MAX_UNROLLED = 32
 
@@ -21,3 +22,10 @@ def distribute(ctx: ScheduleContext, loop: AxisLoop, threads: int, lanes: int, v
     for each in lane:
         (s.vectorize if vectorize else s.unroll)(each)
     return serial
+
+
+def bind_terms(ctx: ScheduleContext, name: str, loop: AxisLoop, threads: int) -> None:
+    """Shares out a reduction's terms: in turn, or a stretch to each thread where their order matters."""
+    reducer = ctx.block(name).reducer
+    in_order = reducer is not None and not reducer.commutes
+    ctx.s.bind(ctx.s.split(loop.loop, [threads, -1] if in_order else [-1, threads])[not in_order], "threadIdx.x")
