@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -39,9 +39,16 @@ def recurrence(
     tensor = Tensor(name_or(name, "recurrence"), shape, as_dtype(dtype))
     name, own = tensor.name, tensor.buffer
     element = partial(fn, tensor) if callable(fn) else fn
+    if isinstance(reverse, bool):
+        raise DefinitionError(
+            f"`reverse` lists the axes of {name} that run backwards, as in reverse=[0], not {reverse}."
+        )
     backwards = {checked_axis(x, tensor.ndim) for x in (reverse if isinstance(reverse, Sequence) else [reverse])}
     axes = [replace(axis, reverse=k in backwards) for k, axis in enumerate(axes_for(element, own.shape, name))]
-    value = unwrap(returned(element(*[Value(axis.var) for axis in axes]), name))
+    result = returned(element(*[Value(axis.var) for axis in axes]), name)
+    if isinstance(result, tuple):
+        raise DefinitionError(f"{name} has one value for each element, not a tuple. For a tuple, use cn.iterate.")
+    value = unwrap(result)
     if common_type([value]).is_float and not own.dtype.is_float:
         raise DefinitionError(f"{name} is {own.dtype}, but its function gave a float. Convert it with cn.cast.")
     body = converted(value, own.dtype)
@@ -107,9 +114,12 @@ def iterate(
     name, is_tuple = name_or(name, "iterate"), isinstance(state, tuple | list)
     initial = [checked_tensor(each, f"The state of {name}") for each in (state if is_tuple else [state])]
     names = [f"{name}_{k}" if is_tuple else name for k in range(len(initial))]
-    (extent,), _ = extents_of([count], name)
-    time = Axis(Var(_counter_name(step, name)), extent)
-    before = [compute(x.shape, _element_of(x), f"{label}_before") for x, label in zip(initial, names, strict=True)]
+    if not initial:
+        raise DefinitionError(f"The state of {name} has no tensors. Give one, or a tuple of them.")
+    time = Axis(Var(_counter_name(step, name)), _checked_count(count, name))
+    labels = names if history else [f"{label}_steps" for label in names]
+    histories = [Tensor(label, (count, *x.shape), x.buffer.dtype) for label, x in zip(labels, initial, strict=True)]
+    before = [*map(partial(_state_before, time.var), histories, initial, [f"{label}_before" for label in names])]
     with stepping(time):
         result = returned(step(Value(time.var), tuple(before) if is_tuple else before[0]), name)
     after = _next_state(name, before, result, is_tuple)
@@ -121,11 +131,19 @@ def iterate(
         if not (is_plain and len(stage.blocks) == 1 and stage.blocks[0].is_elementwise and not stage.nesting):
             after[k] = compute(stage.shape, _element_of(stage), "next")
             inside.append(after[k])
-    labels = names if history else [f"{label}_steps" for label in names]
-    histories = [Tensor(label, (count, *x.shape), x.buffer.dtype) for label, x in zip(labels, before, strict=True)]
-    _make_cycle(histories, time, inside, dict(zip(before, zip(initial, after, histories, strict=True), strict=True)))
-    results = histories if history else [*map(partial(_last, extent), histories, initial, names)]
+    _make_cycle(histories, time, inside, after)
+    results = histories if history else [*map(partial(_state_before, time.extent), histories, initial, names)]
     return tuple(results) if is_tuple else results[0]
+
+
+def _checked_count(count: int | Value, name: str) -> Expr:
+    try:
+        return extents_of([count], name)[0][0]
+    except DefinitionError:
+        raise DefinitionError(
+            f"The count of {name} must be a whole number that is not negative, or an expression of Vars, not {count}."
+            "\n\nTo stop early, let the step keep the state as it is, with cn.where."
+        ) from None
 
 
 def _element_of(tensor: Tensor) -> Callable[..., Value]:
@@ -161,16 +179,14 @@ def _stages_of_step(name: str, before: Sequence[Tensor], after: Sequence[Tensor]
     inside: dict[Tensor, None] = {}
     for stage in _made_since(before[0], after):
         exprs = [x for block in stage.blocks for x in (*block.formula.exprs, *[axis.extent for axis in block.axes])]
-        if stage in set(before) or counter in free_vars(exprs) or not inside.keys().isdisjoint(stage.inputs):
+        if counter in free_vars(exprs) or not inside.keys().isdisjoint(stage.inputs):
             inside[stage] = None
             if any(block.is_call for block in stage.blocks):
                 raise DefinitionError(f"{stage.name} calls a C function, which cannot be a part of the step of {name}.")
     return list(inside)
 
 
-def _make_cycle(
-    histories: Sequence[Tensor], time: Axis, inside: Sequence[Tensor], states: Mapping[Tensor, tuple[Tensor, ...]]
-) -> None:
+def _make_cycle(histories: Sequence[Tensor], time: Axis, inside: Sequence[Tensor], after: Sequence[Tensor]) -> None:
     """Gives every stage of the step a first axis for the time, and all their blocks to `histories`."""
     owner, stages = histories[0], [stage for stage in inside if stage.owner is stage]
     lifted = {
@@ -178,36 +194,28 @@ def _make_cycle(
         for stage in stages
         for block in stage.blocks
         for buffer in block.buffers
-    } | {after.buffer: history.buffer for _, after, history in states.values()}
+    } | {stage.buffer: history.buffer for stage, history in zip(after, histories, strict=True)}
     at_step = load_rewriter(lambda x: Load(lifted[x.buffer], (time.var, *x.indices)) if x.buffer in lifted else x)
 
-    def lift(stage: Tensor, block: Block) -> Block:
+    def lift(block: Block) -> Block:
         axes = (time, *[replace(axis, extent=at_step(axis.extent)) for axis in block.axes])
         point, exprs = tuple(axis.var for axis in axes), [*map(at_step, block.formula.exprs)]
-        if stage in states:
-            initial, _, history = states[stage]
-            exprs[-1] = _previous(time.var, history, initial, point[1:])
         buffers = tuple(lifted[buffer] for buffer in block.buffers)
         name = block.name if buffers[0].name == block.buffer.name else buffers[0].name
         return replace(
             block, name=name, axes=axes, bindings=point, buffers=buffers, formula=Formula.of(time.var, *exprs)
         )
 
-    blocks = tuple(lift(stage, block) for stage in stages for block in stage.blocks)
+    blocks = tuple(lift(block) for stage in stages for block in stage.blocks)
     nesting = (0, *[1 + depth for stage in stages for depth in nesting_of(stage)][1:])
     requirements = tuple(dict.fromkeys(x for tensor in (*inside, *histories) for x in tensor.requirements))
     for history in histories:
         history.blocks, history.nesting, history.owner, history.requirements = blocks, nesting, owner, requirements
 
 
-def _previous(step: Expr, history: Tensor, initial: Tensor, point: tuple[Expr, ...]) -> Expr:
-    """An element of the state before `step`."""
-    return select(index.less(0, step), Load(history.buffer, (step - 1, *point)), Load(initial.buffer, point))
-
-
-def _last(count: Expr, history: Tensor, initial: Tensor, name: str) -> Tensor:
-    last, axes = Tensor(name, initial.shape, initial.buffer.dtype), tuple(own_axes(initial))
+def _state_before(step: Expr, history: Tensor, initial: Tensor, name: str) -> Tensor:
+    state, axes = Tensor(name, initial.shape, initial.buffer.dtype), tuple(own_axes(initial))
     point = tuple(axis.var for axis in axes)
-    formula = Formula.of(*point, _previous(count, history, initial, point))
-    last.blocks = (Block(name, "assign", axes, point, (last.buffer,), formula),)
-    return last
+    value = select(index.less(0, step), Load(history.buffer, (step - 1, *point)), Load(initial.buffer, point))
+    state.blocks = (Block(name, "assign", axes, point, (state.buffer,), Formula.of(*point, value)),)
+    return state

@@ -9,8 +9,10 @@ from typing import Any
 
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr.dtypes import FLOAT32, promote
+from cinnpy.ir.expr.walk import free_vars
 from cinnpy.language import functions
 from cinnpy.language.random import rand
+from cinnpy.language.steps import steps_in
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import (
     Arithmetic,
@@ -34,7 +36,8 @@ def apply(name: str, function: Callable[..., Operand], *args: Any, **keywords: A
         if isinstance(each, Arithmetic) and not isinstance(each, Tensor | Value):
             each._operate(name, args)  # an `_Incomparable`: this raises its deferred error
     tensors = [each for each in given if isinstance(each, Tensor)]
-    if any(isinstance(each, Value) and not all(var in scalar_vars for var in each.node.free) for each in given):
+    nodes = [each.node for each in given if isinstance(each, Value)]
+    if not all(var in scalar_vars for var in free_vars(nodes) - {step.var for step in steps_in(nodes)}):
         raise whole_tensor_error(tensors[0])  # it is inside the function of a `compute`
     op = Definition(name)
     shape = op.broadcast([tensor.buffer.shape for tensor in tensors])

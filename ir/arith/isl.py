@@ -16,8 +16,8 @@ from typing import Any
 
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.expr import Const, Expr, IndexOp, NonNegative, Op, Select, Var, index
-from cinnpy.ir.expr.dtypes import BOOL
-from cinnpy.ir.expr.operators import all_of, any_of, negate
+from cinnpy.ir.expr.dtypes import BOOL, INT64
+from cinnpy.ir.expr.operators import all_of, any_of, cast, negate
 from cinnpy.ir.expr.walk import ordered, plain
 from cinnpy.ir.support.locks import critical_section
 
@@ -113,6 +113,10 @@ class _Translator:
                 return "0 = 0" if value else "0 = 1"
             case NonNegative(value):
                 return f"{self.term(value)} >= 0"
+            case Op("less" | "less_equal" as name, (a, b)) if a.dtype.kind == "i" and (a.has_load or b.has_load):
+                self.exact = False  # the data may never be such
+                # Widening keeps the order, and gives the node that an index with the same value has.
+                return f"{self.term(cast(a, INT64))} {'<' if name == 'less' else '<='} {self.term(cast(b, INT64))}"
             case Op("invert", (Op("bitwise_and" | "bitwise_or" as name, operands),)) if condition.dtype is BOOL:
                 flipped = (any_of if name == "bitwise_and" else all_of)(map(negate, operands))
                 return self.condition(flipped, depth + 1)

@@ -51,11 +51,10 @@ class PlacementSteps(ScheduleBase):
             raise Refusal(f"nothing reads {site.name}", "To move a consumer to its producer, use reverse_compute_at.")
         for reader in readers:
             if not reader.is_under(loop.var):
-                raise Refusal(
-                    f"{reader.name} reads {site.name}, but is not inside {loop.name}",
-                    f"Choose a loop that holds every consumer, or first bring {reader.name} into this one.",
-                    loop.var,
-                )
+                advice = f"Choose a loop that holds every consumer, or first bring {reader.name} into this one."
+                if self._tree.position(reader) < self._tree.position(site):
+                    advice = "It is read in the next step. Give it loops like these, and use simple_compute_at."
+                raise Refusal(f"{reader.name} reads {site.name}, but is not inside {loop.name}", advice, loop.var)
         is_shared = self.module.storage_of(site.block.buffer).memory == "shared" or site.name in self._deferred.shared
         first = branch(readers[0], len(path))
         threads = [x for x in path if is_shared and (x.kind in THREAD_AXES or x.var in self._deferred.threads)]

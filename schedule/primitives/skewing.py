@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from cinnpy.ir.expr import SkewIndex, index
+from cinnpy.ir.expr import ONE, SkewIndex, index
 from cinnpy.ir.nodes.block import with_split
 from cinnpy.ir.nodes.stmt import For
 from cinnpy.schedule.base import primitive
@@ -75,7 +75,8 @@ class SkewSteps(LoopSteps):
             return None
         if len(named) == 1:
             steps = self._wavefront(named[0], method, arguments)
-            return f"Make a wavefront: {steps}." if steps else self._wavefront_for_split(named[0], method, arguments)
+            slant = f"Make a wavefront: {steps}." if steps else self._wavefront_for_split(named[0], method, arguments)
+            return "\n".join(filter(None, [self._other_loop(named[0], method, arguments), slant]))
         pairs = list(itertools.combinations(sorted(named, key=lambda loop: len(self._path(loop))), 2))[:6]
         for factor, (a, b) in itertools.product(_SUGGESTED_FACTORS, pairs):
             with suppress(Refusal):
@@ -84,6 +85,22 @@ class SkewSteps(LoopSteps):
                 trial._apply(method, {key: _swapped(x, b, skewed) for key, x in arguments.items()})
                 return f"Skew the loops first: {_skew_text(a, b, factor)}."
         return None
+
+    def _other_loop(self, loop: Loop, method: Callable[..., Any], arguments: dict[str, Any]) -> str | None:
+        """A loop of the same block that takes the step as it is."""
+        site = self._tree.sites_under(self._path(loop))[-1]
+        others = [x for x in site.loops if x.kind == "serial" and x.var is not loop.var and x.stop is not ONE]
+        for other in reversed(others) if method.__name__ == "vectorize" else others:
+            with suppress(Refusal):
+                call = self.copy()._tried(method, arguments, Loop(other.var))
+                return f"The iterations of {other.var.name} are independent, which allows {call}."
+        return None
+
+    def _tried(self, method: Callable[..., Any], arguments: dict[str, Any], loop: Loop) -> str:
+        """Takes a step on `loop` in place of the loop that it names, and returns the call's text."""
+        changed = {key: loop if isinstance(x, Loop) else x for key, x in arguments.items()}
+        self._apply(method, changed)
+        return f"`s.{method.__name__}({', '.join(map(shown, changed.values()))})`"
 
     def _wavefront_for_split(self, part: Loop, method: Callable[..., Any], arguments: dict[str, Any]) -> str | None:
         """A part of a split loop may have no neighbour to make a wavefront with, where the whole loop had one."""
@@ -112,9 +129,7 @@ class SkewSteps(LoopSteps):
                     parts = trial._apply(SkewSteps.split, {"loop": a, "factors": split[0]})
                     steps.append(f"`{shown(parts)[1:-1]} = s.split({a.name}, {shown(split[0])})`")
                     target = parts[split[1]]
-                last = {key: target if isinstance(x, Loop) else x for key, x in arguments.items()}
-                trial._apply(method, last)
-                return f"{', '.join(steps)}, and then `s.{method.__name__}({shown([*last.values()])[1:-1]})`"
+                return f"{', '.join(steps)}, and then {trial._tried(method, arguments, target)}"
         return None
 
 
