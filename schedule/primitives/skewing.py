@@ -57,8 +57,10 @@ class SkewSteps(LoopSteps):
                 problem = f"the extent of {loop.var.name} changes from one iteration to another"
                 raise Refusal(problem, "Only loops that make a rectangle can be skewed.", loop.var)
         for site in tree.sites_under(path):
-            if site.block.has_accumulator and {high, old} & set(site.loops_feeding("reduce", "ordered")):
-                problem = f"the accumulator of {site.name} runs along one of these loops"
+            # Other checks assume that each iteration of a loop that feeds only spatial axes has its own elements.
+            if {high, old} & set(site.loops_feeding("reduce", "ordered")):
+                what = "accumulator" if site.block.has_accumulator else "series of updates to an element"
+                problem = f"the {what} of {site.name} runs along one of these loops"
                 raise Refusal(problem, "Skew the loops over its elements.", site.name)
         if not factor:
             return [outer, inner]
