@@ -24,7 +24,9 @@ _REPLACEMENTS = {
     "cn.scatter_add": ["add.at", "bincount"],
     "cn.trunc": ["fix"],
     "cn.ops.concatenate": ["hstack", "vstack", "append"],
+    "cn.ops.cumprod": ["cumulative_prod", "multiply.accumulate"],
     "cn.ops.einsum": ["inner", "outer", "tensordot", "vecdot", "trace"],
+    "cn.ops.logsumexp": ["logaddexp.reduce"],
     "cn.ops.matmul": ["dot"],
     "cn.ops.max": ["amax", "maximum.reduce"],
     "cn.ops.mean": ["average"],
@@ -32,6 +34,7 @@ _REPLACEMENTS = {
     "cn.ops.prod": ["multiply.reduce"],
     "cn.ops.reshape": ["ravel"],
     "cn.ops.sum": ["add.reduce"],
+    "cn.ops.topk": ["partition", "argpartition"],
 }
 
 

@@ -195,6 +195,7 @@ class Tensor(Arithmetic):
     sum, prod, max, min = (_method(name) for name in ("sum", "prod", "max", "min"))
     mean, var, std = (_method(name) for name in ("mean", "var", "std"))
     argmax, argmin, any, all = (_method(name) for name in ("argmax", "argmin", "any", "all"))
+    cumsum, cumprod, argsort = (_method(name) for name in ("cumsum", "cumprod", "argsort"))
     squeeze, swapaxes, take = _method("squeeze"), _method("swapaxes"), _method("take")
 
     def astype(self, dtype: object) -> Tensor:

@@ -106,11 +106,8 @@ class Attention(Definition):
     def _at_once(self) -> _State:
         keys = _Keys(self._keys)
         scores = self._scores(keys)
-        if self._keys is ZERO:
-            top = self.stage(self._rows, lambda *row: self._lowest, "top")
-        else:
-            greatest = Rows(self.name, scores, -1).greatest(scores.__getitem__)
-            top = self.stage(self._rows, lambda *row: maximum(greatest[row], self._lowest), "top")
+        greatest = Rows(self.name, scores, -1).greatest(scores, self._work)
+        top = self.stage(self._rows, lambda *row: maximum(greatest[row], self._lowest), "top")
         return top, *self._sums(keys, scores, top)
 
     def _by_blocks(self) -> _State:

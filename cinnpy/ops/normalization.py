@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from cinnpy.ir.expr import ZERO
 from cinnpy.ir.expr.dtypes import DType
 from cinnpy.language.functions import exp, log, rsqrt
 from cinnpy.language.reductions import reduce_sum
@@ -22,9 +21,7 @@ Term = Callable[[tuple[Value, ...]], Value]
 def _minus_row_max(rows: Rows, tensor: Tensor) -> Term:
     """Each element minus its row's maximum, in at least float32."""
     work = rows.floating(tensor)
-    if ZERO in picked(rows.shape, rows.along):
-        return lambda point: cast(tensor[point], work)
-    top = rows.greatest(lambda point: cast(tensor[point], work))
+    top = rows.greatest(tensor, work)
     return lambda point: cast(tensor[point], work) - top[rows.row(point)]
 
 
@@ -59,8 +56,8 @@ def layer_norm(
 ) -> Tensor:
     """`(x - mean) / sqrt(var + eps) * weight + bias` over the last axes, whose shape is `normalized_shape`."""
     rows, work = _last_axes("layer_norm", input, normalized_shape, weight=weight, bias=bias)
-    centre = rows.centre(input, work)
-    return _normalized(rows, input, lambda at: cast(input[at], work) - centre[rows.row(at)], weight, bias, eps)
+    centre, squares = rows.moments(input, work)
+    return _normalized(rows, input, lambda at: cast(input[at], work) - centre[rows.row(at)], squares, weight, bias, eps)
 
 
 def rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
@@ -70,7 +67,11 @@ def rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None = Non
     """
     rows, work = _last_axes("rms_norm", input, normalized_shape, weight=weight)
     eps = float(np.finfo(work.numpy).eps) if eps is None else eps
-    return _normalized(rows, input, lambda point: cast(input[point], work), weight, None, eps)
+
+    def term(point: tuple[Value, ...]) -> Value:
+        return cast(input[point], work)
+
+    return _normalized(rows, input, term, rows.squares(term), weight, None, eps)
 
 
 def _last_axes(name: str, input: Tensor, normalized_shape: Shape, **parameters: Tensor | None) -> tuple[Rows, DType]:
@@ -88,10 +89,10 @@ def _last_axes(name: str, input: Tensor, normalized_shape: Shape, **parameters: 
 
 
 def _normalized(
-    rows: Rows, input: Tensor, term: Term, weight: Tensor | None, bias: Tensor | None, eps: float
+    rows: Rows, input: Tensor, term: Term, squares: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    squares = rows.squares(term)
-    scale = rows.each(lambda *row: rsqrt(squares[row] / rows.length(squares.buffer.dtype) + eps), "scale")
+    length, work = rows.length(squares.buffer.dtype), rows.floating(input)
+    scale = rows.each(lambda *row: cast(rsqrt(squares[row] / length + eps), work), "scale")
 
     def element(*point: Value) -> Any:
         value = term(point) * scale[rows.row(point)]

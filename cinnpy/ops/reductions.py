@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,12 +10,18 @@ from typing import Any
 from cinnpy.ir.expr import ONE, ZERO, index
 from cinnpy.ir.expr.dtypes import FLOAT32, FLOAT64, DType, as_dtype, promote
 from cinnpy.ir.expr.operators import all_of
-from cinnpy.language import functions, reductions
+from cinnpy.language import functions, reducers, reductions
 from cinnpy.language.tensor import Tensor
+from cinnpy.language.traced_call import expected
 from cinnpy.language.value import Operand, Value, cast, where
 from cinnpy.ops.shapes import Axes, Definition, count, picked, running_over
 
 Reducer = Callable[[Value, list[Value]], Value]
+
+# From this many elements, a row is taken to have left the cache before a second pass could read it.
+ONE_PASS_LENGTH = 1 << 20
+
+_two_sums = reducers.reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), (0.0, 0.0), checked=False, name="sums")
 
 
 class Rows(Definition):
@@ -25,6 +32,7 @@ class Rows(Definition):
         self.shape = tensor.buffer.shape
         self.along = sorted(self.axes(axis, tensor.ndim))
         self._kept = [k for k in range(tensor.ndim) if keepdims or k not in self.along]
+        self._reduced = [ONE if k in self.along else self.shape[k] for k in self._kept]
 
     def length(self, dtype: DType) -> Value:
         return count(picked(self.shape, self.along), dtype)
@@ -35,21 +43,26 @@ class Rows(Definition):
 
     def each(self, fn: Callable[..., Operand], part: str = "") -> Tensor:
         """A stage with one element for each row."""
-        return self.stage([ONE if k in self.along else self.shape[k] for k in self._kept], fn, part)
+        return self.stage(self._reduced, fn, part)
 
     def reduce(self, reducer: Reducer, term: Callable[[tuple[Value, ...]], Value], part: str = "") -> Tensor:
         """A stage that reduces `term(point)` over each row."""
+        return self.each(self._reduction(reducer, term), part)
+
+    def _reduction(self, reducer: Callable[..., Any], term: Callable[[tuple[Value, ...]], Any]) -> Callable[..., Any]:
         over = running_over(picked(self.shape, self.along) or [ONE])
 
-        def element(*row: Value) -> Value:
+        def element(*row: Value) -> Any:
             at = dict(zip(self._kept, row, strict=True)) | dict(zip(self.along, over, strict=False))
             return reducer(term(tuple(at[k] for k in range(len(self.shape)))), over)
 
-        return self.each(element, part)
+        return element
 
-    def greatest(self, term: Callable[[tuple[Value, ...]], Value]) -> Tensor:
-        """The maximum of each row. Empty rows are allowed, so the caller must not use their maximum."""
-        stage = self.reduce(reductions.reduce_max, term, "max")
+    def greatest(self, tensor: Tensor, work: DType) -> Tensor:
+        """The maximum of each row as a float, which is -inf if the row is empty."""
+        if ZERO in picked(self.shape, self.along):
+            return self.each(lambda *row: cast(-math.inf, work), "max")
+        stage = self.reduce(reductions.reduce_max, lambda point: cast(tensor[point], work), "max")
         filled = [index.less(0, self.shape[k]) for k in self.along]
         stage.requirements = tuple(each for each in stage.requirements if each.condition not in filled)
         return stage
@@ -58,10 +71,42 @@ class Rows(Definition):
         total = self.reduce(partial(reductions.reduce_sum, dtype=work), tensor.__getitem__, "sum")
         return self.each(lambda *row: cast(total[row] / self.length(work), result), part)
 
-    def centre(self, tensor: Tensor, work: DType) -> Tensor:
-        """The mean to subtract from each row. The sum is shifted, so that a constant row's mean is exact."""
+    @property
+    def is_long(self) -> bool:
+        """Whether `moments` reads float32 and narrower rows only once."""
+        return (expected(index.product(picked(self.shape, self.along))) or 0) >= ONE_PASS_LENGTH
+
+    def moments(self, tensor: Tensor, work: DType) -> tuple[Tensor, Tensor]:
+        """Each row's mean, and the sum of its squared deviations, in at least the precision of `work`."""
         if ZERO in picked(self.shape, self.along):
-            return self.mean(tensor, work, work, "mean")
+            centre = self.mean(tensor, work, work, "mean")
+        elif work is FLOAT32 and self.is_long:
+            return self._moments_in_one_pass(tensor)
+        else:
+            shift = self._shift(tensor, work)
+            total = self.reduce(reductions.reduce_sum, lambda at: cast(tensor[at], work) - shift[self.row(at)], "sum")
+            centre = self.each(lambda *row: shift[row] + total[row] / self.length(work), "mean")
+        return centre, self.squares(lambda point: cast(tensor[point], work) - centre[self.row(point)])
+
+    def _moments_in_one_pass(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """The subtraction loses at most log2(length) of a float64's 29 spare bits, however far the mean is from 0.
+
+        That is because the shift lies among the elements, and so within sqrt(length) deviations of the mean.
+        """
+        shift, length = self._shift(tensor, FLOAT32), self.length(FLOAT64)
+
+        def powers(point: tuple[Value, ...]) -> tuple[Value, Value]:
+            offset = cast(cast(tensor[point], FLOAT32), FLOAT64) - shift[self.row(point)]
+            return offset, offset * offset
+
+        first, second = self.stages(self._reduced, self._reduction(_two_sums, powers), "sums")
+        return (
+            self.each(lambda *row: cast(shift[row] + first[row] / length, FLOAT32), "mean"),
+            self.each(lambda *row: functions.maximum(second[row] - first[row] * first[row] / length, 0), "squares"),
+        )
+
+    def _shift(self, tensor: Tensor, work: DType) -> Tensor:
+        """What to subtract from each row before summing it, so that a constant row's mean is exact."""
 
         def nearest_to_zero(*row: Value) -> Any:
             """0 clamped between the row's first and last elements, so that one outlier costs no precision."""
@@ -72,9 +117,7 @@ class Rows(Definition):
             median = functions.clamp(0, functions.minimum(first, last), functions.maximum(first, last))
             return where(Value(all_of([index.less(0, self.shape[k]) for k in self.along])), median, 0)
 
-        shift = self.each(nearest_to_zero, "shift")
-        total = self.reduce(reductions.reduce_sum, lambda at: cast(tensor[at], work) - shift[self.row(at)], "sum")
-        return self.each(lambda *row: shift[row] + total[row] / self.length(work), "mean")
+        return self.each(nearest_to_zero, "shift")
 
     def squares(self, term: Callable[[tuple[Value, ...]], Value]) -> Tensor:
         return self.reduce(reductions.reduce_sum, lambda point: term(point) * term(point), "squares")
@@ -141,6 +184,17 @@ def mean(a: Tensor, axis: Axes = None, dtype: object = None, *, keepdims: bool =
     return rows.mean(a, *_statistic_types(rows, a, dtype))
 
 
+def logsumexp(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(a)))` without overflow, in the type that `mean` would have. For no elements it is -inf."""
+    rows = Rows("logsumexp", a, axis, keepdims)
+    work, result = _statistic_types(rows, a, None)
+    top = rows.greatest(a, work)
+    # An infinite maximum is the answer itself, and subtracting it would give NaN.
+    shift = rows.each(lambda *row: where(functions.isfinite(top[row]), top[row], 0), "shift")
+    total = rows.reduce(reductions.reduce_sum, lambda at: functions.exp(cast(a[at], work) - shift[rows.row(at)]), "sum")
+    return rows.each(lambda *row: cast(functions.log(total[row]) + shift[row], result))
+
+
 def var(a: Tensor, axis: Axes = None, dtype: object = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The variance: the sum of squared deviations from the mean, divided by the number of elements minus `ddof`."""
     return _variance(Rows("var", a, axis, keepdims), a, dtype, ddof, lambda variance: variance)
@@ -153,7 +207,6 @@ def std(a: Tensor, axis: Axes = None, dtype: object = None, *, ddof: float = 0, 
 
 def _variance(rows: Rows, a: Tensor, dtype: object, ddof: float, finish: Callable[[Value], Value]) -> Tensor:
     work, result = _statistic_types(rows, a, dtype)
-    centre = rows.centre(a, work)
-    squares = rows.squares(lambda point: cast(a[point], work) - centre[rows.row(point)])
-    freedom = functions.maximum(rows.length(work) - ddof, 0)
+    _, squares = rows.moments(a, work)
+    freedom = functions.maximum(rows.length(squares.buffer.dtype) - ddof, 0)
     return rows.each(lambda *row: cast(finish(squares[row] / freedom), result))

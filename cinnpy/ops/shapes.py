@@ -126,7 +126,13 @@ class Definition:
         return promote(tensor.buffer.dtype, FLOAT32)
 
     def stage(self, shape: Iterable[Expr], fn: Callable[..., Operand], part: str = "") -> Tensor:
-        tensor = compute([Value(extent) for extent in shape], fn, f"{self.name}_{part}" if part else self.name)
+        return self._checked(compute([*map(Value, shape)], fn, f"{self.name}_{part}" if part else self.name))
+
+    def stages(self, shape: Iterable[Expr], fn: Callable[..., tuple[Operand, ...]], part: str) -> tuple[Tensor, ...]:
+        """A stage for each of the values that `fn` returns."""
+        return tuple(map(self._checked, compute([*map(Value, shape)], fn, f"{self.name}_{part}")))
+
+    def _checked(self, tensor: Tensor) -> Tensor:
         # The operator's requirements go first: their messages are clearer than those of the bounds checks.
         tensor.requirements = (*self._requirements, *tensor.requirements)
         return tensor
@@ -152,6 +158,11 @@ def running_over(extents: Iterable[Expr]) -> list[Value]:
 
 def count(extents: Iterable[Expr], dtype: DType) -> Value:
     return cast(Value(index.product(extents)), dtype)
+
+
+def clamped(position: Value, extent: Expr) -> Value:
+    """A position that is in range already, in a form that shows it, so that a load there needs no check."""
+    return Value(index.minimum(index.maximum(position.node, 0), extent - 1))
 
 
 def flat_index(point: Sequence[Value], shape: Extents) -> Value:

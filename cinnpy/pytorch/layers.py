@@ -44,17 +44,22 @@ def mean(out: Result, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: 
     return ops.mean(as_result(replace(out, dtype=wide(out.dtype)), x), _axes(x, dim), out.dtype, keepdims=keepdim)
 
 
-def _accumulator(out: Result) -> str:
+def accumulator(out: Result) -> str:
     """PyTorch's CPU kernels keep the running sums and the moments of a float32 in float64."""
     return "float64" if out.dtype == "float32" and not out.is_on_gpu else out.dtype
+
+
+def _moments_type(out: Result, rows: Rows) -> str:
+    """The moments of a long float32 row are summed in float64 anyway, and in one pass."""
+    return out.dtype if rows.is_long else accumulator(out)
 
 
 def spread(function: Callable[..., Tensor]) -> Lowering:
     def lowering(out: Result, x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Tensor:
         if any(isinstance(extent, int) and extent == 0 for extent in x.shape):
             raise Unsupported("the tensor is empty")
-        ddof = 1 if correction is None else correction
-        return function(x, _axes(x, dim), _accumulator(out), ddof=ddof, keepdims=keepdim)
+        ddof, dtype = 1 if correction is None else correction, _moments_type(out, Rows("var", x, _axes(x, dim)))
+        return function(x, _axes(x, dim), dtype, ddof=ddof, keepdims=keepdim)
 
     return lowering
 
@@ -63,14 +68,15 @@ def with_mean(first: Lowering) -> Lowering:
     def lowering(
         outs: Sequence[Result], x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
     ) -> list[Tensor]:
-        centre = Rows("var", x, _axes(x, dim), keepdim).centre(x, DType[wide(_accumulator(outs[0]))])
+        rows = Rows("var", x, _axes(x, dim), keepdim)
+        centre, _ = rows.moments(x, DType[wide(_moments_type(outs[0], rows))])
         return [first(outs[0], x, dim, correction, keepdim), centre]
 
     return lowering
 
 
-def cumsum(out: Result, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    return cn.cumsum(as_result(out, x), dim, dtype=_accumulator(out)) if x.ndim else as_result(out, x)
+def logsumexp(out: Result, x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    return ops.logsumexp(as_result(out, x), _axes(x, dim), keepdims=keepdim)
 
 
 def addmm(out: Result, bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
@@ -87,7 +93,7 @@ def layer_norm(
     if any(isinstance(extent, int) and extent == 0 for extent in shape):
         raise Unsupported("the rows are empty")
     scale = cn.rsqrt(ops.var(widened(x), axes, keepdims=True) + eps)
-    centre = Rows("var", x, axes, keepdims=True).centre(x, DType[wide(x.dtype)])
+    centre, _ = Rows("var", x, axes, keepdims=True).moments(x, DType[wide(x.dtype)])
     return [ops.layer_norm(x, shape, weight, bias, eps), centre, scale]
 
 

@@ -40,6 +40,7 @@ class Result:
     shape: tuple[Any, ...]
     dtype: str
     is_on_gpu: bool = False
+    is_used: bool = True  # for one of several results: whether anything reads it
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -15,7 +15,7 @@ from torch._inductor import inductor_prims
 
 import cinnpy as cn
 from cinnpy import ops
-from cinnpy.pytorch import attention, freezing, layers, movement, pointwise, windows
+from cinnpy.pytorch import attention, freezing, layers, movement, pointwise, scans, sorting, windows
 from cinnpy.pytorch.pointwise import Lowering, as_given, compared, dividing, promoted
 
 _SAME_NAME = (
@@ -110,7 +110,14 @@ _OTHERS: dict[str, Lowering] = {
     "std.correction": layers.spread(ops.std),
     "var_mean.correction": layers.with_mean(layers.spread(ops.var)),
     "std_mean.correction": layers.with_mean(layers.spread(ops.std)),
-    "cumsum": layers.cumsum,
+    "logsumexp": layers.logsumexp,
+    "cumsum": scans.running(ops.cumsum),
+    "cumprod": scans.running(ops.cumprod),
+    "logcumsumexp": scans.running(scans.logcumsumexp),
+    "cummax": scans.running_extreme(is_max=True),
+    "cummin": scans.running_extreme(is_max=False),
+    "sort sort.stable": sorting.sort,
+    "topk": lambda outs, *args, **keywords: ops.topk(*args, **keywords),
     "_softmax": lambda out, x, dim, half_to_float: ops.softmax(x, dim, out.dtype),
     "_log_softmax": lambda out, x, dim, half_to_float: ops.log_softmax(x, dim, out.dtype),
     "native_layer_norm": layers.layer_norm,

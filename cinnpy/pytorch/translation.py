@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -98,7 +99,13 @@ class Translation:
         if isinstance(fake, torch.Tensor):
             out = self.symbols.result(fake)
             return _conformed(TABLE[node.target](out, *args, **kwargs), out)
-        outs = [self.symbols.result(x) if isinstance(x, torch.Tensor) and not x.is_meta else None for x in fake]
+        used = _used_results(node)
+        outs = [
+            replace(self.symbols.result(x), is_used=k in used)
+            if isinstance(x, torch.Tensor) and not x.is_meta
+            else None
+            for k, x in enumerate(fake)
+        ]
         return TABLE[node.target](outs, *args, **kwargs)
 
     def _output(self, node: fx.Node) -> None:
@@ -109,6 +116,10 @@ class Translation:
             tensor = _copy(tensor, tensor.shape, tensor.dtype)
         self.arguments.append(tensor)
         self.orders.append(order)
+
+
+def _used_results(node: fx.Node) -> set[Any]:
+    return {user.args[1] for user in node.users if user.target is operator.getitem}
 
 
 def _permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:

@@ -1,7 +1,5 @@
 """Attention over blocks of keys, against PyTorch's in float64."""
 
-import math
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
