@@ -54,7 +54,7 @@ class TensorGroup:
             raise DefinitionError(f"{a!r} and {b!r} cannot share a buffer: they differ in type or shape.")
         if first.strides or second.strides:
             raise DefinitionError(f"{a.name} and {b.name} cannot share a buffer: a strided view cannot be written to.")
-        if cyclic := next((x for x in (a, b) if len(x.nesting) > 1), None):
+        for cyclic in [x for x in (a, b) if len(x.nesting) > 1]:
             raise DefinitionError(f"{cyclic.name} cannot share a buffer: it is computed in turns with other stages.")
         if a is not b:
             self._update(self._orderings, [*self._shared, (a, b)])
@@ -71,7 +71,7 @@ class TensorGroup:
         for buffer, tensors in tenants.items():
             if tensors[0].blocks and tensors[-1] not in self.outputs:
                 last = max(step[user] for tensor in tensors for user in (tensor, *_readers(self.graph, tensor)))
-                lives.append((buffer, step[tensors[0]], last))
+                lives.append((buffer, step[tensors[0].owner], last))
             else:
                 slots.append([buffer])
         found: dict[Tensor, TempBuffer] = {}
@@ -148,14 +148,17 @@ def _constrained_graph(
         lost = f"{new.name} cannot be stored over {old.name}"
         if old in outputs or not new.blocks:
             raise DefinitionError(f"{lost}: both are {'outputs' if new.blocks else 'inputs'} of the group.")
+        if old.owner is new.owner:
+            raise DefinitionError(f"{lost}: the two are computed together.")
         reads_old = [block for block in new.blocks if old.buffer in block.reads]
         if any(x is not new.blocks[0] or not reads_only_its_own_element(x, old.buffer) for x in reads_old):
             raise DefinitionError(f"{lost}: it reads elements of {old.name} that it would already have overwritten.")
-        for earlier in (old, *_readers(graph, old)):
-            if earlier is not new and nx.has_path(graph, new, earlier):
+        writer = new.owner  # each part of a tuple is written when the first is
+        for earlier in [x for x in (old, *_readers(graph, old)) if x is not writer]:
+            if nx.has_path(graph, writer, earlier):
                 raise DefinitionError(f"{lost}: {earlier.name} still needs {old.name} after {new.name} is computed.")
-            if earlier is not new and not graph.has_edge(earlier, new):
-                graph.add_edge(earlier, new, kind="storage")
+            if not graph.has_edge(earlier, writer):
+                graph.add_edge(earlier, writer, kind="storage")
     return graph
 
 
@@ -202,4 +205,4 @@ def _overwrites(graph: nx.DiGraph[Tensor], shared: list[tuple[Tensor, Tensor]]) 
         return []
     step = {tensor: position for position, tensor in enumerate(_sorted(graph))}
     classes = nx.connected_components(nx.Graph(shared))
-    return [pair for tensors in classes for pair in pairwise(sorted(tensors, key=step.__getitem__))]
+    return [pair for tensors in classes for pair in pairwise(sorted(tensors, key=lambda x: (step[x.owner], step[x])))]
