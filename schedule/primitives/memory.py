@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -14,6 +14,7 @@ from cinnpy.ir.expr.operators import any_of, cast
 from cinnpy.ir.expr.walk import load_rewriter
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.module import Layout, Storage
+from cinnpy.ir.nodes.stmt import Body
 from cinnpy.schedule.base import ScheduleBase, primitive
 from cinnpy.schedule.editing import branch, edited, followed_by, preceded_by, replaced_by, with_storage
 from cinnpy.schedule.handles import BlockHandle, BlockLike
@@ -49,17 +50,17 @@ class MemorySteps(ScheduleBase):
         cached = Buffer(name, source.shape, source.dtype)
         reader = _redirected(site.block, {source: cached})
         copy = _copy_block(name, source, cached)
-        depth = max((common_depth([writer, site]) for writer in tree.writers(source)), default=0)
-        # What a cycle has carried is copied inside the loops that it shares with other blocks, or else point by point.
-        depth = min(depth, tree.own_depth(site) or depth)
-        if depth:
-            nests = list(tiles_for(tree, copy, site.loops[:depth], [replace(site, block=reader)], self._new_var))
-        else:
-            nests = [whole_nest(copy, self._new_var)]
-        self._commit(storage={**self.module.storage, cached: Storage(scope)})
-        tree = self._tree
-        edits = ([(site.block, replaced_by(reader)), (branch(site, depth), preceded_by(nest))] for nest in nests)
-        self._commit_first((edited(tree, [site.nest], each) for each in edits), [name])
+        shared = max((common_depth([writer, site]) for writer in tree.writers(source)), default=0)
+
+        def bodies() -> Iterator[Body]:
+            # A recurrence's own elements are copied in the loops that it shares with others, or further in.
+            for depth in range(min(shared, tree.own_depth(site) or shared), shared + 1):
+                tiles = tiles_for(tree, copy, site.loops[:depth], [replace(site, block=reader)], self._new_var)
+                for nest in tiles if depth else [whole_nest(copy, self._new_var)]:
+                    edits = [(site.block, replaced_by(reader)), (branch(site, depth), preceded_by(nest))]
+                    yield edited(tree, [site.nest], edits)
+
+        self._commit_first(bodies(), [name], storage={**self.module.storage, cached: Storage(scope)})
         return BlockHandle(name)
 
     @primitive
