@@ -167,7 +167,9 @@ def _check_writer(tree: Tree, writer: Site, readers: Sequence[Site], moved: Sequ
         "is read in later iterations": is_carried,
         "is passed to a C function": any(reader.block.call for reader in readers),  # which may read any element
         # An extent is also loaded where its block has no points, once it is moved outside an empty loop.
-        "gives the extent of a loop": any(x.buffer is buffer for reader in readers for x in reader.block.extent_reads),
+        "gives the extent of a loop": any(
+            x.buffer in writer.block.buffers for y in readers for x in y.block.extent_reads
+        ),
     }
     role = next((role for role, applies in roles.items() if applies), None)
     if role and (gap := coverage.incomplete(whole_life)):
