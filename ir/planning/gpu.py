@@ -107,10 +107,11 @@ def execution_order(first: Site, second: Site, kernels: Mapping[str, KernelPlan]
     kernel, other = kernels[first.name], kernels[second.name]
     order = Order.of(kernel.tree, first, second)
     host = order.loops[: kernel.host_loop is not None]
-    if kernel is not other:
-        return replace(order, loops=host)
+    if kernel is not other:  # a nest that joins a later kernel runs when that does
+        return replace(order, loops=host, ties=Order.of(kernel.tree, kernel.sites[-1], other.sites[-1]).ties)
     grid = {loop: None for loop in first.loops + second.loops if loop.kind in BLOCK_AXES}
-    if not grid.keys() <= set(order.loops):
+    # Along an axis that only other blocks bind, one of the two may run in every GPU block and the other in the first.
+    if not grid.keys() <= set(order.loops) or {loop.kind for loop in grid} != set(grid_axes(kernel)):
         return replace(order, loops=host, ties=False)
     return replace(order, loops=(*host, *grid, *[loop for loop in order.loops[len(host) :] if loop not in grid]))
 
