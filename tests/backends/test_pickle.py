@@ -11,6 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.checks import numbers, raises
+from support.cycles import carried, carrying_schedule
 from support.paths import DATA
 from support.runtime import add_kernel, add_module, matmul_schedule
 
@@ -50,7 +52,15 @@ def check_matmul(kernel):
     assert_allclose(kernel(A, B), A.astype(float) @ B, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("schedule", "check"), [(matmul_schedule, check_matmul), (varied_schedule, check_varied)])
+def check_carrying(kernel):
+    for got, expected in zip(kernel(numbers(7, 9), 5), carried(numbers(7, 9), 5), strict=True):
+        assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "check"),
+    [(matmul_schedule, check_matmul), (varied_schedule, check_varied), (carrying_schedule, check_carrying)],
+)
 def test_a_round_trip_changes_nothing(schedule, check):
     kernel = cn.build(schedule())
     again = pickle.loads(pickle.dumps(kernel))
@@ -64,6 +74,15 @@ def test_kernels_pickled_in_version_1_still_load():
     matmul, varied = pickle.loads((DATA / "kernels_v1.pickle").read_bytes())
     check_matmul(matmul)
     check_varied(varied)
+
+
+def test_pickles_with_reducers_and_cycles_still_load():
+    """Nor is this one ever to be made again. It holds a kernel and its module."""
+    kernel, module = pickle.loads((DATA / "kernels_v1_cycles.pickle").read_bytes())
+    check_carrying(kernel)
+    s = cn.Schedule(module)
+    with raises(cn.ScheduleError, "D[1, 0] needs D[0, 0]"):  # it is still known to be a recurrence
+        s.parallel(s.get_loops("D")[0])
 
 
 def test_a_module_pickles_under_a_name_that_cannot_move():

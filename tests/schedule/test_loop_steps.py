@@ -137,18 +137,30 @@ def test_the_initial_value_follows_the_reduction_loop(order):
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_a_loop_stays_inside_the_one_that_its_extent_depends_on(target):
+def test_a_loop_moves_outside_the_one_that_its_extent_depends_on(target):
     def prefix(i):
         r = cn.reduce_axis(i + 1, name="r")
         return cn.reduce_sum(V[r], r)
 
     s = schedule(V, cn.compute((n,), prefix, name="S"), target=target)
     i, r = s.get_loops("S")
-    with refused(s, "the extent of r depends on i", "Keep i outside r"):
-        s.reorder([r, i])
+    outer, inner = s.split(i, [-1, 4])
+    s.reorder([r, inner])
     s.split(r, [-1, 3])
-    spread(s, "S")
-    check(s, np.cumsum, *vectors(11))
+    spread(s, "S") if target == "cuda" else s.reorder([s.get_loops("S")[1], outer])
+    check(s, np.cumsum, *vectors(0, 1, 11))
+
+
+def test_a_loop_whose_extent_is_loaded_stays_inside_the_one_that_it_depends_on():
+    lengths = cn.placeholder((n,), "int32", name="lengths")
+
+    def total(i):
+        r = cn.reduce_axis(lengths[i], name="r")
+        return cn.reduce_sum(r, r)
+
+    s = schedule(lengths, cn.compute((n,), total, name="S"))
+    with refused(s, "the extent of r depends on i", "Keep i outside r"):
+        s.reorder(s.get_loops("S")[::-1])
 
 
 def test_the_error_for_a_parallel_reduction_loop():

@@ -108,8 +108,12 @@ def test_a_consumer_is_not_moved_to_where_its_inputs_are_unfinished():
     check(s, lambda a, b: np.maximum(a @ b, 0), *products())
 
     s = schedule(*blur())
-    with refused(s, "which X does not compute in that iteration", "compute_at"):
-        s.reverse_compute_at("Y", s.get_loops("X")[0])
+    s.reverse_compute_at("Y", s.get_loops("X")[0])
+    check(s, blurred, *IMAGES)
+
+    s = schedule(*P.inputs, cn.compute((n,), lambda i: P[i] + P[n - 1 - i], name="B"))
+    with refused(s, "which P does not compute in that iteration", "compute_at"):
+        s.reverse_compute_at("B", s.get_loops("P")[0])
 
 
 def test_a_step_is_judged_the_same_before_and_after_an_annotation():

@@ -179,3 +179,10 @@ def test_a_scan_across_gpu_blocks(device):
             s.bind(loop, axis)
     spread(s, "S_carry")
     check(s, reference, *INTEGER_TABLES, LONG, place=device)
+
+
+def test_a_factored_scan_of_halves_carries_float32():
+    H = cn.placeholder((n,), "float16", name="H")
+    s = schedule(H, cn.cumsum(H, 0, name="S"))
+    s.rfactor(s.split(s.get_loops("S")[0], [-1, 7])[0])
+    check(s, lambda h: h.cumsum(dtype=np.float32).astype(h.dtype), (np.ones(2300, np.float16),), interpret=False)

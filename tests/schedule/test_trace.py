@@ -5,7 +5,9 @@ import pickle
 from pathlib import Path
 
 import pytest
+from numpy.testing import assert_equal
 from support.checks import blurred, check, matmul, numbers, raises, refused, schedule
+from support.cycles import carried, carrying, carrying_schedule
 from support.paths import DATA
 
 import cinnpy as cn
@@ -66,16 +68,19 @@ def on_the_gpu():
 
 
 def test_every_primitive_is_covered_here():
-    steps = [step for s in (on_the_cpu(), on_the_gpu()) for step in json.loads(s.trace.to_json())["steps"]]
+    schedules = on_the_cpu(), on_the_gpu(), carrying_schedule()
+    steps = [step for s in schedules for step in json.loads(s.trace.to_json())["steps"]]
     assert {step["step"] for step in steps} == set(PRIMITIVES)
 
 
-@pytest.mark.parametrize("make", [on_the_cpu, on_the_gpu])
-def test_a_trace_round_trips_through_json_pickle_and_python(make):
+@pytest.mark.parametrize(
+    ("start", "make"), [(fresh, on_the_cpu), (lambda: fresh("cuda"), on_the_gpu), (carrying, carrying_schedule)]
+)
+def test_a_trace_round_trips_through_json_pickle_and_python(start, make):
     s = make()
     for trace in (s.trace, cn.Trace.from_json(s.trace.to_json()), pickle.loads(pickle.dumps(s.trace))):
         assert (trace, str(trace), trace.to_json()) == (s.trace, str(s.trace), s.trace.to_json())
-    applied, executed = (fresh(s.module.target) for _ in range(2))
+    applied, executed = start(), start()
     trace.apply(applied)
     exec(str(trace), {"s": executed})
     assert str(applied) == str(executed) == str(s)
@@ -87,6 +92,14 @@ def test_a_stored_trace_of_version_1_still_gives_a_right_kernel():
     trace.apply(s)
     assert trace == on_the_cpu().trace
     check(s, lambda a: (-blurred(a * 2), a.sum(1), a + 1, a + 1), (numbers(9, 11),), (numbers(2, 2),))
+
+
+def test_a_stored_trace_with_skews_still_gives_the_right_results():
+    """Like the other, this file is never to be written again."""
+    s = carrying()
+    cn.Trace.from_json((DATA / "trace_v1_cycles.json").read_bytes()).apply(s)
+    assert s.trace == carrying_schedule().trace
+    assert_equal(tuple(cn.interpret(s)(numbers(7, 9), 5)), carried(numbers(7, 9), 5))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import numpy as np
 
 import cinnpy as cn
-from support.checks import matrices
+from support.checks import matrices, schedule
 
 m, n, count = cn.Var("m"), cn.Var("n"), cn.Var("count")
 X = cn.placeholder((m, n), name="X")
@@ -79,3 +79,41 @@ def relaxed(x, steps):
 
 
 GRIDS = [(x, steps) for (x,), steps in zip(TABLES * 2, (5, 2, 1, 2, 0, 6, 1, 0), strict=False)]
+
+
+def carrying():
+    """A schedule with no steps yet, of one of each thing that carries state."""
+    odd = cn.compute((m, n), lambda i, j: X[i, j].astype("int32") | 1, name="odd")
+    _, shifts = cn.scan(compose, (odd, X.astype("int32")), 1, reverse=True, name="S")
+    r = cn.reduce_axis(n, name="r")
+    counts, _, _ = cn.compute((m,), lambda i: moments((1.0, X[i, r], 0.0), r), name="W")
+    return schedule(X, count, best_path(), jacobi(), shifts, counts)
+
+
+def carrying_schedule():
+    s = carrying()
+    i, j = s.skew(*s.get_loops("D"), 1)
+    s.reorder([j, i])
+    s.vectorize(i, 4)
+    s.compute_inline("U_before")
+    s.tile(*s.skew(*s.get_loops("U_steps")[:2], factor=2), 2, 4)
+    s.rfactor(s.split(s.get_loops("S")[1], [-1, 4])[0])
+    s.rfactor(s.split(s.get_loops("W")[1], [-1, 4])[1])
+    s.cache_write("W", "local")
+    return s
+
+
+def carried(x, steps):
+    shifts = composed(x.astype(np.int32)[:, ::-1])[1][:, ::-1]
+    return path_sums(x), relaxed(x, steps), shifts, np.full(len(x), x.shape[1])
+
+
+def jacobi_on_the_gpu(inline=True):
+    s = schedule(X, count, jacobi(), target="cuda")
+    if inline:
+        s.compute_inline("U_before")
+    for block in s.get_all_blocks():
+        i, j = s.get_loops(block)[-2:]
+        s.bind(i, "blockIdx.x")
+        s.bind(s.split(j, [-1, 8])[1], "threadIdx.x")
+    return s

@@ -1,6 +1,7 @@
 """Building, calling, mapping, caching and exporting CUDA kernels."""
 
 import ctypes
+import itertools
 import json
 import os
 import pickle
@@ -14,8 +15,10 @@ import numpy as np
 import pytest
 from cuda_examples import add, gather, mirror_through_shared, random, reverse_doubled, schedule_of, spread
 from numpy.testing import assert_array_equal
+from support.checks import numbers
 from support.cuda import DEVICES, build_on, why_no_gpu
-from support.paths import ROOT
+from support.cycles import jacobi_on_the_gpu, relaxed
+from support.paths import DATA, ROOT
 
 import cinnpy as cn
 from cinnpy.backends.cuda import emulator, nvrtc
@@ -236,6 +239,32 @@ def test_exported_files_are_enough_to_launch(tmp_path, offset, cubin):
         launch = Launch(kernel["name"], extents, 0, [values[name] for name in kernel["parameters"]])
         emulator.EmulatedQueue(backwards=False).launch(module, launch)
     assert_array_equal(c, a + a)
+
+
+def test_an_exported_host_loop_is_enough_to_launch(tmp_path):
+    cn.build(jacobi_on_the_gpu(inline=False)).export(tmp_path / "f")
+    described = json.loads((tmp_path / "f.json").read_text())
+    # Programs read these files, so the stored one is never to be written again. How the work is launched may change.
+    stored = json.loads((DATA / "cuda_export_v2.json").read_text())
+    for key in ("format", "version", "scalars", "buffers"):
+        assert described[key] == stored[key]
+    fields = [[list(kernel) for kernel in x["variants"][-1]["kernels"]] for x in (described, stored)]
+    assert (list(described), fields[0]) == (list(stored), fields[1])
+
+    x, out, values = numbers(5, 9), np.zeros((5, 9), np.float32), {"m": 5, "n": 9, "count": 3}
+    arrays = {name: np.empty(eval(text, dict(values)), np.uint8) for name, text in described["workspace_bytes"].items()}
+    values |= {name: array.ctypes.data for name, array in {**arrays, "X": x, "U": out}.items()}
+    variant = described["variants"][-1]
+    module = emulator.EmulatedModule((tmp_path / variant["cubin"]).with_suffix(".cu").read_text())
+    for _, group in itertools.groupby(variant["kernels"], lambda kernel: kernel.get("host_loop", kernel["name"])):
+        kernels = list(group)
+        steps = eval(kernels[0].get("steps", "1"), dict(values))
+        for step, kernel in itertools.product(range(steps), kernels):
+            values["step"] = step
+            extents = [eval(text, dict(values)) for text in kernel["grid"] + kernel["block"]]
+            launch = Launch(kernel["name"], extents, 0, [values[name] for name in kernel["parameters"]])
+            emulator.EmulatedQueue(backwards=False).launch(module, launch)
+    assert_array_equal(out, relaxed(x, 3))
 
 
 def emulate(body, threads=64):
