@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import ZERO, Buffer, Expr, FusedIndex, IndexOp, Load, SkewIndex, SplitIndex, Var, index
 from cinnpy.ir.expr.paths import ALWAYS, Reach, reach
 from cinnpy.ir.expr.walk import Rewriter, free_vars, postorder, split_guards, stepping_vars, substituter
@@ -138,10 +139,19 @@ class Space:
             found[Load(block.buffer, block.indices)] = ALWAYS
         digits = Rewriter(_digit_of_split)
         return [
-            (tuple(digits(block.bind(x)) for x in load.indices), block.bind(when.condition))
+            (tuple(digits(block.bind(self._without_idle_clamps(x))) for x in load.indices), block.bind(when.condition))
             for load, when in found.items()
             if load.buffer in buffers
         ]
+
+    def _without_idle_clamps(self, value: Expr) -> Expr:
+        """Each clamp doubles isl's cases, and most in a stencil never bind within the block's axes."""
+        if value.has_load or not any(isinstance(x, IndexOp) and x.name in ("min", "max") for x in postorder([value])):
+            return value
+        ranges = Ranges(self.outer.sizes)
+        for axis in self.block.axes:
+            ranges = ranges if axis.extent.has_load else ranges.within(axis.var, axis.extent)
+        return simplify(value, ranges)
 
     def spans_whole(self, position: int) -> bool:
         """Whether an axis is simply a free variable of the same extent."""

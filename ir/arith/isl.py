@@ -172,7 +172,9 @@ class Model:
             for points in many:
                 names = [f"c{position}" for position in range(len(points.coordinates))]
                 equations = [f"{name} = {text}" for name, text in zip(names, points.coordinates, strict=True)]
-                formula = " and ".join(["0 = 0", *self._params.constraints, *points.constraints, *equations])
+                parts = dict.fromkeys(["0 = 0", *self._params.constraints, *points.constraints, *equations])
+                # isl applies each constraint to every case so far, so disjunctions go last.
+                formula = " and ".join(sorted(parts, key=lambda part: " or " in part))
                 text = f"[{params}] -> {{ [{', '.join([*names, *points.inner])}] : {formula} }}"
                 sets.append(_projected(text, len(names), len(points.inner)))
             yield sets
