@@ -170,7 +170,7 @@ class ScheduleBase:
         body: Body | None = None,
         moved: Sequence[str] = (),
         sort: bool = False,
-        keeps_order: bool = False,
+        reorders: Var | bool = True,
         **changes: Any,
     ) -> None:
         """Replaces the module's body, and any other fields in `changes`. Raises Refusal if the result is illegal."""
@@ -180,7 +180,7 @@ class ScheduleBase:
             tree.position(x) > tree.position(tree.sites[y]) for y in moved for x in tree.producers(tree.sites[y])
         ):
             tree = tree.updated(replace(tree.module, body=in_dependency_order(tree)))
-        legality.check(tree, sorted(set(tree.module.body) - set(old), key=tree.module.body.index), moved, keeps_order)
+        legality.check(tree, sorted(set(tree.module.body) - set(old), key=tree.module.body.index), moved, reorders)
         self._state = replace(self._state, tree=tree)
 
     def _commit_first(self, bodies: Iterable[Body], moved: Sequence[str], **changes: Any) -> None:

@@ -15,7 +15,7 @@ from cinnpy.ir.analysis.aliasing import clobbered_reader
 from cinnpy.ir.analysis.coverage import Gap
 from cinnpy.ir.analysis.space import Space
 from cinnpy.ir.analysis.tree import Site, Tree, common_depth, sites_in
-from cinnpy.ir.expr import Buffer, index
+from cinnpy.ir.expr import Buffer, Var, index
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For, Stmt
 from cinnpy.schedule.ordering import check_order
 from cinnpy.schedule.refusal import Refusal
@@ -25,7 +25,8 @@ MAX_UNROLLED = 1024  # copies of one block
 MAX_UNROLLED_LANES = 16384
 
 
-def check(tree: Tree, nests: Iterable[Stmt], moved: Sequence[str], keeps_order: bool = False) -> None:
+def check(tree: Tree, nests: Iterable[Stmt], moved: Sequence[str], reorders: Var | bool = True) -> None:
+    """`reorders` is whether the step may change the order of iterations, or the loop inside which alone it may."""
     try:
         changed = [tree.sites[site.name] for site in sites_in(tuple(nests))]
         for site in changed:
@@ -35,8 +36,9 @@ def check(tree: Tree, nests: Iterable[Stmt], moved: Sequence[str], keeps_order: 
         sites = [tree.sites[name] for name in moved]
         for buffer in dict.fromkeys(x for site in sites for x in (*site.block.reads, site.block.buffer)):
             _check_dataflow(tree, buffer, sites)
-        for site in changed if not keeps_order else ():
-            check_order(tree, site)
+        affected = {x for x in changed if (x.is_under(reorders) if isinstance(reorders, Var) else reorders)}
+        for site in filter(affected.__contains__, changed):
+            check_order(tree, site, affected)
         _check_group_constraints(tree)
         _check_double_buffers(tree)
     except Refusal as refusal:

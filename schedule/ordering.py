@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from cinnpy.ir.analysis.dependences import Order, breach, reorders_terms
@@ -14,11 +15,11 @@ class BrokenDependence(Refusal):
     """A refusal that a skew may lift."""
 
 
-def check_order(tree: Tree, site: Site) -> None:
+def check_order(tree: Tree, site: Site, affected: Collection[Site]) -> None:
     if site.block.is_reduction and site.block.reducer is not None and not site.block.reducer.commutes:
         _check_terms(tree, site)
     for reader in tree.consumers(site) if tree.is_carried(site.block.buffer) else ():
-        if reader.nest is site.nest and (found := breach(tree, site, reader)):
+        if reader.nest is site.nest and reader in affected and (found := breach(tree, site, reader)):
             needs = f"{found.reader} {'needs' if found.is_certain else 'may need'} {found.read}{found.setting}"
             if found.loop is None or found.loop.kind in ("serial", "unroll"):
                 problem, advice = f"{needs}, which would be computed after it", "Keep the order of the loops."

@@ -53,7 +53,7 @@ class ExecutionSteps(ScheduleBase):
         if factor is not None:
             factors = [-1, whole_number(factor, "the factor", 1, MAX_LANES)]
             body, parts = split_loop(self._tree, self._path(loop), factors, self._new_var)
-            self._commit(body, keeps_order=True)
+            self._commit(body, reorders=False)
         self._mark(parts[-1], "vectorize")
         return parts
 
@@ -101,4 +101,4 @@ class ExecutionSteps(ScheduleBase):
             problem = f"{loop.name} is already marked {path[-1].kind}"
             raise Refusal(problem, "Split a loop first to run its parts in different ways.", loop.var)
         body = edited(self._tree, path[:1], [(path[-1], replaced_by(replace(path[-1], kind=kind)))])
-        self._commit(body, keeps_order=kind == "unroll")
+        self._commit(body, reorders=kind != "unroll" and loop.var)

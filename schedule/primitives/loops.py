@@ -44,7 +44,7 @@ class LoopSteps(ScheduleBase):
                   B[i_0 * 8 + i_1] = A[i_0 * 8 + i_1] * 2.0
         """
         body, parts = split_loop(self._tree, self._path(loop), factors, self._new_var)
-        self._commit(body, keeps_order=True)
+        self._commit(body, reorders=False)
         return parts
 
     @primitive
@@ -103,8 +103,8 @@ class LoopSteps(ScheduleBase):
         # Fusing a reduction loop with another kind can change which elements are initialised, so recheck coverage.
         sites = self._tree.sites_under(paths[-1])
         mixed = [x.name for x in sites if 0 < len(set(chain).intersection(x.loops_feeding("reduce"))) < len(chain)]
-        keeps_order = all(loop.kind == fused.kind for loop in chain)
-        self._commit(edited(self._tree, paths[0][:1], [(chain[0], replaced_by(fused))]), mixed, keeps_order=keeps_order)
+        reorders = any(loop.kind != fused.kind for loop in chain)
+        self._commit(edited(self._tree, paths[0][:1], [(chain[0], replaced_by(fused))]), mixed, reorders=reorders)
         return Loop(var)
 
     @primitive
@@ -145,7 +145,7 @@ class LoopSteps(ScheduleBase):
         body, ranges = chain[-1].body, _plain_ranges(self._tree, max(moving, key=len))
         for position, loop in reversed(list(enumerate(order))):
             body = (_outside(replace(loop, body=body), [x.var for x in order[position + 1 :]], ranges),)
-        self._commit(edited(self._tree, paths[0][:1], [(chain[0], replaced_by(*body))]))
+        self._commit(edited(self._tree, paths[0][:1], [(chain[0], replaced_by(*body))]), reorders=order[0].var)
 
 
 def _plain_ranges(tree: Tree, path: Path) -> Ranges:

@@ -107,7 +107,7 @@ class MemorySteps(ScheduleBase):
         edits: list[Edit] = [(user.block, replaced_by(block)) for user, block in blocks.items()]
         edits.append((placed[0][0], followed_by(*[nest for _, nest in placed])))
         moved = [copy.name for copy in copies]
-        self._commit(edited(self._tree, [site.nest], edits), moved, keeps_order=is_carried, storage=storage)
+        self._commit(edited(self._tree, [site.nest], edits), moved, reorders=not is_carried, storage=storage)
         return BlockHandle(moved[0])
 
     @primitive

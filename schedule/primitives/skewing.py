@@ -67,7 +67,7 @@ class SkewSteps(LoopSteps):
         var, last = self._new_var(f"{inner.name}_skewed"), high.stop - 1
         skewed = SkewIndex(high.var if factor > 0 else last - high.var, var, index.of(-abs(factor)), old.stop)
         new = replace(old, var=var, stop=old.stop + last * abs(factor), body=with_split(old.body, old.var, skewed))
-        self._commit(edited(tree, path[:1], [(old, replaced_by(new))]), keeps_order=True)
+        self._commit(edited(tree, path[:1], [(old, replaced_by(new))]), reorders=False)
         return [outer, Loop(var)]
 
     def _remedy(self, method: Callable[..., Any], arguments: dict[str, Any]) -> str | None:
