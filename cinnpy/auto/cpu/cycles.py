@@ -1,31 +1,28 @@
-"""The CPU's rules for a cycle with free axes, which give it threads and vector lanes, and for a wavefront."""
+"""The CPU's rule for a cycle with free axes, which give it threads and vector lanes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from cinnpy.auto.context import Inapplicable, ScheduleContext, balanced_tile, ceil_div, handles
 from cinnpy.auto.cpu import blocks
 from cinnpy.auto.cpu.candidates import grow
-from cinnpy.auto.cpu.plans import store_innermost
-from cinnpy.auto.cycles import Cycle, FreeAxis, free_axes, hoist, make_wavefront
+from cinnpy.auto.cpu.lanes import LaneMajor, across_lanes, lanes_of, strided_reads
+from cinnpy.auto.cpu.wavefronts import as_wavefront
+from cinnpy.auto.cycles import Cycle, FreeAxis, free_axes, hoist
 from cinnpy.auto.structure import as_contraction, reads
 from cinnpy.cost import model
 from cinnpy.cost.points import point_cost
 from cinnpy.cost.processor import Processor
-from cinnpy.ir.expr import Expr, IndexOp, Load, Op
+from cinnpy.ir.expr import Const, Expr, IndexOp, Op
 from cinnpy.ir.expr.walk import postorder
 from cinnpy.ir.nodes.block import Axis, Block
-from cinnpy.language.value import Value
 from cinnpy.schedule.handles import Loop
 
-_MAX_FOLLOWERS = 8
-_CHUNK = 16  # steps whose inputs and results are transposed together
+_MAX_FOLLOWERS = 24
 _MIN_LANES = 4
-_MAX_ROWS = 8  # of a register tile
-_MAX_TERMS, _MAX_PRODUCTS = 128, 1024  # a longer sum is cascaded, for accuracy
+_MAX_RECOMPUTED = 1.5
 
 
 def in_tiles(ctx: ScheduleContext, processor: Processor, cycle: Cycle, waiting: Sequence[str], done: list[str]) -> None:
@@ -55,36 +52,40 @@ def in_tiles(ctx: ScheduleContext, processor: Processor, cycle: Cycle, waiting: 
     ctx.in_tile |= {buffer for name in depths for buffer in ctx.block(name).buffers}
     inside = {name: around[0] for name, around in depths.items()}
     if lanes is not None:
-        inside = _LaneMajor(ctx, lanes, loop, inside).carry_out()
+        inside = LaneMajor(ctx, lanes, loop, inside).carry_out()
+    _take_in_producers(ctx, loop, waiting, inside, done)
     if blocks.wants_threads(ctx, processor, cycle.root, serial, (count, count)):
         ctx.s.parallel(loop)
     if is_wavefront:
         as_wavefront(ctx, processor, cycle)
-        return
+        del inside[cycle.root]
     for name, around in inside.items():
         depth = ctx.depth_of(around)
-        if lanes is None or not ctx.attempt(_across_lanes, ctx, processor, name, lanes, depth):
+        if lanes is None or not ctx.attempt(across_lanes, ctx, processor, name, lanes, depth):
             blocks.schedule_in_tile(ctx, processor, name, depth, 0)
 
 
-def _across_lanes(ctx: ScheduleContext, processor: Processor, name: str, lanes: FreeAxis, depth: int) -> None:
-    """The tile's lanes are one wide vector. A contraction needs no packing then: its operand is packed already."""
-    block, loops = ctx.block(name), ctx.loops(name, depth)
-    lane = next((x for x in loops if x.axis == lanes.get(name) and x.is_fixed), None)
-    spatial, terms = ([x for x in loops if x is not lane and (x.axis.kind == "spatial") == k] for k in (True, False))
-    is_contraction = as_contraction(ctx, block) is not None
-    is_long = math.prod(x.size for x in terms) > (_MAX_PRODUCTS if is_contraction else _MAX_TERMS)
-    if lane is None or block.updates_in_place or is_long or not all(x.is_fixed for x in terms):
-        raise Inapplicable("the block needs a plan of its own")
-    vectors = ceil_div(lane.size, processor.lanes(_itemsize(block)))
-    if is_contraction and spatial:
-        most = min((processor.registers - vectors - 1) // vectors, _MAX_ROWS)
-        tiles, row = ctx.split_by(spatial[-1], ctx.choices.pick(f"{name}.rows", most, range(2, most)))
-        ctx.reorder([*handles(spatial[:-1]), *tiles, *handles(terms), row, lane.loop])
-        ctx.s.unroll(row)
-    else:
-        ctx.reorder(handles([*spatial, *terms, lane]))
-    ctx.s.vectorize(lane.loop)
+def _take_in_producers(
+    ctx: ScheduleContext, tile: Loop, waiting: Sequence[str], inside: dict[str, Loop], done: list[str]
+) -> None:
+    """Computes in each tile the stages that only the tile reads, if the tiles need separate parts of them."""
+
+    def take_in(name: str, points: int) -> None:
+        ctx.s.compute_at(name, tile)
+        if ctx.count(x.stop for x in ctx.tree.sites[name].loops[ctx.depth :]) > _MAX_RECOMPUTED * points:
+            raise Inapplicable("the tiles would repeat its work")
+
+    for name in reversed(waiting):
+        site = ctx.tree.sites[name]
+        block, readers = site.block, ctx.tree.consumers(site)
+        is_plain = (block.is_elementwise or block.is_reduction) and not as_contraction(ctx, block)
+        is_free = len(ctx.tree.writers(block.buffer)) == 1 and not ctx.tree.is_output(block.buffer)
+        if name in done or not (is_plain and is_free) or ctx.tree.is_carried(block.buffer):
+            continue
+        is_own = readers and all(x.is_under(tile.var) for x in readers) and ctx.tree.own_depth(site) <= ctx.depth
+        if is_own and ctx.attempt(take_in, name, ctx.points(block)):
+            inside[name] = tile
+            done.append(name)
 
 
 def _with_followers(
@@ -149,14 +150,9 @@ def _step_bytes(ctx: ScheduleContext, cycle: Cycle) -> float:
     return total
 
 
-def _itemsize(block: Block) -> int:
-    dtype = block.buffer.dtype
-    return 4 if dtype.is_half else dtype.itemsize
-
-
 def _lane_axis(ctx: ScheduleContext, processor: Processor, cycle: Cycle, names: Sequence[str]) -> FreeAxis | None:
     """The free axis to store innermost and to vectorize, unless the blocks vectorize well as they are stored."""
-    width = processor.lanes(_itemsize(ctx.block(cycle.root)))
+    width = lanes_of(processor, ctx.block(cycle.root))
     usable = [x for x in cycle.free if cycle.size(ctx, x) >= _MIN_LANES]
     lanes = max(usable[::-1], key=lambda x: min(cycle.size(ctx, x), width), default=None)
     own = {buffer for name in names for buffer in ctx.block(name).buffers}
@@ -171,7 +167,8 @@ def _lane_axis(ctx: ScheduleContext, processor: Processor, cycle: Cycle, names: 
         trailing = [x for k, x in enumerate(axes[::-1]) if x == block.axes[-1 - k]]
         is_fusible = all(any(x == free.get(block.name) for free in cycle.free) for x in trailing)
         length = ctx.count(x.extent for x in (trailing if is_fusible else trailing[:1]))
-        return length >= width and all(last not in x.free or _is_clamp(x) for x in shifted)
+        is_one_shuffle = axes[-1].extent in (Const(width), Const(2 * width)) and all(x.free <= {last} for x in shifted)
+        return length >= width and (is_one_shuffle or all(last not in x.free or _is_clamp(x) for x in shifted))
 
     is_needed = not all(has_rows(ctx.block(name)) for name in names)
     if any(as_contraction(ctx, ctx.block(name)) for name in names):  # it has rows and columns of its own to share out
@@ -193,7 +190,7 @@ def _tiles(
     if not cycle.free:
         raise Inapplicable("no axis is free")
     sizes = [cycle.size(ctx, axis) for axis in cycle.free]
-    width, total = processor.lanes(_itemsize(ctx.block(cycle.root))), math.prod(sizes)
+    width, total = lanes_of(processor, ctx.block(cycle.root)), math.prod(sizes)
     most = max(min(processor.caches[0] / 2 / _step_bytes(ctx, cycle), total / processor.threads), 1)
     spans = [1] * len(sizes)
     if lanes is None:
@@ -205,7 +202,7 @@ def _tiles(
         own = [ctx.block(name) for name in names]
         if any(as_contraction(ctx, block) for block in own):
             most = min(processor.registers // 8 * width, total / processor.threads)
-        elif any(_strided(ctx, block, lanes, names) for block in own):  # each lane is a stream of memory
+        elif any(strided_reads(ctx, block, lanes, names) for block in own):  # each lane is a stream of memory
             most = min(most, 2 * width)
         vectors = ctx.choices.scaled(f"{cycle.root}.vectors", 1 << max(int(most) // width, 1).bit_length() - 1)
         is_fixed = not lanes[cycle.root].extent.free
@@ -227,103 +224,3 @@ def _shares_an_operand(ctx: ScheduleContext, cycle: Cycle) -> bool:
     """Whether a free axis is among the rows or the columns of a contraction, which a tile would cut short."""
     found = {name: as_contraction(ctx, ctx.block(name)) for name in cycle.names}
     return any(x and free.get(name) in x.rows + x.columns for name, x in found.items() for free in cycle.free)
-
-
-def _strided(ctx: ScheduleContext, block: Block, lanes: FreeAxis, names: Sequence[str]) -> list[Load]:
-    """The block's loads of other tensors than those of `names` in which the lanes are not adjacent."""
-    own = {buffer for name in names for buffer in ctx.block(name).buffers}
-    var = lanes[block.name].var if block.name in lanes else None
-    return [x for x in reads(block) if var and x.buffer not in own and ctx.stride(x, var) > 1]
-
-
-class _LaneMajor:
-    """Stores a tile's temporaries with the lanes innermost. Its inputs and results are transposed on their way."""
-
-    def __init__(self, ctx: ScheduleContext, lanes: FreeAxis, tile: Loop, inside: dict[str, Loop]) -> None:
-        self._ctx, self._lanes, self._tile, self._inside = ctx, lanes, tile, inside
-        self._names = list(inside)
-        self._chunks: dict[Loop, Loop] = {}
-
-    def carry_out(self) -> dict[str, Loop]:
-        """Returns, for each block and each copy that was made, the loop inside which it is still to be scheduled."""
-        ctx = self._ctx
-        for name in [name for name in self._names if name in self._lanes]:
-            block, axis = ctx.block(name), self._lanes[name]
-            for load in {x.buffer: x for x in _strided(ctx, block, self._lanes, self._names)}.values():
-                self._try(self._stage_input, name, load)
-            if block.updates_in_place or axis == block.stored_axes[-1]:
-                continue
-            site = ctx.tree.sites[name]
-            outside = [x.block for x in ctx.tree.consumers(site) if not x.is_under(self._tile.var)]
-            is_wanted = 4 * sum(map(ctx.points, outside)) >= ctx.results(block)
-            if is_wanted or ctx.tree.is_output(block.buffer) or ctx.tree.is_shared_storage(block.buffer):
-                self._try(self._stage_result, name)
-            ctx.attempt(store_innermost, ctx, name, [axis])
-        return self._inside
-
-    def _try(self, steps: Callable[..., None], *args: object) -> None:
-        before = dict(self._inside), dict(self._chunks)
-        if not self._ctx.attempt(steps, *args):
-            self._inside, self._chunks = before
-
-    def _chunk(self, name: str) -> Loop:
-        """The loop over chunks of the block's steps, or that over the tiles if it has none."""
-        step = self._inside[name]
-        if step != self._tile and step not in self._chunks:
-            outer, inner = self._ctx.s.split(step, [-1, _CHUNK])
-            self._inside = {key: inner if x == step else x for key, x in self._inside.items()}
-            self._chunks[inner], step = outer, inner
-        return self._chunks.get(step, step)
-
-    def _stage_input(self, name: str, load: Load) -> None:
-        ctx, var = self._ctx, self._lanes[name].var
-        dims = [k for k, value in enumerate(load.indices) if var in value.free]
-        if len(dims) > 1 or load.indices[dims[0]].has_load or var in (load.indices[dims[0]] - var).free:
-            raise Inapplicable("the lanes do not follow one axis of the input")
-        site = ctx.tree.sites[name]
-        around = site.loops[ctx.depth_of(self._tile) : ctx.depth_of(self._inside[name])]
-        moving = [x for x in around if x.var in site.block.bind(load).free]
-        # What some steps read again is transposed once for the whole tile.
-        is_step_input = bool(moving) and moving[0] is around[0] and moving[-1] is around[-1]
-        loop = self._chunk(name) if is_step_input else self._tile
-        copy = ctx.s.cache_read(name, load, "local").name
-        ctx.s.compute_at(copy, loop)
-        store_innermost(ctx, copy, [ctx.block(copy).axes[dims[0]]])
-        self._inside[copy] = loop
-
-    def _stage_result(self, name: str) -> None:
-        ctx, loop = self._ctx, self._chunk(name)
-        copy = ctx.s.cache_write(name, "local").name
-        ctx.s.reverse_compute_at(copy, loop)
-        ctx.in_tile.add(ctx.block(name).buffer)
-        self._inside[copy] = loop
-
-
-def as_wavefront(ctx: ScheduleContext, processor: Processor, cycle: Cycle) -> None:
-    """Vectorizes a table along its slanted fronts, which are stored as rows."""
-    s, name = ctx.s, cycle.root
-    block, width = ctx.block(name), processor.lanes(_itemsize(ctx.block(cycle.root)))
-    if not cycle.is_wavefront(ctx) or min(ctx.size(x.extent) for x in block.axes[-2:]) < width:
-        raise Inapplicable("the fronts would be short")
-    outside = [x.block for x in ctx.tree.consumers(ctx.tree.sites[name]) if x.name != name]
-    is_wanted = ctx.tree.is_output(block.buffer) or 4 * sum(map(ctx.points, outside)) >= ctx.results(block)
-    copy = s.cache_write(name, "global") if is_wanted else None
-    front, along, factor = make_wavefront(ctx, name)
-    (outer, inner), (rows, columns) = block.axes[-2:], block.buffer.shape[-2:]
-
-    def by_fronts(*at: Any) -> tuple[Any, ...]:
-        i, j = (
-            Value(n) - 1 - x if axis.reverse else x for axis, n, x in ((outer, rows, at[-2]), (inner, columns, at[-1]))
-        )
-        return *at[:-2], factor * i + j, i
-
-    s.transform_layout(name, by_fronts)
-    if copy is not None:
-        front, _ = s.split(front, [-1, _CHUNK])
-        s.reverse_compute_at(copy, front)
-        *_, rows_loop, fronts = s.get_loops(copy)
-        tiles, lane = s.split(rows_loop, [-1, width])
-        s.reorder([tiles, fronts, lane])
-        s.unroll(fronts)
-        s.vectorize(lane)
-    s.vectorize(along, width)

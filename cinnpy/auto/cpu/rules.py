@@ -5,12 +5,13 @@ from __future__ import annotations
 from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.cpu import blocks
 from cinnpy.auto.cpu.contractions import Blocking
-from cinnpy.auto.cpu.cycles import as_wavefront, in_tiles
+from cinnpy.auto.cpu.cycles import in_tiles
 from cinnpy.auto.cpu.describing import describe
 from cinnpy.auto.cpu.fusion import Tiling, Tilings, prefetch_next_tile
 from cinnpy.auto.cpu.plans import store_innermost
 from cinnpy.auto.cpu.reductions import split_long_reduction, split_long_scan
 from cinnpy.auto.cpu.time_tiling import tile_in_time
+from cinnpy.auto.cpu.wavefronts import as_wavefront
 from cinnpy.auto.cycles import Cycle, cycles_among, distribute_step
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
