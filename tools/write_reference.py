@@ -14,9 +14,9 @@ from cinnpy.schedule.trace import PRIMITIVES
 
 NOTICE = "<!-- Written by tools/write_reference.py. Edit the docstrings, then run `make docs`. -->"
 
-# By the file that defines them, so that a new primitive or function needs no entry here.
+# By the file that defines them, so that only a new file needs an entry here.
 FAMILIES = {
-    "Loops": ["loops"],
+    "Loops": ["loops", "skewing"],
     "Execution": ["execution"],
     "Placement": ["placement", "inlining", "windows"],
     "Memory": ["memory", "prefetching"],
@@ -25,9 +25,10 @@ FAMILIES = {
 SECTIONS = {
     "Defining tensors": ["language.tensor", "language.value", "language.stages"],
     "Reductions": ["language.reductions"],
+    "Reducers and recurrences": ["language.reducers", "language.cycles"],
     "Elementwise functions": ["language.functions", "language.random"],
-    "Lowering": ["lowering", "group", "ir.target", "ir.module", "ir.functions"],
-    "Scheduling": ["views", "schedule"],
+    "Lowering": ["language.lowering", "language.group", "ir.target", "ir.nodes.module", "ir.nodes.lowered"],
+    "Scheduling": ["scheduling", "schedule"],
     "Running": ["compiler", "backends"],
     "Without a hand schedule": ["jit", "auto", "tuning"],
     "Errors": ["ir.errors"],
@@ -41,7 +42,9 @@ def grouped(things: dict[str, Any], groups: dict[str, list[str]], package: str) 
         prefixes = [f"{package}.{file}." for file in files]
         names = [name for prefix in prefixes for name, x in things.items() if f"{x.__module__}.".startswith(prefix)]
         result[title] = {name: left.pop(name) for name in names}
-    return result | ({"Others": left} if left else {})
+    if left:
+        raise SystemExit(f"No section lists the file of {', '.join(f'{x.__module__}.{k}' for k, x in left.items())}.")
+    return result
 
 
 def call_of(name: str, function: Any) -> str:
@@ -106,7 +109,9 @@ def api() -> str:
 
 
 def primitives() -> str:
-    families = grouped({name: getattr(cn.Schedule, name) for name in PRIMITIVES}, FAMILIES, "cinnpy.schedule")
+    families = grouped(
+        {name: getattr(cn.Schedule, name) for name in PRIMITIVES}, FAMILIES, "cinnpy.schedule.primitives"
+    )
     index = [f"| {title} | {', '.join(f'[{x}](#{x})' for x in steps)} |" for title, steps in families.items()]
     parts = [
         "# Schedule primitives",
