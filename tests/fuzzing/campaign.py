@@ -37,7 +37,7 @@ class Report:
         for target in sorted(built + unbuilt):
             interpreted = self.counts["interpreted", target]
             lines += [f"{target}: {built[target]} built, {unbuilt[target]} refused by build, {interpreted} interpreted"]
-        for heading in ("reached", "constraints", "accesses checked"):
+        for heading in ("drawn", "reached", "constraints", "accesses checked"):
             lines += [f"{heading}: {', '.join(f'{count} {name}' for name, count in sorted(self.of(heading).items()))}"]
         seconds = self.counts["seconds", ""] / max(self.cases, 1)
         lines += [f"{self.cases} cases, {seconds:.3f} s each in the workers, {self.kinds.total()} failures"]

@@ -20,13 +20,16 @@ FAULTS = {
     "an output may be left incomplete": ('"is an output": tree.is_output(buffer)', '"is an output": False'),
     "a point may run twice": ("coverage.repeated(whole_life) or coverage.restarted(whole_life)", "None"),
     "a moved reader is not checked": ("if writer in moved or reader in moved:", "if writer in moved:"),
-    "a reader may precede its writer": ("if tree.position(writer) > tree.position(reader):", "if False:"),
+    "a reader may precede its writer": (
+        "if tree.position(writer) > tree.position(reader) and not is_carried:",
+        "if False:",
+    ),
     "factors may fall one short": ("ranges.proves(product - loop.stop)", "ranges.proves(product + 1 - loop.stop)"),
     "fused extents are not clamped": ("x.stop if ranges.proves(x.stop) else index.maximum(x.stop, 0)", "x.stop"),
     # Guards
     "a split's guard is off by one": (
-        "index.less(split.high * split.stride + split.low, split.extent)",
-        "index.less_equal(split.high * split.stride + split.low, split.extent)",
+        "index.less(value, split.extent)",
+        "index.less_equal(value, split.extent)",
     ),
     "an axis has no lower guard": (
         "conditions += [index.non_negative(binding), index.less(binding, extent)]",

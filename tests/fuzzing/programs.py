@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from fuzzing import processors
-from fuzzing.stages import StageWriter
+from fuzzing.carried_stages import CarriedWriter
 from fuzzing.terms import SCALES
 
 
@@ -28,7 +28,7 @@ def random_program(seed, most_stages=5):
     """With a lower `most_stages`, the first stages of the same program."""
     rng = random.Random(f"around {seed}")
     (scale,) = rng.choices(list(SCALES), [89, 8, 3])
-    writer = StageWriter(seed, scale)
+    writer = CarriedWriter(seed, scale)
     count = rng.choice([1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 5][: 7 if scale == "huge" else None])
     target = "cuda" if rng.random() < 0.15 and scale != "huge" else "cpu"
     for _ in range(min(count, most_stages)):

@@ -49,7 +49,8 @@ def _over(shape, value):
 
 
 def compute(shape, fn, name):
-    return Tensor(_over(shape, fn(*itertools.starmap(_along, enumerate(shape)))))
+    result = fn(*itertools.starmap(_along, enumerate(shape)))
+    return tuple(Tensor(_over(shape, x)) for x in result) if isinstance(result, tuple) else Tensor(_over(shape, result))
 
 
 def cast(value, dtype):
@@ -140,6 +141,65 @@ def reduce_all(value, axes):
 def cumsum(tensor, axis, name):
     wide, result = _types(tensor.array.dtype)
     return Tensor(tensor.array.astype(wide).cumsum(axis).astype(result))
+
+
+def reducer(combine, identity, commutative, name):
+    """Combines neighbours until one is left, which keeps the order of the terms."""
+    is_tuple = isinstance(identity, tuple)
+    starts = identity if is_tuple else (identity,)
+
+    def reduce(value, axes):
+        given = np.broadcast_arrays(*(value if is_tuple else [value]))
+        parts = []
+        for each, start in zip(given, starts, strict=True):
+            values, inside = _points(each, axes)
+            values = np.where(inside, values.astype(np.float64) if is_float(values.dtype) else values, start)
+            padding = (1 << (values.shape[-1] - 1).bit_length()) - values.shape[-1]
+            parts.append(np.concatenate([values, np.full((*values.shape[:-1], padding), start, values.dtype)], -1))
+        while parts[0].shape[-1] > 1:
+            a, b = ([x[..., side::2] for x in parts] for side in (0, 1))
+            parts = combine(a, b) if is_tuple else [combine(a[0], b[0])]
+        results = tuple(x[..., 0].astype(each.dtype) for x, each in zip(parts, given, strict=True))
+        return results if is_tuple else results[0]
+
+    reduce.commutes = commutative
+    return reduce
+
+
+def scan(function, tensors, axis, reverse, name):
+    """Reduces each prefix afresh."""
+    sources = tensors if isinstance(tensors, tuple) else (tensors,)
+    shape = sources[0].array.shape
+
+    def prefix(*point):
+        r, last = reduce_axis(shape[axis], "r"), shape[axis] - 1
+        # An argmax counts from the start in either direction, so terms are reversed only where their order matters.
+        at = last - np.asarray(r) if reverse and not getattr(function, "commutes", True) else np.asarray(r)
+        r.inside = at >= point[axis] if reverse else at <= point[axis]
+        terms = tuple(x[(*point[:axis], at, *point[axis + 1 :])] for x in sources)
+        return function(terms if isinstance(tensors, tuple) else terms[0], [r])
+
+    return compute(shape, prefix, name)
+
+
+def recurrence(shape, dtype, fn, reverse, name):
+    own = Tensor(np.zeros(shape, numpy_type(dtype)))
+    for point in itertools.product(*[np.arange(x)[:: -1 if k in reverse else 1] for k, x in enumerate(shape)]):
+        own.array[point] = np.reshape(fn(own, *point), ())
+    return own
+
+
+def iterate(step, state, count, history, name):
+    states = [state]
+    for t in np.arange(count):
+        states.append(step(t, states[-1]))
+
+    def stacked(tensors):
+        return Tensor(np.stack([x.array for x in tensors])[1:])
+
+    if not history:
+        return states[-1]
+    return tuple(map(stacked, zip(*states, strict=True))) if isinstance(state, tuple) else stacked(states)
 
 
 def extern(shape, dtype, inputs, function, name):

@@ -5,7 +5,6 @@ import itertools
 from cinnpy.ir.analysis.tree import Tree
 from cinnpy.ir.expr.index import as_int
 from cinnpy.ir.expr.walk import loads
-from cinnpy.ir.nodes.stmt import BLOCK_AXES, THREAD_AXES
 
 MAX_STEPS = 20
 _FACTORS = [1, 2, 2, 3, 3, 4, 4, 4, 5, 8, 8, 16]
@@ -32,10 +31,10 @@ class Scheduler:
         return self.random.random() < probability
 
     def pick(self, every, likely=lambda item: True):
-        """Raises _NoChoice if there is none, or most times if none is `likely`."""
+        """Raises NoChoice if there is none, or most times if none is `likely`."""
         choices = list(every) if self.chance(0.04) else [item for item in every if likely(item)]
         if not choices:
-            raise _NoChoice
+            raise NoChoice
         return self.random.choice(choices)
 
     def site(self, likely=lambda site: True):
@@ -46,13 +45,13 @@ class Scheduler:
 
     def do(self, primitive, *arguments):
         if len(self.trial.steps) >= self._most_steps:
-            raise _NoChoice
+            raise NoChoice
         before = self.trial.schedule.copy()
         if not self.trial.attempt(f"s.{primitive}({', '.join(map(self._text, arguments))})"):
             return False
         if self.trial.iterations() > self._most_iterations:
             self.trial.undo(before)
-            raise _NoChoice
+            raise NoChoice
         return True
 
     def _text(self, value):
@@ -67,7 +66,7 @@ class Scheduler:
     def _place(self, loop):
         """A block inside the loop, and the loop's position among those around it."""
         if loop.var not in self.tree.paths:
-            raise _NoChoice
+            raise NoChoice
         path = self.tree.paths[loop.var]
         return self.tree.sites_under(path)[-1].name, len(path) - 1
 
@@ -75,14 +74,14 @@ class Scheduler:
         """The new block of a step."""
         before = set(self.tree.sites)
         if not self.do(primitive, *arguments):
-            raise _NoChoice
+            raise NoChoice
         return next(site for site in self.tree.all_sites() if site.name not in before)
 
     def parts(self, loop, factors):
         """The loops that a split makes."""
         name, depth = self._place(loop)
         if not self.do("split", loop, factors):
-            raise _NoChoice
+            raise NoChoice
         return list(self.tree.sites[name].loops[depth : depth + len(factors)])
 
     def factor(self):
@@ -157,7 +156,7 @@ class Scheduler:
         return len(reads) > 1 or any(len(value.free) > 1 for load in reads for value in load.indices)
 
     def store_at(self):
-        site = self.temporary(self._overlaps)
+        site = self.temporary(lambda site: self._overlaps(site) and not self.tree.is_on_cycle(site))
         if self.tree.own_depth(site) < 2:
             reader = self.pick(self.tree.consumers(site))
             if len(reader.loops) < 2 or self.chance(0.3):
@@ -297,9 +296,10 @@ class Scheduler:
 
     def rfactor(self):
         site = self.site(lambda site: site.loops_feeding("reduce"))
-        loop = self.pick(site.loops, lambda loop: loop in site.loops_feeding("reduce"))
+        choices = None if site.block.reducer is None or site.block.reducer.commutes or self.chance(0.2) else 1
+        loop = self.pick(site.loops, lambda loop: loop in site.loops_feeding("reduce")[:choices])
         if loop.kind == "serial" and self.chance(0.6):
-            loop = self.pick(self.parts(loop, [-1, self.factor()]))
+            loop = self.pick(self.parts(loop, [-1, self.factor()])[:choices])
         self.made_by("rfactor", loop, self.random.randint(0, len(site.block.buffer.shape)))
         if self.chance(0.4):
             self.do("reverse_compute_at", site, loop)
@@ -329,7 +329,7 @@ class Scheduler:
     def maybe(self, move, *arguments):
         try:
             move(*arguments)
-        except _NoChoice:
+        except NoChoice:
             return
 
     def run(self):
@@ -352,107 +352,5 @@ class Scheduler:
         self.wander(self.random.choice([0, 0, 1, 2]))
 
 
-class GpuScheduler(Scheduler):
-    """Tiles each kernel, stages its operands, and binds before or after that."""
-
-    _most_steps = 4 * MAX_STEPS  # as every kernel needs several to be finished
-
-    def __init__(self, trial, rng):
-        super().__init__(trial, rng)
-        self._pending = []
-
-    def improvise(self):
-        self.memories = ["global"]
-        self.wander(self.random.choice([0, 0, 1, 2, 3]))
-        self.memories = ["global", "local", "local", "shared"]
-        for name in reversed(list(self.tree.sites)):
-            if name in self.tree.sites and self.tree.own_depth(self.tree.sites[name]) == 0:
-                self.maybe(self.kernel, self.tree.sites[name])
-        for loop, axis in self._pending:
-            self.maybe(self.do, "bind", loop, axis)
-        self.wander(self.random.choice([0, 0, 1, 2]))
-        for site in reversed(self.tree.all_sites()):
-            self.maybe(self.bind_somehow, site.name)
-
-    def moves(self):
-        return [move for move in super().moves() if move != self.parallel] + [
-            self.bind_anything,
-            self.double_buffer,
-            self.prefetch,
-        ]
-
-    def bind(self, loop, axis):
-        if self._binds_late:
-            self._pending.append((loop, axis))
-        else:
-            self.do("bind", loop, axis)
-
-    def bind_anything(self):
-        self.do("bind", self.pick(self.site().loops), self.pick(BLOCK_AXES + THREAD_AXES))
-
-    def double_buffer(self, site=None):
-        site = site or self.site(lambda site: self.tree.module.storage_of(site.block.buffer).memory == "shared")
-        self.do("double_buffer", site)
-
-    def bind_somehow(self, name):
-        site = self.tree.sites[name]
-        if all(loop.kind not in BLOCK_AXES + THREAD_AXES for loop in site.loops):
-            if self.tree.own_depth(site) == 0 and self.tree.module.storage_of(site.block.buffer).memory == "shared":
-                return
-            self.do("bind", self.free_loop(site), "blockIdx.x" if site.loops_feeding("spatial") else "threadIdx.x")
-
-    def kernel(self, site):
-        name, rng = site.name, self.random
-        self._binds_late = self.chance(0.3)
-        if self.tree.consumers(site) and self.chance(0.6):
-            self.maybe(self.compute_at, site)
-            if self.tree.own_depth(self.tree.sites[name]):
-                return self.share_out(name) if self.chance(0.6) else None
-        spatial, reducing = site.loops_feeding("spatial"), site.loops_feeding("reduce")
-        if len(spatial) > 1 and self.chance(0.3) and self.do("fuse", spatial[:2]):
-            spatial = self.tree.sites[name].loops_feeding("spatial")
-        tiles = [self.parts(x, [-1, self.factor(), *[rng.choice([2, 4])] * self.chance(0.4)]) for x in spatial[:2]]
-        steps = self.parts(reducing[0], [-1, self.factor()]) if reducing and self.chance(0.7) else reducing[:1]
-        order = [x[0] for x in tiles] + [x[1] for x in tiles] + steps + [x[2] for x in tiles if x[2:]]
-        if len(order) > 1:
-            self.do("reorder", order)
-        grid, threads = rng.sample(BLOCK_AXES, 2), rng.sample(THREAD_AXES, 3)
-        for tile, block_axis, thread_axis in zip(tiles, grid, threads, strict=False):
-            self.bind(tile[0], block_axis)
-            self.bind(tile[1], thread_axis)
-        if steps and (not tiles or self.chance(0.35)):
-            self.bind(steps[-1], threads[2])
-        elif tiles and self._movable(site) and self.chance(0.3):
-            self.do("reverse_compute_at", self.made_by("cache_write", name, "local"), tiles[-1][1])
-        for _ in range(rng.choice([0, 1, 1, 2])):
-            memory = rng.choice(["shared", "shared", "local"])
-            copy = self.made_by("cache_read", name, self._read(self.tree.sites[name]), memory)
-            if self.do("compute_at", copy, self.pick(steps[:1] * 3 + order)) and memory == "shared":
-                self.share_out(copy.name, threads[: len(tiles)])
-        return None
-
-    def share_out(self, name, axes=None):
-        """Makes the threads compute a shared tile together."""
-        site = self.tree.sites[name]
-        if axes is None:
-            self.do("set_buffer", name, "shared")
-            axes = [self.pick(THREAD_AXES)]
-        site = self.tree.sites[name]
-        own = [x for x in site.loops[self.tree.own_depth(site) :] if x in site.loops_feeding("spatial")]
-        if len(own) > 1 and self.chance(0.5) and self.do("fuse", own):
-            own = [self.tree.sites[name].loops[self.tree.own_depth(site)]]
-        for loop, axis in zip(reversed(own), axes, strict=False):
-            parts = self.parts(loop, [-1, self.factor(), *[self.random.choice([2, 4])] * self.chance(0.25)])
-            self.bind(parts[1], axis)
-            if parts[2:]:
-                self.do("vectorize", parts[2])
-        if self.chance(0.25):
-            self.double_buffer(site)
-
-
-class _NoChoice(Exception):
+class NoChoice(Exception):
     """The move has nothing to work on."""
-
-
-def schedule_randomly(trial, rng):
-    (GpuScheduler if trial.oracle.program.target == "cuda" else Scheduler)(trial, rng).run()

@@ -32,9 +32,9 @@ class StageWriter(TermWriter):
             views += [(self.extent(f"{extent} - {width}"), [("@", None), (f"@ + {width}", None)])] * 4
         return rng.choice(views)
 
-    def mapping(self, plain):
+    def mapping(self, plain, source=None):
         """Elementwise work, stencils, transposes and broadcasts."""
-        rng, source = self.random, self.source()
+        rng, source = self.random, source or self.source()
         views = [self.view(extent, plain) for extent in source.shape]
         shape = [extent for extent, _ in views]
         if len(shape) < 3 and self.chance(0.15 if shape else 0.8):
@@ -223,6 +223,7 @@ class StageWriter(TermWriter):
         forms += [(f"{limit} - {axes[name]}", limit), (f"{limit} - {other}", limit)] * 2
         forms += [("2", 2), ("3", 3), (other, self.greatest(other)), (f"{other} - 2", self.greatest(other))]
         forms += [("@", own), ("3 - @", 3)] * bool(position)
+        forms += [(f"{t} + {rng.randint(0, 1)}", self.greatest(count)) for t, count in self.counters.items()] * 4
         return (self.positions(axes, "-1", "5"), 4) if self.chance(0.12) else rng.choice(forms)
 
     def _reduction_over(self, source, axes, lengths):
@@ -243,7 +244,7 @@ class StageWriter(TermWriter):
         value = self.load(source, list("ijpq"[: len(source.shape)]))
         return self.define(source.shape, value.to("int32" if source.dtype == "uint8" else source.dtype).small())
 
-    def scan(self):
+    def cumsum(self):
         source, position, _ = self._along_one_axis()
         if position is None:
             return None
@@ -295,11 +296,15 @@ class StageWriter(TermWriter):
         self.lines.append(f'{name} = cn.extern({tuple_of(source.shape)}, "{source.dtype}", {inputs}, copy, "{name}")')
         return replace(source, text=name)
 
-    def add_stage(self, target):
+    def kinds(self, target):
+        """Inside a step, where `target` is None, every result must be exact and no C function is called."""
         kinds = [self.elementwise] * 6 + [self.stencil] * 6 + [self.reduction] * 7 + [self.window] * 4
-        kinds += [self.reshape, self.concatenation, self.gather, self.scan, self.scatter, self.scatter, self.maths]
+        kinds += [self.reshape, self.concatenation, self.gather, self.cumsum, self.scatter, self.scatter]
         kinds += [self.polytope] * 7 + [self.piecewise] * 3 + [self.masking] + [self.extern] * (target == "cpu")
-        kinds += [self.contraction] * (20 if self.is_large else 2)
+        return kinds + [self.contraction] * (20 if self.is_large else 2) + [self.maths] * bool(target)
+
+    def add_stage(self, target):
+        kinds = self.kinds(target)
         before = list(self.lines), dict(self.inputs), set(self.read), list(self.approximate)
         while True:
             kind, self.siblings = self.random.choice(kinds), []

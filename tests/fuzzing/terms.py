@@ -6,7 +6,7 @@ function can be compared for equality.
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _TYPES = ["float32"] * 8 + ["int32"] * 3 + ["float64", "int64", "float16", "bfloat16", "int8", "int16", "uint8"]
 _CONSTANTS = [1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 9, 11, 12, 13, 16, 17]
@@ -18,7 +18,27 @@ SCALES = {
     "huge": ([5, 24, 70, 96, 129, 200, 257, 400, 530, 1100], 1 << 17),
 }
 _MAX_POINTS = 1 << 23  # of one stage, all of which the reference holds at once
+WRAPPED = 2.0**63  # the bound of an integer that may have any value
 SMALL = 40  # the greatest factor of a term of a sum
+# Reducers that are exact in any grouping: the combiner, its identity, whether it commutes, and its terms. A term is
+# made of `{0}`, a small integer, or is `{1}`, a small number of any type.
+_REDUCERS = [
+    ("a ^ b", 0, True, ["{0}"]),
+    ("a + b + a * b", 0, True, ["({0} * 2)"]),
+    ("cn.where(a != 0, a, b)", 0, False, ["{0}"]),
+    ("cn.where(b != 0, b, a)", 0, False, ["{0}"]),
+    ("(a[0] * b[0], a[1] * b[0] + b[1])", (1, 0), False, ["({0} * 2 + 1)", "{0}"]),  # affine maps
+    ("(a[0] * b[0], a[1] * b[0] + b[1])", (1, 0), False, ["({0} * 0 + 3)", "{0}"]),  # Horner's rule
+    ("(a[0] | b[0], cn.where(b[0] != 0, 0, a[1]) + b[1])", (0, 0), False, ["({0} // 8)", "{1}"]),  # segmented sum
+    ("(a[0] + b[0], a[1] + b[1], a[2] + b[2] + a[0] * b[1])", (0, 0, 0), False, ["{0}", "({0} + 1)", "({0} * 0)"]),
+    ("(a[0] + b[0], a[1] ^ b[1])", (0, 0), True, ["{1}", "{0}"]),
+    (  # the minimum, and how often it occurs
+        "(cn.minimum(a[0], b[0]), cn.where(a[0] < b[0], a[1], cn.where(b[0] < a[0], b[1], a[1] + b[1])))",
+        (127, 0),
+        True,
+        ["{0}", "({0} * 0 + 1)"],
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -64,6 +84,7 @@ class TermWriter:
         self.extents = [name if rng.random() < share else str(rng.choice(choices)) for name in "mnk"]
         self.dtype, self._chaining = rng.choice(_TYPES), rng.choice([0.8, 0.8, 0.3])
         self.lines, self.tensors, self.inputs, self.read = [], [], {}, set()
+        self.counters = {}  # of the steps that are being written, with their counts
         self.approximate, self._declared, self._reduce_axes = [], [], 0
         self.tensors.append(self.placeholder(rng.sample(self.extents, rng.choice([1, 2, 2, 2, 2, 3]))))
 
@@ -101,6 +122,8 @@ class TermWriter:
     def positions(self, axes, low, high):
         """Loaded integers from `low` up to `high`, over one of `axes`."""
         chosen = self.random.sample(list(axes), min(len(axes), 1))
+        if chosen and self.chance(0.5 if self.counters else 0.2):  # computed by any stage, a state among them
+            return f"({self.operand({x: axes[x] for x in chosen}, self.source()).to('int64').text} % ({high}))"
         table = self.placeholder([axes[x] for x in chosen], self.random.choice(["int32", "int64"]), (low, high))
         if chosen and self.chance(0.3):
             table = self.define(table.shape, self.load(table, ["i"]))
@@ -116,14 +139,14 @@ class TermWriter:
             text = f'cn.where({" & ".join(guards)}, {text}, cn.const({self.random.randint(0, 2)}, "{tensor.dtype}"))'
         return Term(text, tensor.dtype, max(tensor.bound, 2))
 
-    def operand(self, axes):
+    def operand(self, axes, tensor=None):
         """An element of an old or a new tensor, broadcast over `axes`, which maps index names to extents."""
         rng = self.random
-        if self.chance(0.4):
+        axes = axes | self.counters if self.counters and self.chance(0.5) else axes
+        if tensor is None and self.chance(0.4):
             shape = rng.sample(list(axes.values()), rng.randint(min(len(axes), 1), min(len(axes), 2)))
             tensor = self.placeholder(shape)
-        else:
-            tensor = rng.choice(self.tensors)
+        tensor = tensor or rng.choice(self.tensors)
         indices, guards = [], []
         for extent in tensor.shape:
             alike = [name for name in axes if axes[name] == extent]
@@ -152,12 +175,12 @@ class TermWriter:
         self.lines.append(f'{name} = cn.compute({tuple_of(shape)}, {name.lower()}, "{name}")')
         return Term(name, value.dtype, value.bound, tuple(shape))
 
-    def function(self, rank, result):
+    def function(self, rank, result, first=()):
         name = f"T{len(self.lines)}"
         used = [line for line in self._declared if line.split()[0] in result]
         self._declared = [line for line in self._declared if line not in used]
         self.lines.append(
-            "\n    ".join([f"def {name.lower()}({', '.join('ijpq'[:rank])}):", *used, f"return {result}"])
+            "\n    ".join([f"def {name.lower()}({', '.join([*first, *'ijpq'[:rank]])}):", *used, f"return {result}"])
         )
         return name
 
@@ -167,8 +190,26 @@ class TermWriter:
         self._declared.append(f'{name} = cn.reduce_axis({extent}, "{name[:-1]}")')
         return name
 
+    def reducer(self, value):
+        """Defines one. Gives its name, its terms for `value`, and whether they are a tuple."""
+        combine, identity, commutes, forms = self.random.choice(_REDUCERS)
+        name = f"F{len(self.lines)}"
+        self.lines.append(f'{name} = cn.reducer(lambda a, b: {combine}, {identity}, {commutes}, name="{name}")')
+        whole = value.to(self.random.choice(["int32"] * 4 + ["int64", "int16"])).small()
+        terms = [value.small() if x == "{1}" else replace(whole, text=x.format(whole.text)) for x in forms]
+        return name, terms, isinstance(identity, tuple)
+
+    def folded(self, value, over):
+        """The parts of a reduction of `value` by a reducer of the user's."""
+        name, terms, is_tuple = self.reducer(value)
+        values = tuple_of([x.text for x in terms]) if is_tuple else terms[0].text
+        call = f"{name}({values}, [{', '.join(over)}])"
+        return [Term(f"{call}[{k}]" if is_tuple else call, x.dtype, WRAPPED) for k, x in enumerate(terms)]
+
     def reduced(self, value, over, axes, is_full):
         """A reduction of `value`. With `is_full`, no axis of `over` is ever empty."""
+        if self.chance(0.2):
+            return self.random.choice(self.folded(value, over)).small()
         kinds = ["sum"] * 7 + ["any", "all", "prod"] + ["max", "min", "argmax", "argmin"] * is_full
         kind, dtype, bound = self.random.choice(kinds), value.dtype, value.bound
         if kind == "sum":
@@ -180,7 +221,7 @@ class TermWriter:
             dtype, bound = value.dtype if value.is_float else "int64", value.bound * self.most_points
             value = value.to("int32") if value.dtype == "uint8" else value
         elif kind == "prod":
-            value, dtype, bound = Term(f"{value.to('int32').text} * 2 + 1", "int32", 0), "int64", 2.0**63
+            value, dtype, bound = Term(f"{value.to('int32').text} * 2 + 1", "int32", 0), "int64", WRAPPED
         elif kind in ("any", "all"):
             test = f"cn.reduce_{kind}({value.text} {'> 5' if kind == 'any' else '< 7'}, [{', '.join(over)}])"
             return Term(f'cn.cast({test}, "int32")', "int32", 1)

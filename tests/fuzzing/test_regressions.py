@@ -245,3 +245,81 @@ def test_the_verifier_allows_for_a_buffer_that_only_skipped_threads_write():
     term = lambda i, j, r, t: cn.reduce_sum(at(r, i + t - 1) * W[t, r, j], [r, t])
     Y = cn.compute((m, m), lambda i, j: term(i, j, cn.reduce_axis(15, "r"), cn.reduce_axis(3, "t")), "Y")"""
     assert not run(program, ["s = cn.auto_schedule(s.module, sizes(m=5000))"], "cuda", outputs=["Y", "W"])
+
+
+@pytest.mark.parametrize("kind", ["scatter", "scatter_add"])
+def test_the_colliding_axis_of_a_scatter_is_not_skewed(kind):
+    program = f"""X = cn.placeholder((m, n), "int32", "X")
+    Y = cn.{kind}(X, (m, n), lambda i, j: ((i // 2, j), X[i, j]), "Y")"""
+    steps = ["s.skew(loop('Y', 0), loop('Y', 1), -1)", "s.reorder([loop('Y', 1), loop('Y', 0)])"]
+    assert run(program, [*steps, "s.vectorize(loop('Y', 0), 4)"]) == steps[:1]
+
+
+def test_a_part_of_a_tuple_overwrites_a_buffer_only_after_its_readers():
+    x = cn.placeholder((4,), "int32", "X")
+    old = cn.compute((4,), lambda i: x[i] + 1, "P")
+    pair = cn.reducer(lambda a, b: (a[0] + b[0], a[1] ^ b[1]), (0, 0))
+    total, bits = cn.scan(pair, (x, x), 0, name="S")
+    reader = cn.compute((4,), lambda i: old[i] * 2, "R")
+    first = cn.compute((4,), lambda i: total[i] * 2, "F")
+    outputs = [cn.compute((4,), lambda i: old[i], "O"), first, reader, bits]
+    group = cn.TensorGroup(outputs)
+    group.share_buffer(old, bits)
+    results = cn.build(cn.lower("f", [x, *outputs], group=group))(np.arange(4, dtype=np.int32))
+    assert [each.tolist() for each in results] == [[1, 2, 3, 4], [0, 2, 6, 12], [2, 4, 6, 8], [0, 1, 3, 0]]
+    with pytest.raises(cn.DefinitionError, match="computed together"):
+        cn.TensorGroup([first, bits]).share_buffer(total, bits)
+    history = cn.iterate(lambda t, u: u + 1, x, 2, history=True)
+    copy = cn.compute((2, 4), lambda t, i: history[t, i])
+    with pytest.raises(cn.DefinitionError, match="in turns with other stages"):
+        cn.TensorGroup([copy]).share_buffer(history, copy)
+
+
+def test_any_part_of_a_tuple_that_gives_extents_is_computed_whole():
+    program = """X = cn.placeholder((n,), "int32", "X")
+    Z = cn.compute((6,), lambda i: cn.cast(i, "int32"), "Z")
+    pair, q = cn.reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0), True, name="F"), cn.reduce_axis(1, "q")
+    _, L = cn.compute((n,), lambda i: pair((X[i + q], cn.cast(X[i + q], "int64")), [q]), "L")
+    r = lambda i: [cn.reduce_axis(5 - i, "a"), cn.reduce_axis(L[i], "b")]
+    Y = cn.compute((n,), lambda i: cn.reduce_sum(X[i] + (over := r(i))[0], over), "Y")"""
+    steps = ["s.simple_compute_at('L', loop('Z', 0))", "s.reorder([loop('Y', 2), loop('Y', 1)])"]
+    assert run(program, steps, outputs=["Y", "Z"]) == steps[:1]
+
+
+def test_a_recurrence_that_shares_its_outer_loop_can_cache_its_own_elements():
+    program = """X = cn.placeholder((m, n), "int32", "X")
+    P = cn.compute((m, n), lambda i, j: X[i, j] + 1, "P")
+    Y = cn.recurrence((m, n), "int32", lambda Y, i, j: cn.where(j > 0, Y[i, j - 1], 0) + P[i, j], [], "Y")"""
+    assert not run(program, ["s.compute_at('P', loop('Y', 0))", "s.cache_read('Y', 'Y', 'local')"])
+
+
+def test_a_tile_in_every_gpu_block_cannot_read_a_recurrence_that_the_first_block_runs():
+    x = cn.placeholder((4, 8), "int32", "X")
+    y = cn.recurrence((4, 8), "int32", lambda y, i, j: cn.where(i > 0, y[i - 1, j], 0) + x[i, j], name="Y")
+    z = cn.compute((4, 8), lambda i, j: y[i, j] * 2, "Z")
+    s = cn.Schedule(cn.lower("f", [x, y, z], "cuda"))
+    s.reverse_compute_at(z, s.get_loops(y)[0])
+    s.cache_read(z, y, "shared")
+    s.split(s.get_loops(y)[0], [-1, 2])
+    s.bind(s.get_loops(z)[-1], "blockIdx.x")
+    with pytest.raises(cn.ScheduleError, match="blocks cannot wait for each other"):
+        cn.build(s, emulate=True)
+
+
+def test_a_state_in_shared_memory_does_not_last_from_launch_to_launch():
+    x, start = cn.placeholder((4,), "int32", "X"), cn.placeholder((), "int32")
+
+    def step(t, state):
+        count, total = state
+        return cn.compute((), lambda: count[()] + 1), cn.compute((4,), lambda i: total[i] + x[i])
+
+    count, total = cn.iterate(step, (start, x), 3, history=True, name="S")
+    doubled = cn.compute((3,), lambda t: count[t] * 2, "D")
+    s = cn.Schedule(cn.lower("f", [x, start, doubled, total], "cuda"))
+    s.reverse_compute_at(doubled, s.get_loops(count)[0])
+    s.compute_inline("S_0_before")
+    s.compute_inline("S_1_before")
+    s.set_buffer(count, "shared")
+    s.bind(s.get_loops(total)[1], "blockIdx.x")
+    with pytest.raises(cn.ScheduleError, match="lasts for one launch"):
+        cn.build(s, emulate=True)

@@ -13,10 +13,10 @@ from cinnpy.backends.llvm.kernel import CpuKernel
 from cinnpy.ir.analysis.tree import sites_in
 from cinnpy.ir.expr.evaluate import evaluate
 from cinnpy.ir.expr.walk import plain
-from cinnpy.ir.nodes.stmt import walk
 from cinnpy.ir.passes.pipeline import lower_to_program
 from cinnpy.ir.serialize import fingerprint
 from cinnpy.scheduling import schedule_with
+from fuzzing import features
 from fuzzing.arrays import Mismatch
 from fuzzing.oracle import Oracle
 from fuzzing.processors import pretending
@@ -27,7 +27,7 @@ _MAX_INTERPRETED = 2500  # iterations
 def gist(message):
     """What errors of one kind have in common."""
     first = re.sub(r"\(with [^)]*\)|\[[^\]]*\]", "", str(message).partition("\n")[0])
-    return re.sub(r"\b([TX]\d\w*|[ijpqmnk](_\w+)?|(ax|r|i)\d\w*|\d+)\b", "_", first)[:150]
+    return re.sub(r"\b([TXUFt]\d\w*|[ijpqmnk](_\w+)?|(ax|r|i)\d\w*|\d+)\b", "_", first)[:150]
 
 
 def _primitive(step):
@@ -111,6 +111,7 @@ class Trial:
         """
         self._announce(self._tried)
         oracle, module, target = self.oracle, self.schedule.module, self.oracle.program.target
+        self.counts.update(("drawn", x) for x in features.drawn(oracle.program))
         self._check_trace()
         if is_thorough:
             self._check_replays()
@@ -121,8 +122,7 @@ class Trial:
         program = self._lowered()
         if program is not None:
             oracle.check_accesses(program)
-            features = set(_features(module, program)) if oracle.program.is_large else ()
-            self.counts.update(("reached", feature) for feature in features)
+            self.counts.update(("reached", x) for x in features.reached(oracle, module, program))
         if program is not None and is_native:
             kernel = CpuKernel(module, program) if target == "cpu" else cn.build(module, emulate=True)
             self._check_built(kernel, target, is_thorough)
@@ -173,19 +173,6 @@ class Trial:
             unpickled = pickle.loads(pickle.dumps(schedule.module))
             if fingerprint(unpickled) != fingerprint(schedule.module) or str(unpickled) != str(schedule.module):
                 raise Mismatch("the module changed in pickling")
-
-
-def _features(module, program):
-    """The paths that only large tensors take under the rules."""
-    for site in sites_in(module.body):
-        kinds = [loop.kind for loop in site.loops]
-        reducing = [site.loops.index(loop) for loop in site.loops_feeding("reduce")]
-        if module.storage_of(site.block.buffer).layout and "vectorize" in kinds:
-            yield "packed operands"
-        if len(reducing) > 1 and "vectorize" in kinds and reducing[-1] - reducing[0] >= len(reducing):
-            yield "blocked reductions"
-    if any(getattr(stmt, "kind", None) == "parallel" for nest in program.nests for stmt in walk(nest.body)):
-        yield "threads"
 
 
 def replay(program, steps, is_native=True):

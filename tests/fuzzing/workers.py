@@ -82,13 +82,15 @@ def _oracle(seed):
 
 def run_case(case, announce=lambda steps: None, counts=None, is_native=True):
     """Runs one case in this process."""
-    from fuzzing.schedules import schedule_randomly
+    from fuzzing.carried_schedules import CarriedScheduler
+    from fuzzing.gpu_schedules import GpuScheduler
     from fuzzing.trial import Trial
 
     trial = Trial(_oracle(case // SCHEDULES_PER_PROGRAM), announce)
     trial.counts = Counter() if counts is None else counts
     with pretending(trial.oracle.program):
-        schedule_randomly(trial, random.Random(case))
+        scheduler = GpuScheduler if trial.oracle.program.target == "cuda" else CarriedScheduler
+        scheduler(trial, random.Random(case)).run()
         trial.finish(is_thorough=case % _THOROUGH_EVERY == 0, is_native=is_native)
 
 
