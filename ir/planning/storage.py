@@ -113,7 +113,9 @@ class StoragePlan:
                     return reader, coverage.Gap()
                 continue
             if self.tree.is_carried(buffer):  # the order of its accesses is checked apart
-                if owners and not self._is_private(buffer, owners, [writers[0], reader]):
+                if (owners or self.memory(buffer) != "global") and not self._is_private(
+                    buffer, owners, [writers[0], reader]
+                ):
                     return reader, coverage.Gap()
                 continue
             for writer in [x for x in writers if x is not reader and self.kernel_of[x.name] is kernel]:

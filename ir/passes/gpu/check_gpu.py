@@ -42,8 +42,9 @@ def _check_bound(plan: StoragePlan, kernel: KernelPlan) -> None:
     site = kernel.final_sites[-1] if kernel.final_sites else kernel.sites[-1]
     nest = [each for each in kernel.sites if each.nest is site.nest]
     is_serial = any(plan.tree.is_carried(each.block.buffer) for each in nest)  # it may have no other order
-    if not kernel.launch and site.loops and not is_serial and any(x.loops_feeding("spatial", "reduce") for x in nest):
-        loop = site.loops[0].var
+    own = [loop for loop in site.loops if loop is not kernel.host_loop]
+    if not kernel.launch and own and not is_serial and any(x.loops_feeding("spatial", "reduce") for x in nest):
+        loop = own[0].var
         _refuse(
             plan,
             site,
@@ -99,6 +100,9 @@ def _check_visible(plan: StoragePlan, site: Site, buffer: Buffer) -> None:
     if plan.kernel_of[reader.name] is not plan.kernel_of[site.name]:
         problem = f'{buffer.name} is in "{memory}" memory, but {reader.name} reads it in another kernel'
         advice = f'Use compute_at to bring them into one kernel, or set_buffer("{site.name}", "global").'
+    elif plan.kernel_of[site.name].host_loop and not plan.scope(buffer) and memory != "global":
+        problem = f'"{memory}" memory lasts for one launch, but {reader.name} reads {buffer.name} in a later one'
+        advice = f'Use set_buffer("{site.name}", "global").'
     elif any(axis in THREAD_AXES for axis in plan.owners(buffer)):
         problem = f"{reader.name} may read {what}, which another thread computes and keeps to itself"
         advice = f'Use set_buffer("{site.name}", "shared"), or bind the loops of both blocks in the same way.'
