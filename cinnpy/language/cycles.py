@@ -10,8 +10,9 @@ from typing import Any
 
 from cinnpy.ir.analysis.dependences import breach
 from cinnpy.ir.analysis.tree import Tree
+from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.errors import DefinitionError
-from cinnpy.ir.expr import Expr, Load, Var, index
+from cinnpy.ir.expr import TRUE, Expr, Load, Var, index
 from cinnpy.ir.expr.dtypes import as_dtype
 from cinnpy.ir.expr.formula import Formula
 from cinnpy.ir.expr.operators import select
@@ -216,6 +217,7 @@ def _make_cycle(histories: Sequence[Tensor], time: Axis, inside: Sequence[Tensor
 def _state_before(step: Expr, history: Tensor, initial: Tensor, name: str) -> Tensor:
     state, axes = Tensor(name, initial.shape, initial.buffer.dtype), tuple(own_axes(initial))
     point = tuple(axis.var for axis in axes)
-    value = select(index.less(0, step), Load(history.buffer, (step - 1, *point)), Load(initial.buffer, point))
+    has_stepped = TRUE if Ranges().proves(step - 1) else index.less(0, step)
+    value = select(has_stepped, Load(history.buffer, (step - 1, *point)), Load(initial.buffer, point))
     state.blocks = (Block(name, "assign", axes, point, (state.buffer,), Formula.of(*point, value)),)
     return state

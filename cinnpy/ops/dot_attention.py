@@ -141,7 +141,8 @@ class Attention(Definition):
             self.stage(self._rows, lambda *row: cast(0, self._work), "first_sum"),
             self.stage(self._result, lambda *at: cast(0, self._work), "first_mix"),
         )
-        blocks = Value(index.ceildiv(self._keys, KEY_BLOCK))
+        # At least one, so that a symbolic length gives the same stages as a constant one, and `jit` can share kernels.
+        blocks = Value(index.maximum(index.ceildiv(self._keys, KEY_BLOCK), 1))
         last: _State = iterate(step, start, blocks, name="attention_state")
         return last
 
@@ -198,7 +199,7 @@ class _Keys:
     def __init__(self, length: Expr, block: Value | None = None) -> None:
         self.extent = length if block is None else Const(KEY_BLOCK)
         self._length, self._first = length, ZERO if block is None else block.node * KEY_BLOCK
-        self._may_overhang = block is not None and length % KEY_BLOCK is not ZERO
+        self._may_overhang = block is not None
 
     def position(self, j: Value | int) -> Value:
         return Value(self._first + as_node(j))

@@ -69,7 +69,8 @@ def rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None = Non
     eps = float(np.finfo(work.numpy).eps) if eps is None else eps
 
     def term(point: tuple[Value, ...]) -> Value:
-        return cast(input[point], work)
+        element: Value = input[point]
+        return cast(element, work)
 
     return _normalized(rows, input, term, rows.squares(term), weight, None, eps)
 

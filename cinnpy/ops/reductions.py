@@ -19,7 +19,7 @@ from cinnpy.ops.shapes import Axes, Definition, count, picked, running_over
 Reducer = Callable[[Value, list[Value]], Value]
 
 # From this many elements, a row is taken to have left the cache before a second pass could read it.
-ONE_PASS_LENGTH = 1 << 20
+ONE_PASS_LENGTH = 1 << 19
 
 _two_sums = reducers.reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), (0.0, 0.0), checked=False, name="sums")
 

@@ -162,7 +162,7 @@ def count(extents: Iterable[Expr], dtype: DType) -> Value:
 
 def clamped(position: Value, extent: Expr) -> Value:
     """A position that is in range already, in a form that shows it, so that a load there needs no check."""
-    return Value(index.minimum(index.maximum(position.node, 0), extent - 1))
+    return Value(index.maximum(index.minimum(position.node, extent - 1), 0))
 
 
 def flat_index(point: Sequence[Value], shape: Extents) -> Value:

@@ -30,7 +30,7 @@ def reversible_key(x: Value, position: Value) -> Value:
         return key_of(x)
     magnitude, is_negative = _parts(x)
     gap = room_for_zeros(DType[magnitude.dtype])
-    zero = cast(position, magnitude.dtype) * 2 - gap + cast(is_negative, magnitude.dtype)
+    zero: Value = cast(position, magnitude.dtype) * 2 - gap + cast(is_negative, magnitude.dtype)
     return where(magnitude == 0, zero, where(is_negative, -gap - magnitude, gap + magnitude))
 
 

@@ -61,7 +61,7 @@ def _sort_columns(op: Definition, state: _State, axis: int) -> _State:
 
     def mask(t: Value) -> Value:
         phase = cast((sqrt(cast(8 * t + 1, "float32")) - 1) / 2, INT64)
-        layer = t - (phase * (phase + 1) >> 1)
+        layer: Value = t - (phase * (phase + 1) >> 1)
         return where(layer == 0, (2 << phase) - 1, 1 << phase - layer)
 
     masks = op.stage([layers], mask, "masks")
@@ -71,10 +71,8 @@ def _sort_columns(op: Definition, state: _State, axis: int) -> _State:
         def partner(at: Point) -> tuple[Point, Value]:
             slot = at[axis]
             other = slot ^ masks[t]
-            if is_padded:
-                place = Value(other.node % slots)
-            else:  # padding would be the greatest and would never move, so a slot without a partner meets itself
-                place = clamped(where(other < Value(slots), other, slot), slots)
+            # Padding would be the greatest and would never move, so a slot without a partner may meet itself.
+            place = Value(other.node % slots) if is_padded else clamped(where(other < Value(slots), other, slot), slots)
             return (*at[:axis], place, *at[axis + 1 :]), slot < other
 
         return _exchange(op, before, partner)

@@ -124,7 +124,7 @@ class Ordering(Definition):
         length = self._length
 
         def key(row: Point, at: Value) -> Value:
-            return where(at < Value(length), packed(self._key(row, at), at), _GREATEST)
+            return where(Value(index.less(at.node, length)), packed(self._key(row, at), at), _GREATEST)
 
         # This size makes the groups about as many as the elements of the chosen ones, which makes their sum least.
         ratio = (expected(length) or _TYPICAL_LENGTH) // (expected(count) or 1)
@@ -136,7 +136,7 @@ class Ordering(Definition):
             member = reduce_axis(size, "member")
             leaders = self.stage(
                 (*self._rows, groups.node),
-                lambda *at: reduce_min(key(at[:-1], member * groups + at[-1]), member),
+                lambda *at: reduce_min(key(at[:-1], Value(member.node * groups.node + at[-1].node)), member),
                 "groups",
             )
             best = self._least(leaders, count, "best_groups")
@@ -144,8 +144,7 @@ class Ordering(Definition):
 
             def candidate(*at: Value) -> Value:
                 group = clamped(chosen[*at[:-1], at[-1] // size], groups.node)
-                position = Value((at[-1] % size * groups).node + group.node)
-                return where(position < Value(length), key(at[:-1], clamped(position, length)), _GREATEST)
+                return key(at[:-1], Value(at[-1].node % size * groups.node + group.node))
 
             keys = self.stage((*self._rows, count * size), candidate, "candidates")
         found = self._least(keys, count, "best")

@@ -14,7 +14,7 @@ from cinnpy.ir.expr.operators import any_of, cast
 from cinnpy.ir.expr.walk import load_rewriter
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.module import Layout, Storage
-from cinnpy.ir.nodes.stmt import Body
+from cinnpy.ir.nodes.stmt import Body, Stmt
 from cinnpy.schedule.base import ScheduleBase, primitive
 from cinnpy.schedule.editing import Edit, branch, edited, followed_by, preceded_by, replaced_by, with_storage
 from cinnpy.schedule.handles import BlockHandle, BlockLike
@@ -104,7 +104,7 @@ class MemorySteps(ScheduleBase):
             placed = [(site.nest, whole_nest(copy, self._new_var)) for copy in copies]
         else:
             placed = [right_after(self._tree, site, copy, self._new_var) for copy in copies]
-        edits: list[Edit] = [(user.block, replaced_by(block)) for user, block in blocks.items()]
+        edits: list[tuple[Stmt, Edit]] = [(user.block, replaced_by(block)) for user, block in blocks.items()]
         edits.append((placed[0][0], followed_by(*[nest for _, nest in placed])))
         moved = [copy.name for copy in copies]
         self._commit(edited(self._tree, [site.nest], edits), moved, reorders=not is_carried, storage=storage)

@@ -113,6 +113,15 @@ def alternating(u):
     return cn.iterate(lambda t, u: work.iir_blur(u) + cn.cumsum(u, 1) / 100, u, 3)
 
 
+def nested(u):
+    m, n = u.shape
+
+    def mirrored(k, v):
+        return cn.compute(v.shape, lambda i, j: v[m - 1 - i, n - 1 - j] / 2 + u[i, j])
+
+    return cn.iterate(lambda t, v: cn.iterate(mirrored, v, 3), u, 2)
+
+
 def ordered_sum(x):
     r = cn.reduce_axis(x.shape[1])
     return cn.compute(x.shape[:1], lambda i: AFFINE((cn.sign(x[i, r]), x[i, r]), r))
@@ -147,6 +156,7 @@ KINDS = {
     ),
     "affine_scan": (lambda x: cn.scan(AFFINE, (cn.sign(x), x), 0, reverse=True), "n", (70000, 90000)),
     "ordered_sum": (ordered_sum, "mn", (20, 300)),
+    "nested": (nested, "mn", (20, 60)),
 }
 TIME_TILED = ["smoothing_1d", "smoothing_2d", "smoothing_3d", "jacobi", "wave"]
 
@@ -197,7 +207,7 @@ def test_on_the_gpu(number, name, place, caplog):
 
 
 def test_a_cycle_that_is_left_in_one_gpu_thread_is_reported(caplog):
-    X = cn.placeholder((5, 6))
-    inner = lambda t, u: cn.iterate(lambda k, v: cn.compute(v.shape, lambda i, j: v[4 - i, 5 - j] + 1), u, 3)  # noqa: E731
-    s = cn.auto_schedule(cn.lower("f", [X, cn.iterate(inner, X, 2)], "cuda"))
-    assert ("threadIdx.x" in str(s).split("\n\n")[0]) != ("runs in one GPU thread" in caplog.text)
+    X = cn.placeholder((500,))
+    Y = cn.recurrence(X.shape, X.dtype, lambda Y, i: cn.where(i > 0, cn.tanh(Y[i - 1]), 0.0) + X[i], name="Y")
+    cn.auto_schedule(cn.lower("f", [X, Y], "cuda"))
+    assert "Y runs in one GPU thread" in caplog.text

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from support.checks import temporaries
 from support.ops import assert_same, module_for, normal
 
 import cinnpy as cn
@@ -62,3 +63,17 @@ def test_blocks_of_keys_drop_the_same_weights(small_blocks):
 
     arrays = normal(2, 10, 4), np.eye(10, dtype="f")
     assert_allclose(*cn.build(module_for(function, arrays, False))(*arrays), rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_long_attention_under_jit(is_causal):
+    arrays = [normal(2, length, 8, seed=k) for k, length in enumerate((150, 700, 700))]
+    assert_same(cn.jit(ops.attention)(*arrays, is_causal=is_causal), theirs(*arrays, is_causal=is_causal))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_memory_does_not_grow_with_the_square_of_the_length(target):
+    length = 1 << 15
+    x = [cn.placeholder((length, 16)) for _ in range(3)]
+    module = cn.lower("f", [*x, *dot_attention.Attention(*x, is_causal=True).results()], target)
+    assert max(map(np.prod, temporaries(module).values())) <= length * dot_attention.KEY_BLOCK

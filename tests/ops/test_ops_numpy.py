@@ -48,6 +48,12 @@ CASES = {
     "offset variance": (lambda m, a: a.var(), numbers(64) + 10_000),
     "extremes": (lambda m, a: [a.max(), a.min(0), a.argmax(), a.argmin(1), a.argmax(0, keepdims=True)], INTS - 9),
     "extremes of NaN": (lambda m, a: [a.max(), a.argmax(), a.argmin()], [1, np.nan, 5, np.nan]),
+    "running totals": (
+        lambda m, a, b: [m.cumprod(a), a.cumprod(1), a.cumsum(0), m.cumprod(b, -1), b.cumprod(0, "uint8")],
+        np.float32([[2, -0.5, 0, 3], [1, np.inf, -0.0, 2], [np.nan, 1, 2, 3]]),
+        BYTES,
+    ),
+    "running products of little": (lambda m, a, b: [a.cumprod(), a.cumprod(0), m.cumprod(b, 0)], (0, 3), ()),
     "any and all": (lambda m, a: [a.any(), a.all(0), m.any(a > 7, 1, keepdims=True)], INTS),
     "matmul": (lambda m, a, b: a @ b, (2, 1, 3, 4), (5, 4, 6)),
     "vectors": (lambda m, a, v: [a @ v, v @ a.mT, m.matmul(v, v)], (2, 3, 4), (4,)),

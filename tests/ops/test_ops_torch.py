@@ -1,5 +1,6 @@
 """The operators that NumPy lacks, against PyTorch's in float64."""
 
+import itertools
 from functools import partial
 from types import SimpleNamespace
 
@@ -10,15 +11,27 @@ from support.ops import compare, normal, refusal
 
 import cinnpy as cn
 from cinnpy import ops
+from cinnpy.ops import reductions
 
 torch = pytest.importorskip("torch")
-THEIRS = SimpleNamespace(**vars(torch.nn.functional), attention=torch.nn.functional.scaled_dot_product_attention)
+THEIRS = SimpleNamespace(
+    **vars(torch.nn.functional), attention=torch.nn.functional.scaled_dot_product_attention, logsumexp=torch.logsumexp
+)
 
 IMAGES, SEEN = (2, 4, 7, 8), np.tril(np.ones((5, 6), bool), -1)  # the first query sees nothing
 QKV = (2, 3, 5, 4), (2, 3, 6, 4), (2, 3, 6, 7)
 CASES = {
     "softmax": (lambda m, x: [m.softmax(x, -1), m.softmax(x * 100, 0), m.log_softmax(x * 100, 1)], (3, 4, 5)),
     "softmax of nothing": (lambda m, x: [m.softmax(x, 1), m.log_softmax(x, 1), m.softmax(x, 0)], (3, 0)),
+    "logsumexp": (
+        lambda m, x: [m.logsumexp(x * 200, -1), m.logsumexp(x, (0, 2), keepdims=True)],
+        (3, 4, 5),
+    ),
+    "logsumexp at the extremes": (
+        lambda m, x: m.logsumexp(x, 1),
+        np.float32([*itertools.product([-np.inf, -3e38, -0.0, 3e38, np.inf, np.nan], repeat=2)]),
+    ),
+    "logsumexp of nothing": (lambda m, x: [m.logsumexp(x, 1), m.logsumexp(x, 0)], (3, 0)),
     "softmax of a scalar": (lambda m, x: m.softmax(x, 0), ()),
     "layer_norm": (
         lambda m, x, w, b: [m.layer_norm(x, (4, 5), w, b), m.layer_norm(x, [5], eps=0.5)],
@@ -92,6 +105,7 @@ def test_other_types_keep_their_type_and_accuracy(dtype):
     def function(m, x, image):
         rows = [
             m.softmax(x, 1),
+            m.logsumexp(x, 1),
             m.layer_norm(x, (300,)),
             m.rms_norm(x, (300,), eps=0.1),
             m.attention(x / 64, x, x / 64),
@@ -115,6 +129,23 @@ def test_a_constant_row_has_no_spread(dtype):
     x = np.array([[0.1], [1234.567], [-3e36]], dtype).repeat(777, 1)
     results = cn.jit(lambda x: [ops.layer_norm(x, (777,), eps=1e-12), ops.var(x, 1), ops.std(x.T, 0)])(x)
     assert not any(each.any() for each in results)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_long_rows_are_read_once_for_their_moments(monkeypatch, dtype):
+    def function(m, x):
+        return [x.var(1, **({"ddof": 1} if m is ops else {})), m.layer_norm(x, x.shape[1:])]
+
+    monkeypatch.setattr(reductions, "ONE_PASS_LENGTH", 3001)
+    # Far from 0, constant, with an outlier at either end or at both, and not finite.
+    x = normal(8, 3001) + np.float32([0, 1000, 0, 0, 0, 0, 0, 0])[:, None]
+    x[2], x[3, 0], x[4, -1], x[5, [0, -1]], x[6, 9], x[7, 0] = 0.1, 5000, -5000, 5000, np.inf, np.nan
+    x = x.astype(dtype)
+    for length, sums in [(3000, 2), (3001, 1)]:
+        assert str(cn.jit(lambda x: x.var(1)).lower(x[:, :length])).count(f"range({length})") == sums
+    results = cn.jit(partial(function, ops))(x)
+    for ours, theirs, atol in zip(results, in_float64(function)(x), (0, 1e-4), strict=True):
+        assert_allclose(ours, theirs, rtol=np.finfo(dtype).eps * 2, atol=atol, strict=True)
 
 
 def test_dropout():

@@ -9,6 +9,8 @@ from support.ops import module_for, refusal
 import cinnpy as cn
 from cinnpy import ops
 from cinnpy.ir.expr.dtypes import DType
+from cinnpy.jit.calls import Call
+from cinnpy.jit.equivalence import bindings
 from cinnpy.ops import sort_keys
 
 DTYPES = [dtype.name for dtype in DType]
@@ -123,6 +125,21 @@ def test_one_kernel_selects_from_any_length(k, axis, largest, dtype):
 def test_topk_under_jit(length, k):
     x = awkward(length, 6)[::-1, ::2].T
     assert_top(cn.jit(ops.topk)(x, k), x, k)
+
+
+@pytest.mark.parametrize(
+    ("function", "lengths"),
+    [
+        (lambda x: [ops.sort(x), x.argsort()], (17, 20, 31)),
+        (ops.sort, (65, 100, 127)),
+        (lambda x: ops.topk(x, 3), (400, 500, 511)),
+        (lambda x: ops.attention(x.T, x.T, x.T, is_causal=True), (600, 700, 1000)),
+    ],
+)
+def test_jit_can_share_a_kernel_among_near_lengths(function, lengths):
+    calls = [Call(function, (np.zeros((2, length), "f"),), {}) for length in lengths]
+    general = calls[0].trace((), {(0, 1): cn.Var("n")})
+    assert all(bindings(general, call.trace((), {}), call.leaves) is not None for call in calls)
 
 
 def test_k_may_be_known_only_at_the_call():

@@ -171,13 +171,40 @@ def test_numbers_that_are_computed_from_sizes_reach_the_kernel():
 
 def test_an_operator_that_we_lack_runs_in_eager_between_kernels():
     def function(x):
-        return torch.sort(x * 2).values + 1
+        return torch.kthvalue(x * 2, 3).values + 1
 
     fast, report = compiled(function)
     x = torch.randn(7)
     torch.testing.assert_close(fast(x), function(x))
     assert len(report.groups) == 2
-    assert "aten.sort.default: cinnpy has no such operator" in str(report)
+    assert "aten.kthvalue.default: cinnpy has no such operator" in str(report)
+
+
+def test_sorts_and_running_extremes_keep_ties_and_nans_in_eagers_order():
+    def function(x):
+        down, up = x.sort(stable=True, descending=True), x.argsort(stable=True)
+        alone = x.flip(1).sort(stable=True, descending=True).values
+        return *down, up, 1 / alone, *x.cummax(1), *x.cummin(1), x.logcumsumexp(1)
+
+    fast, report = compiled(function, dynamic=True)
+    pool = torch.tensor([0.0, -0.0, 1, -1, torch.inf, -torch.inf, torch.nan])
+    for shape in [(30, 4), (5, 37), (2, 130)]:
+        x = pool[torch.randint(len(pool), shape)]
+        torch.testing.assert_close(fast(x), function(x), equal_nan=True)
+    assert not report.fallbacks and len(report.groups) == 1
+
+
+def test_long_attention_gives_its_gradient_the_right_log_sum():
+    def function(q, k, v, bias):
+        return nn.functional.scaled_dot_product_attention(q, k, v, bias)
+
+    inputs = [torch.randn(1, 2, length, 8, requires_grad=True) for length in (20, 600, 600)]
+    bias = torch.randn(20, 600).index_fill(0, torch.tensor(3), -torch.inf)
+    fast, report = compiled(function)
+    results = [f(*inputs, bias) for f in (fast, function)]
+    ours, theirs = ((y, torch.autograd.grad(y.square().sum(), inputs)) for y in results)
+    torch.testing.assert_close(ours, theirs)
+    assert not report.fallbacks
 
 
 def test_layouts_aliasing_and_mutation_are_eagers():

@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from support.pytorch import ties_settled
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
@@ -116,7 +117,8 @@ def graphs_with(row, name, backward):
             pure = function if is_direct or backward else torch.func.functionalize(function)
             rules = {} if is_direct else decompositions()
             try:
-                expected = function(*[x.detach().clone().requires_grad_(x.requires_grad) for x in tensors])
+                with ties_settled(name):
+                    expected = function(*[x.detach().clone().requires_grad_(x.requires_grad) for x in tensors])
                 graph = make_fx(pure, rules, "fake", _allow_non_fake_inputs=True, pre_dispatch=is_direct)(*tensors)
             except (RuntimeError, TypeError, IndexError):  # PyTorch itself cannot run or trace it
                 continue

@@ -59,6 +59,23 @@ class Call:
         return wrap(function)(*[prepare(x.detach()) for x in leaves if torch.is_tensor(x)])
 
 
+class StableTopk(TorchDispatchMode):
+    """Eager leaves open which of equal elements `topk` gives, and with `sorted=False` their order. This fixes both."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op is not torch.ops.aten.topk.default or not args[0].ndim:
+            return result
+        named = dict(zip(("self", "k", "dim", "largest"), args, strict=False)) | (kwargs or {})
+        dim = named.get("dim", -1)
+        ordered = args[0].sort(stable=True, dim=dim, descending=named.get("largest", True))
+        return tuple(x.narrow(dim, 0, named["k"]) for x in ordered)
+
+
+def ties_settled(name):
+    return StableTopk() if "topk" in name else contextlib.nullcontext()
+
+
 class Untraceable(Exception):
     """PyTorch's tracing failed before the back end saw the graph."""
 
@@ -83,7 +100,8 @@ def check(call):
     report = Report()
     with warnings.catch_warnings(action="ignore"):
         try:
-            expected = call.run()
+            with ties_settled(call.name):
+                expected = call.run()
         except Exception as error:
             try:
                 run_compiled(call, report)

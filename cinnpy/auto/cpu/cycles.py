@@ -22,6 +22,7 @@ from cinnpy.schedule.handles import Loop
 
 _MAX_FOLLOWERS = 24
 _MIN_LANES = 4
+_CONTRACTED_LANES = 64  # enough uses of each element of the other operand to hide its way from memory
 _MAX_RECOMPUTED = 1.5
 
 
@@ -201,7 +202,7 @@ def _tiles(
         k = cycle.free.index(lanes)
         own = [ctx.block(name) for name in names]
         if any(as_contraction(ctx, block) for block in own):
-            most = min(processor.registers // 8 * width, total / processor.threads)
+            most = min(max(_CONTRACTED_LANES, processor.registers // 8 * width), total / processor.threads)
         elif any(strided_reads(ctx, block, lanes, names) for block in own):  # each lane is a stream of memory
             most = min(most, 2 * width)
         vectors = ctx.choices.scaled(f"{cycle.root}.vectors", 1 << max(int(most) // width, 1).bit_length() - 1)

@@ -114,12 +114,15 @@ def across_lanes(ctx: ScheduleContext, processor: Processor, name: str, lanes: F
     is_sum = block.reducer is not None and block.reducer.is_sum and block.reducer.dtype.is_float
     if lane is None or block.updates_in_place or (is_sum and count > (_MAX_PRODUCTS if is_contraction else _MAX_TERMS)):
         raise Inapplicable("the block needs a plan of its own")
-    vectors = ceil_div(lane.size, lanes_of(processor, block))
+    # A wide tile reuses a contraction's operand from the cache, but only a few of its vectors fit in the registers.
+    width = lanes_of(processor, block)
+    vectors = min(ceil_div(lane.size, width), processor.registers // 8)
+    strips, vector = ctx.split_by(lane, vectors * width)
     if is_contraction and spatial:
         most = min((processor.registers - vectors - 1) // vectors, _MAX_ROWS)
         tiles, row = ctx.split_by(spatial[-1], ctx.choices.pick(f"{name}.rows", most, range(2, most)))
-        ctx.reorder([*handles(spatial[:-1]), *tiles, *handles(terms), row, lane.loop])
+        ctx.reorder([*handles(spatial[:-1]), *strips, *tiles, *handles(terms), row, vector])
         ctx.s.unroll(row)
     else:
-        ctx.reorder(handles([*spatial, *terms, lane]))
-    ctx.s.vectorize(lane.loop)
+        ctx.reorder([*handles(spatial), *strips, *handles(terms), vector])
+    ctx.s.vectorize(vector)

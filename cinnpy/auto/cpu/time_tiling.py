@@ -14,7 +14,8 @@ from cinnpy.ir.expr import Buffer
 from cinnpy.schedule.handles import Loop
 
 _BANDS = (12, 8, 6, 4)  # steps that a tile is taken through
-_GRANULE = 4096  # bytes: a long last axis is skewed in pieces of this size, which keeps its vectors aligned
+_GRANULE = 256  # bytes: a long last axis is skewed in pieces of this size, which keeps its vectors aligned
+_SPILL = 4  # a tile may be this many times the second-level cache: short rows cost more than reading the third does
 _CACHE_SHARE = 0.6
 _TILE_TO_SKEW = 6
 
@@ -41,7 +42,8 @@ def tile_in_time(ctx: ScheduleContext, processor: Processor, cycle: Cycle) -> No
 
     free = [k for k, axis in enumerate(root.axes[first:-1]) if any(x[cycle.root] == axis for x in cycle.free)]
     moving = [k for k in range(len(shape)) if k not in free]
-    room = _CACHE_SHARE * processor.caches[1] / point
+    _, second, last = processor.caches
+    room = _CACHE_SHARE * max(second, min(_SPILL * second, last // processor.threads)) / point
     granules = {moving[0]: 1} if len(moving) > 1 else {}
     if math.prod(sizes[k] for k in moving[1:]) * (_BANDS[-2] + 3) > room or len(moving) == 1:
         k = moving[len(granules)]

@@ -65,6 +65,10 @@ def _over_threads(ctx: ScheduleContext, name: str, loops: list[AxisLoop], thread
     elements = math.prod(x.size for x in spatial)
     if reducing and block.is_reduction and elements < min(WARP, reducing[0].size):
         bind_terms(ctx, name, reducing[0], threads)
-    elif spatial:
-        ctx.reorder([x.loop for x in (*spatial, *[x for x in loops if x not in spatial])])
-        distribute(ctx, ctx.fused(spatial), threads, 1, vectorize=False)
+        return
+    # In a cycle inside this one's step, the threads take its free axes, or else the points of each of its own steps.
+    free = [x for x in spatial if x.axis not in block.recurrent_axes]
+    shared, others = (free, loops) if free else (spatial[1:], loops[1:])
+    if shared:
+        ctx.reorder([x.loop for x in (*shared, *[x for x in others if x not in shared])])
+        distribute(ctx, ctx.fused(shared), threads, 1, vectorize=False)

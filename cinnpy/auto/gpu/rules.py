@@ -24,6 +24,7 @@ from cinnpy.auto.structure import (
 from cinnpy.auto.tiling import fuse_members, tile_root
 from cinnpy.ir.expr import Const, Load
 from cinnpy.ir.passes.gpu.check_gpu import check_gpu
+from cinnpy.ir.planning.gpu import bound_loops
 from cinnpy.ir.planning.storage import StoragePlan
 from cinnpy.schedule.handles import Loop
 
@@ -60,6 +61,13 @@ def _launch_each_step(ctx: ScheduleContext, cycle: Cycle) -> None:
         _schedule_blocks(ctx, list(cycle.names))
 
 
+def _warn_of_one_thread(ctx: ScheduleContext, cycle: Cycle) -> None:
+    serial = [name for name in cycle.names if not bound_loops(ctx.tree.sites[name].loops)]
+    steps = ctx.count(axis.extent for axis in cycle.steps(ctx)) if len(serial) < len(cycle.names) else 1
+    if large := [name for name in serial if ctx.points(ctx.block(name)) > WARP * steps]:
+        _log.warning("%s runs in one GPU thread, as no rule found parallel work in its steps.", large[-1])
+
+
 def _schedule_blocks(ctx: ScheduleContext, names: list[str]) -> None:
     """Schedules the whole module, or the blocks of one step of a cycle."""
     waiting = dict.fromkeys(names)
@@ -67,8 +75,7 @@ def _schedule_blocks(ctx: ScheduleContext, names: list[str]) -> None:
         for steps in (cycles.thread_per_point, cycles.block_per_point, _launch_each_step):
             if ctx.attempt(_checked, ctx, steps, cycle):
                 break
-        else:
-            _log.warning("%s runs in one GPU thread, as no rule found parallel work in its steps.", cycle.root)
+        _warn_of_one_thread(ctx, cycle)
         waiting = {name: None for name in waiting if name not in cycle.names}
     known = set(ctx.tree.sites) - set(waiting)
     for name in waiting:
