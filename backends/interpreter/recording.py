@@ -12,7 +12,7 @@ from cinnpy.backends.interpreter import Interpreter
 from cinnpy.backends.interpreter.blocks import ModuleRun
 from cinnpy.backends.interpreter.expressions import Element, Known
 from cinnpy.backends.interpreter.memory import UNFINISHED, Accessor, Memory
-from cinnpy.ir.expr import Buffer, Var
+from cinnpy.ir.expr import Buffer, Expr
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For
 from cinnpy.ir.planning.storage import StoragePlan
@@ -23,7 +23,7 @@ class Write:
     buffer: Buffer
     element: Element
     iterations: tuple[tuple[For, Any], ...]  # of the parallel and bound loops around it, outermost first
-    point: Mapping[Var, Any]  # the values of all the loops around it
+    point: Mapping[Expr, Any]  # the values of all the loops around it
 
 
 class Recorder(Interpreter):
@@ -55,7 +55,7 @@ class Recorder(Interpreter):
         run.new_memory = RecordedMemory
         return run
 
-    def _note(self, buffer: Buffer, element: Element, accessor: Accessor, point: Mapping[Var, Any]) -> None:
+    def _note(self, buffer: Buffer, element: Element, accessor: Accessor, point: Mapping[Expr, Any]) -> None:
         loops = [(team.source, at) for team, at in accessor.items() if isinstance(team.source, For)]
         innermost = {loop.kind: loop for loop, _ in loops}
         # The threads fill a shared tile once, cooperatively, although it is printed inside their loops.

@@ -30,8 +30,9 @@ def reversible_key(x: Value, position: Value) -> Value:
         return key_of(x)
     magnitude, is_negative = _parts(x)
     gap = room_for_zeros(DType[magnitude.dtype])
-    zero: Value = cast(position, magnitude.dtype) * 2 - gap + cast(is_negative, magnitude.dtype)
-    return where(magnitude == 0, zero, where(is_negative, -gap - magnitude, gap + magnitude))
+    zero = cast(position, magnitude.dtype) * 2 - gap + cast(is_negative, magnitude.dtype)
+    is_zero: Value = magnitude == 0
+    return where(is_zero, zero, where(is_negative, -gap - magnitude, gap + magnitude))
 
 
 def value_of(key: Value, dtype: DType) -> Value:

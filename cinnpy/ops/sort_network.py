@@ -61,8 +61,8 @@ def _sort_columns(op: Definition, state: _State, axis: int) -> _State:
 
     def mask(t: Value) -> Value:
         phase = cast((sqrt(cast(8 * t + 1, "float32")) - 1) / 2, INT64)
-        layer: Value = t - (phase * (phase + 1) >> 1)
-        return where(layer == 0, (2 << phase) - 1, 1 << phase - layer)
+        layer = t - (phase * (phase + 1) >> 1)
+        return where(layer < 1, (2 << phase) - 1, 1 << phase - layer)
 
     masks = op.stage([layers], mask, "masks")
     is_padded = state[0].ndim > axis + 1  # with lanes, the slots are a power of two
