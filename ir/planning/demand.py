@@ -36,6 +36,8 @@ def _demand(tree: Tree, nest: For, around: Path, later: dict[Stmt, Expr]) -> Exp
         block, depth = site.block, len(tree.scope(site.block.buffer))
         if depth < len(around) or tree.module.storage_of(block.buffer).window is not None:
             return TRUE
+        if len(tree.writers(block.buffer)) > 1:  # a scatter reads its fill, and may have to run for its checks
+            return TRUE
         if any(value.has_fault for value in block.formula.exprs):  # the call has to raise the error all the same
             return TRUE
         for reader in [x for x in tree.consumers(site) if nest not in x.loops]:

@@ -121,11 +121,13 @@ def reduce_min(value, axes):
 
 
 def reduce_argmax(value, axes):
-    return _padded(value, axes, is_max=True).astype(np.float64).argmax(-1)
+    values, inside = _points(value, axes)
+    return np.where(inside, values.astype(np.float64), -np.inf).argmax(-1)
 
 
 def reduce_argmin(value, axes):
-    return _padded(value, axes, is_max=False).astype(np.float64).argmin(-1)
+    values, inside = _points(value, axes)
+    return np.where(inside, values.astype(np.float64), np.inf).argmin(-1)
 
 
 def reduce_any(value, axes):

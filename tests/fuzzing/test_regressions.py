@@ -323,3 +323,11 @@ def test_a_state_in_shared_memory_does_not_last_from_launch_to_launch():
     s.bind(s.get_loops(total)[1], "blockIdx.x")
     with pytest.raises(cn.ScheduleError, match="lasts for one launch"):
         cn.build(s, emulate=True)
+
+
+def test_a_scatter_is_filled_even_where_no_reader_needs_it():
+    program = """X = cn.placeholder((4, n), "int32", "X")
+    P = cn.compute((4, n), lambda i, j: X[i, j] + 1, "P")
+    S = cn.scatter_add(P, (m, n), lambda i, j: ((X[0, j] // 100, j), X[1, j]), "S")
+    Y = cn.compute((6, n), lambda i, j: cn.where((i >= 1) & (i <= 4), S[i - 1, j], 2), "Y")"""
+    assert not run(program, ["s.compute_at('S', loop('Y', 0))"])
