@@ -74,6 +74,7 @@ from cinnpy.language.functions import (
     trunc_divide,
 )
 from cinnpy.language.group import TensorGroup
+from cinnpy.language.instruction import Instruction
 from cinnpy.language.lowering import lower
 from cinnpy.language.numpy_functions import public_names as _public_names
 from cinnpy.language.random import rand, randn
@@ -101,6 +102,7 @@ __all__ = [
     "BackendError",
     "CinnError",
     "DefinitionError",
+    "Instruction",
     "Kernel",
     "LoweredFunc",
     "Module",
@@ -207,3 +209,12 @@ __all__ = [
 ]
 
 _public_names.define(lambda: {x: f"cn.ops.{x}" for x in ops.__all__} | {x: f"cn.{x}" for x in __all__})
+
+
+def __getattr__(name: str) -> object:
+    """`cn.instructions` is declared when it is first used, to keep the import quick."""
+    if name != "instructions":
+        raise AttributeError(f"module 'cinnpy' has no attribute {name!r}")
+    import cinnpy.instructions as library
+
+    return library

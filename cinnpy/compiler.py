@@ -8,6 +8,7 @@ from cinnpy.backends.kernel import Kernel, build_kernel
 from cinnpy.ir.errors import BackendError, DefinitionError
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.support.locks import critical_section
+from cinnpy.vetting import vet
 
 if TYPE_CHECKING:
     from cinnpy.backends.interpreter import Interpreter
@@ -30,8 +31,11 @@ def build(program: Module | Schedule, emulate: bool = False) -> Kernel:
     if emulate:
         raise BackendError(f'emulate=True runs CUDA C, but {module.name} is for the CPU. Lower it with target="cuda".')
     with critical_section():
-        from cinnpy.backends.llvm.kernel import CpuKernel
+        from cinnpy.backends.llvm.kernel import CpuKernel, machine_for
 
+    machine_for(module)
+    for each in module.tensorized:  # a stored module may have been scheduled on another processor
+        vet(each.intrinsic, module.target)
     return CpuKernel(module)
 
 

@@ -44,6 +44,7 @@ from cinnpy.ir.expr.nodes import Combiner
 from cinnpy.ir.expr.order import canonical, stored_name
 from cinnpy.ir.expr.reducers import Reducer
 from cinnpy.ir.nodes.block import Axis, Block
+from cinnpy.ir.nodes.intrinsic import Intrinsic, Register, Tensorized
 from cinnpy.ir.nodes.module import Layout, Module, PrefetchHint, Storage
 from cinnpy.ir.nodes.program import Failure
 from cinnpy.ir.nodes.signature import Argument, Requirement, Signature, SizeRule
@@ -72,10 +73,11 @@ _NODE_FIELDS: dict[type, tuple[str, ...]] = {
 _DATACLASSES = (
     *(Module, Target, Storage, Layout, PrefetchHint, Signature, Argument, SizeRule, Requirement),
     *(Buffer, For, Block, Axis, Formula, Inlined, Reducer, Combiner, Call, Failure),
+    *(Tensorized, Intrinsic, Register),
 )
 _TRANSIENT = {(Buffer, "tensor")}
 # These are left out where they have their default, so that the fingerprints in stored tuning records still match.
-_ADDED = {(Axis, "reverse"), (Storage, "carried"), (Reducer, "combiner"), (Buffer, "folded")}
+_ADDED = {(Axis, "reverse"), (Storage, "carried"), (Reducer, "combiner"), (Buffer, "folded"), (Module, "tensorized")}
 _CLASSES = {stored_name(cls): cls for cls in (*_NODE_FIELDS, *_DATACLASSES)}
 _ERRORS = {cls.__name__: cls for cls in (ArgumentError, ScheduleError, DefinitionError, BackendError, MemoryError)}
 
@@ -107,7 +109,7 @@ def loads(text: str) -> Module:
 copyreg.pickle(Module, lambda module: (loads, (dumps(module),)))
 
 
-def fingerprint(module: Module) -> str:
+def fingerprint(module: Module | Intrinsic) -> str:
     """Text that is the same for modules of the same structure. It leaves out the addresses of externs."""
     return _encode(module, _parts([module]))
 

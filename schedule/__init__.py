@@ -2,6 +2,7 @@
 
 from cinnpy.schedule.primitives.execution import ExecutionSteps
 from cinnpy.schedule.primitives.inlining import InliningSteps
+from cinnpy.schedule.primitives.instructions import InstructionSteps
 from cinnpy.schedule.primitives.loops import LoopSteps
 from cinnpy.schedule.primitives.memory import MemorySteps
 from cinnpy.schedule.primitives.placement import PlacementSteps
@@ -16,6 +17,7 @@ __all__ = ["Schedule", "Trace"]
 
 class Schedule(
     ExecutionSteps,
+    InstructionSteps,
     ReductionSteps,
     WindowSteps,
     PrefetchSteps,

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from cinnpy.ir.expr import Buffer, Var
+from cinnpy.ir.nodes.intrinsic import Intrinsic
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,3 +36,13 @@ class HasBuffer(Protocol):
 
 
 BlockLike = BlockHandle | str | HasBuffer
+
+
+@runtime_checkable
+class Declared(Protocol):
+    """A `cn.Instruction`, which belongs to a higher layer."""
+
+    _intrinsic: Intrinsic
+
+
+InstructionLike = Declared | str

@@ -1,10 +1,11 @@
-"""Revalidates `store_at` and `prefetch` annotations after every step."""
+"""Revalidates `store_at`, `prefetch` and `tensorize` annotations after every step."""
 
 from __future__ import annotations
 
 from cinnpy.ir.analysis.tree import Tree
 from cinnpy.ir.planning.hints import UnmetHint
 from cinnpy.ir.planning.prefetch import prefetches_of
+from cinnpy.ir.planning.tensorizing import match_of
 from cinnpy.ir.planning.window import window_of
 from cinnpy.schedule.refusal import Refusal
 
@@ -18,6 +19,9 @@ def check_hints(tree: Tree) -> None:
         for hint in tree.module.prefetches:
             step, loop = "prefetch", hint.loop
             prefetches_of(tree, hint)
+        for each in tree.module.tensorized:
+            step, loop = "tensorize", each.loop
+            match_of(tree, each)
     except UnmetHint as unmet:
         cause = unmet.problem if loop in tree.paths else f"the loop {loop.name} would be gone"
         problem = f"the earlier {step} at {loop.name} would no longer hold: {cause}"

@@ -6,11 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from cinnpy.ir.analysis.tree import Path
-from cinnpy.schedule.handles import Loop
+from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.expr.dtypes import DType, as_dtype
+from cinnpy.ir.nodes.intrinsic import Intrinsic
+from cinnpy.ir.support.hooks import Hook
+from cinnpy.schedule.handles import Declared, Loop
 from cinnpy.schedule.index_map import IndexMap
-from cinnpy.schedule.refusal import Refusal
+from cinnpy.schedule.refusal import Refusal, suggestion
 from cinnpy.schedule.state import State, read_labels
 from cinnpy.schedule.trace import LoopRef
+
+declared_intrinsics: Hook[[], dict[str, Intrinsic]] = Hook()  # by name: the library's, and the user's so far
 
 
 def recorded(arguments: dict[str, Any], state: State, path_of: Callable[[object], Path]) -> dict[str, Any]:
@@ -34,6 +40,10 @@ def recorded(arguments: dict[str, Any], state: State, path_of: Callable[[object]
                 site = state.site(arguments["block"])
                 buffer = state.read_by(site, value)
                 return next(label for label, read in read_labels(site).items() if read is buffer)
+            case "instruction":
+                return intrinsic_of(value).name
+            case "dtype" if value is not None:
+                return dtype_of(value).name
             case "fn":
                 return IndexMap.of(value, len(state.site(arguments["block"]).block.buffer.shape))
         return _plain_data(value)
@@ -41,9 +51,28 @@ def recorded(arguments: dict[str, Any], state: State, path_of: Callable[[object]
     return {key: converted(key, value) for key, value in arguments.items()}
 
 
+def intrinsic_of(instruction: object) -> Intrinsic:
+    if isinstance(instruction, Declared):
+        return instruction._intrinsic
+    if not isinstance(instruction, str):
+        raise Refusal(f"expected an Instruction or its name, but got {instruction!r}")
+    known = declared_intrinsics()
+    if instruction not in known:
+        advice = f"{suggestion(instruction, known)} A trace holds only the name of your own: declare it first."
+        raise Refusal(f"no instruction is called {instruction!r}", advice)
+    return known[instruction]
+
+
+def dtype_of(spec: object) -> DType:
+    try:
+        return as_dtype(spec)
+    except DefinitionError as error:
+        raise Refusal(str(error).removesuffix(".")) from None
+
+
 def replayable(value: object, stored: object) -> object:
     """The argument in a form that the caller cannot change afterwards. `stored` is its form in the trace."""
-    if isinstance(stored, LoopRef):
+    if isinstance(stored, LoopRef) or isinstance(value, Declared):  # its name may be declared again
         return value
     if isinstance(value, Sequence) and loops_among([value]):
         return list(value)

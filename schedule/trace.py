@@ -198,13 +198,13 @@ class _Decoder:
             case "fn", str(text):
                 axes, indices = IndexMap(text).parsed()
                 return IndexMap.spelling(axes, indices)
-            case "block" | "tensor" | "memory" | "axis", str():
+            case "block" | "tensor" | "memory" | "axis" | "instruction" | "dtype", str():
                 return value
             case "factors", list(factors) if all(factor is None or type(factor) is int for factor in factors):
                 return value
             case _, bool():
                 pass
-            case _, int() | None if key not in ("loops", "fn", "block", "tensor", "memory", "factors"):
+            case _, int() | None if key not in ("loops", "fn", "block", "tensor", "memory", "factors", "instruction"):
                 return value
         raise Refusal(f"{key} cannot be {str(value)[:80]}")
 

@@ -27,6 +27,7 @@ from cinnpy.ir.nodes.stmt import (
     For,
     If,
     IfDistinct,
+    Issue,
     Prefetch,
     Stmt,
     Store,
@@ -166,10 +167,25 @@ class ProgramRun:
                 case Call():
                     inputs = [self._memory(x) if isinstance(x, Buffer) else self._values(x)[0] for x in stmt.inputs]
                     call_extern(stmt, inputs, self._memory(stmt.output), self._accessor)
+                case Issue():
+                    self._issue(stmt)
                 case Barrier() | ThreadReduce():
                     yield stmt
                 case _:
                     assert isinstance(stmt, Prefetch), f"the passes leave no {type(stmt).__name__}"
+
+    def _issue(self, stmt: Issue) -> None:
+        """Runs the instruction's definition."""
+        intrinsic, result = stmt.intrinsic, self._memory(stmt.output)
+        total, reducer = intrinsic.result.value, intrinsic.reducer
+        formula = reducer.combine((total,), intrinsic.values) if reducer else intrinsic.values
+        for point in itertools.product(*map(range, intrinsic.extents)):
+            known: Known = {
+                x.value: self._memory(staged.buffer).read((staged.position(point, intrinsic.extents),), {})
+                for x, staged in stmt.registers
+            }
+            (value,) = self._evaluate(formula, known)
+            result.write((stmt.result.position(point, intrinsic.extents),), value, self._accessor)
 
     def _loop(self, loop: For) -> Iterator[Stmt]:
         outer, members = self._accessor, _CONCURRENT.get(loop.kind)

@@ -6,6 +6,7 @@ import ctypes
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from cinnpy.backends.cuda.codegen.names import CNames, identifier
 from cinnpy.backends.exporting import export_stem, write_export
 from cinnpy.backends.llvm.codegen.core import MAIN_SYMBOL
 from cinnpy.backends.llvm.machine import Machine
+from cinnpy.backends.llvm.processors import HWCAPS
 from cinnpy.backends.llvm.runtime import pool
 from cinnpy.ir.expr import Buffer, Var
 from cinnpy.ir.expr.dtypes import BOOL, FLOAT32, FLOAT64, DType
@@ -26,7 +28,7 @@ from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.support.locks import critical_section
 
 VERSION = 1
-_OUT_OF_MEMORY, _BAD_SIZE = -1, -2
+_OUT_OF_MEMORY, _BAD_SIZE, _NO_INSTRUCTION = -1, -2, -3
 _WRAPPER = "cinnpy.exported"
 
 
@@ -39,8 +41,10 @@ class _Parameter:
     meaning: str
 
 
-def export(program: Program, core: str, machine: Machine, path: str | os.PathLike[str]) -> list[Path]:
-    """Writes `path` with the suffixes .o and .h. `core` is the LLVM IR of `program`."""
+def export(
+    program: Program, core: str, machine: Machine, features: Sequence[str], path: str | os.PathLike[str]
+) -> list[Path]:
+    """Writes `path` with the suffixes .o and .h. `core` is the LLVM IR of `program`, which needs `features`."""
     stem = export_stem(path, (".o", ".h"))
     names = CNames()
     for taken in ("I", *map(_c_type, DType)):  # I is a macro of complex.h
@@ -48,9 +52,10 @@ def export(program: Program, core: str, machine: Machine, path: str | os.PathLik
     name = identifier(program.signature.name)
     is_taken = name == "main" or name.startswith("cinnpy_") or hasattr(ctypes.CDLL(None), name)  # by the C library
     name = names.fresh(f"{name}_kernel" if is_taken else name)
+    symbol = names.fresh(f"{name}_unchecked") if features else name
     parameters = _parameters(program, names)
-    linked = _link(name, core, pool.runtime_ir(machine), _wrapper(program, parameters))
-    header = _header(name, program, parameters, machine)
+    linked = _link(symbol, core, pool.runtime_ir(machine), _wrapper(program, parameters))
+    header = _header(name, program, parameters, machine, _entry(name, symbol, parameters, machine, features), features)
     return write_export(stem, {".o": machine.object_code(linked), ".h": header.encode()})
 
 
@@ -139,16 +144,37 @@ def _link(name: str, core: str, runtime: str, wrapper: str) -> str:
         return str(module)
 
 
-def _header(name: str, program: Program, parameters: list[_Parameter], machine: Machine) -> str:
+def _entry(name: str, symbol: str, parameters: list[_Parameter], machine: Machine, features: Sequence[str]) -> str:
+    """The kernel's declaration. With `features`, it is a function that first asks the processor for them."""
+    declared = ", ".join(parameter.declaration for parameter in parameters)
+    if not features:
+        return f"int {name}({declared});"
+    if machine.is_x86:
+        tests = [f'__builtin_cpu_supports("{_c_text(x)}")' for x in features]
+    else:
+        tests = [f"(getauxval({HWCAPS[x][0]}) >> {HWCAPS[x][1]} & 1)" for x in features if x in HWCAPS]
+    return f"""\
+static inline int {name}({declared}) {{
+    int {symbol}({declared});
+    if (!({" && ".join(tests) or "1"})) return {_NO_INSTRUCTION};
+    return {symbol}({", ".join(parameter.name for parameter in parameters)});
+}}"""
+
+
+def _header(
+    name: str, program: Program, parameters: list[_Parameter], machine: Machine, entry: str, features: Sequence[str]
+) -> str:
     width = max(len(parameter.name) for parameter in parameters)
     messages = {
         0: "Success.",
         _OUT_OF_MEMORY: "Temporary buffers could not be allocated.",
         _BAD_SIZE: "A size is negative, or 2**40 or more.",
+        **({_NO_INSTRUCTION: f"This processor lacks {' or '.join(features)}."} if features else {}),
         **{code: failure.message for code, failure in enumerate(program.failures, 1)},
     }
     meanings = "\n".join(f" *   {parameter.name:{width}}  {parameter.meaning}" for parameter in parameters)
     cases = "\n".join(f'    case {code}: return "{_c_text(message)}";' for code, message in messages.items())
+    hwcaps = "#include <sys/auxv.h>\n" if features and not machine.is_x86 else ""
     return f"""\
 /* Made by cinnpy (export format {VERSION}) for {machine.triple}.
  * It needs the instructions of the {machine.cpu} processor.
@@ -158,7 +184,7 @@ def _header(name: str, program: Program, parameters: list[_Parameter], machine: 
 
 #include <stdbool.h>
 #include <stdint.h>
-
+{hwcaps}
 #ifdef __cplusplus
 extern "C" {{
 #endif
@@ -170,7 +196,7 @@ extern "C" {{
  * Arrays are aligned to their element, and row-major unless their strides are given. An output must not overlap any
  * other array, except as noted. A float16 or bfloat16 is given as its bits. Parallel loops run on CINNPY_NUM_THREADS
  * threads, or else on all the CPUs that the process may use. */
-int {name}({", ".join(parameter.declaration for parameter in parameters)});
+{entry}
 
 static inline const char *{name}_message(int status) {{
     switch (status) {{

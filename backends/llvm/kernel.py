@@ -25,12 +25,24 @@ from cinnpy.ir.support.dump import dump
 from cinnpy.ir.support.locks import critical_section
 
 
+def machine_for(module: Module) -> Machine:
+    """A module that was scheduled for one host may be built on another, which need not have its instructions."""
+    machine = Machine.of(module.target)
+    for each in module.tensorized:
+        if missing := machine.lacks(each.intrinsic.features):
+            raise BackendError(
+                f"{module.name} uses the instruction {each.intrinsic.name}, which needs {' and '.join(missing)}, and "
+                f"this {machine.cpu} processor lacks that. Schedule it again here."
+            )
+    return machine.including(module.features)
+
+
 @natively_callable
 class CpuKernel(Kernel):
     def __init__(self, module: Module, program: Program | None = None) -> None:
         """If `program` is given, it is compiled instead of lowering `module`, and the cache is bypassed."""
         super().__init__(module)
-        self._machine = machine = Machine.of(module.target)
+        self._machine = machine = machine_for(module)
         if program is None:
             object_code, metadata = cached([module, *machine.cache_key], self._compile)
         else:
@@ -63,7 +75,7 @@ class CpuKernel(Kernel):
         with critical_section():
             from cinnpy.backends.llvm.export import export
 
-        return export(self._program, self.source, self._machine, path)
+        return export(self._program, self.source, self._machine, self.module.features, path)
 
     def _use_runtime(self, runtime: GuestRuntime) -> None:
         """The caller keeps `runtime` alive."""

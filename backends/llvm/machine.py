@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import difflib
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
-from cinnpy.backends.llvm.processors import OPTIONAL_FEATURES, PROCESSORS
+from cinnpy.backends.llvm.processors import EXTENSIONS, HWCAPS, OPTIONAL_FEATURES, PROCESSORS
 from cinnpy.ir.errors import BackendError
 from cinnpy.ir.support.caching import cached_property
 from cinnpy.ir.support.locks import critical_section, hold_across_fork
@@ -33,6 +35,7 @@ class Machine:
     triple: str
     cpu: str
     features: str
+    extensions: tuple[str, ...] = ()  # features that it has, but that only `including` lets code use
 
     @staticmethod
     def of(target: Target) -> Machine:
@@ -49,7 +52,7 @@ class Machine:
             features = llvm.get_host_cpu_features().flatten()
         except RuntimeError:  # the system does not report features, so LLVM infers them from the CPU name
             features = ""
-        return Machine(triple, llvm.get_host_cpu_name(), features)
+        return Machine(triple, llvm.get_host_cpu_name(), features, _arm_extensions(triple))
 
     @cached_property
     def _enabled(self) -> frozenset[str]:
@@ -57,6 +60,14 @@ class Machine:
 
     def has(self, feature: str) -> bool:
         return feature in self._enabled
+
+    def lacks(self, features: Iterable[str]) -> list[str]:
+        always = () if self.is_x86 else ("neon",)
+        return [x for x in features if x not in (*self._enabled, *self.extensions, *always)]
+
+    def including(self, features: Iterable[str]) -> Machine:
+        flags = [f"+{feature}" for feature in features if feature not in self._enabled]
+        return replace(self, features=",".join(filter(None, [self.features, *flags]))) if flags else self
 
     @property
     def is_x86(self) -> bool:
@@ -78,7 +89,7 @@ class Machine:
     @property
     def runs_on_host(self) -> bool:
         host = Machine.host()
-        return self.triple == host.triple and self._enabled - {"neon"} <= host._enabled
+        return self.triple == host.triple and not host.lacks(self._enabled)
 
     @property
     def cache_key(self) -> list[str]:
@@ -146,4 +157,11 @@ def _named(name: str) -> Machine:
     architecture, features = PROCESSORS[name]
     triple = host.triple if host.triple.startswith(architecture) else f"{architecture}-unknown-linux-gnu"
     flags = [f"-{feature}" for feature in OPTIONAL_FEATURES[architecture]] + [f"+{feature}" for feature in features]
-    return Machine(triple, "generic" if name == "aarch64" else name, ",".join(flags))
+    return Machine(triple, "generic" if name == "aarch64" else name, ",".join(flags), tuple(EXTENSIONS.get(name, ())))
+
+
+def _arm_extensions(triple: str) -> tuple[str, ...]:
+    if not triple.startswith("aarch64") or sys.platform != "linux":
+        return ()
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    return tuple(name for name, (entry, bit) in HWCAPS.items() if getauxval(entry) >> bit & 1)

@@ -36,3 +36,15 @@ OPTIONAL_FEATURES = {
     "x86_64": ["sse3", "gfni", "popcnt", "bmi", "bmi2", "lzcnt", "movbe", "adx", "prfchw"],
     "aarch64": ["sve", "sme", "lse", "rcpc", "rdm", "dotprod", "fullfp16", "i8mm", "bf16", "sha3", "complxnum"],
 }
+
+# What a processor has beyond that. A kernel uses one only if it was tensorized with an instruction that needs it.
+_EXTENSIONS = [
+    ("avx512bf16 avxvnni", "sapphirerapids emeraldrapids graniterapids znver5"),
+    ("avx512bf16", "cooperlake znver4"),
+    ("dotprod", "cortex-a76 cortex-a78 neoverse-n1 apple-m1"),
+    ("dotprod i8mm bf16", "ampere1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m2 apple-m3 apple-m4"),
+]
+EXTENSIONS = {name: features.split() for features, names in _EXTENSIONS for name in names.split()}
+
+# Where Linux reports those of AArch64, which LLVM does not read: the entry of the auxiliary vector, and its bit.
+HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}

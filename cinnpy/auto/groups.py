@@ -78,7 +78,7 @@ class _Collector:
         self._needs_rows = cross_contractions or ctx.s.module.target.is_gpu
         tiled = self._kept(range(len(axes)), lambda k: axes[k].kind == "spatial")
         self._group = Group(axes, [], tiled, root if as_contraction(ctx, block) else None)
-        self._queue: list[tuple[int, int, str]] = []
+        self._queue: list[tuple[bool, int, int, str]] = []
         self._seen = {root}
 
     def _kept(self, axes: Iterable[int], can_tile: Callable[[int], bool]) -> list[int]:
@@ -108,7 +108,9 @@ class _Collector:
         for other in tree.producers(site) + siblings:
             if other.name in self._waiting and other.name not in self._seen and _is_fusible(self._ctx, other):
                 self._seen.add(other.name)
-                heapq.heappush(self._queue, (-tree.nest_number(other), -other.rank, other.name))
+                # A contraction goes first, or a reduction beside it, such as a zero point's, would claim its epilogue.
+                is_later = self._cross_contractions or as_contraction(self._ctx, other.block) is None
+                heapq.heappush(self._queue, (is_later, -tree.nest_number(other), -other.rank, other.name))
 
     def _as_member(self, site: Site) -> Member | None:
         readers = self._ctx.tree.consumers(site)

@@ -66,29 +66,41 @@ class Contraction:
         return Contraction(self.right, self.left, self.columns, self.rows, self.periods)
 
 
-def as_contraction(ctx: ScheduleContext, block: Block) -> Contraction | None:
-    if not block.is_reduction or block.reducer is None or not block.reducer.is_sum:
-        return None
-    match block.values:
+def factors(block: Block) -> tuple[Expr, Expr] | None:
+    """The two sides of a sum of products."""
+    match block.values if block.is_reduction and block.reducer and block.reducer.is_sum else ():
         case (left, right) | (Op("multiply", (left, right)),) if left.has_load and right.has_load:
-            is_gpu = ctx.s.module.target.is_gpu
-            pinned = free_vars(axis.extent for axis in block.axes) & {axis.var for axis in block.axes}
-            pinned -= ctx.stepped
-            if pinned and is_gpu:
-                return None
-            spatial = [x for x in block.axes_of("spatial") if ctx.size(x.extent) > 1]
-            spatial = [x for x in spatial if x.var not in pinned | ctx.stepped]
-            sides: list[list[Axis]] = [[], []]
-            periods: dict[Axis, int] = {}
-            for axis in spatial:
-                for side, own, other in zip(sides, (left, right), (right, left), strict=True):
-                    period = _period(other, axis.var) if not is_gpu and axis.var in own.free & other.free else 0
-                    if axis.var in own.free - other.free or (period and not _period(own, axis.var)):
-                        side.append(axis)
-                        periods |= {axis: period} if period else {}
-            if min(ctx.count(axis.extent for axis in side) for side in sides) >= _MIN_REUSE:
-                return Contraction(left, right, tuple(sides[0]), tuple(sides[1]), tuple(periods.items()))
+            return left, right
     return None
+
+
+def main_load(side: Expr, along: Var | None = None) -> Load | None:
+    """The load that has the most axes, as opposed to a scale or a zero point. With `along`, it must have that one."""
+    found = [load for load in reversed(loads([side])) if along is None or along in load.free]
+    return max(found, key=lambda load: len(load.free), default=None)
+
+
+def as_contraction(ctx: ScheduleContext, block: Block) -> Contraction | None:
+    if (product := factors(block)) is None:
+        return None
+    (left, right), is_gpu = product, ctx.s.module.target.is_gpu
+    pinned = free_vars(axis.extent for axis in block.axes) & {axis.var for axis in block.axes}
+    pinned -= ctx.stepped
+    if pinned and is_gpu:
+        return None
+    spatial = [x for x in block.axes_of("spatial") if ctx.size(x.extent) > 1]
+    spatial = [x for x in spatial if x.var not in pinned | ctx.stepped]
+    sides: list[list[Axis]] = [[], []]
+    periods: dict[Axis, int] = {}
+    for axis in spatial:
+        for side, own, other in zip(sides, (left, right), (right, left), strict=True):
+            period = _period(other, axis.var) if not is_gpu and axis.var in own.free & other.free else 0
+            if axis.var in own.free - other.free or (period and not _period(own, axis.var)):
+                side.append(axis)
+                periods |= {axis: period} if period else {}
+    if min(ctx.count(axis.extent for axis in side) for side in sides) < _MIN_REUSE:
+        return None
+    return Contraction(left, right, tuple(sides[0]), tuple(sides[1]), tuple(periods.items()))
 
 
 def _period(value: Expr, var: Var) -> int:

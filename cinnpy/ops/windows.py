@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from cinnpy.ir.expr import ZERO, Expr, index
-from cinnpy.ir.expr.dtypes import FLOAT32
+from cinnpy.ir.expr.dtypes import FLOAT32, DType
 from cinnpy.language.reductions import reduce_axis, reduce_max, reduce_sum
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.value import Value, cast
 from cinnpy.ops.layout import pad
-from cinnpy.ops.shapes import Definition, count, listed, promoted
+from cinnpy.ops.shapes import Definition, Extents, count, listed, promoted
 
 Pair: TypeAlias = int | Sequence[int]
 
@@ -51,7 +51,7 @@ class _WindowAxis:
 
 
 class _Window:
-    def __init__(self, op: Definition, input: Tensor, slides: Sequence[_WindowAxis], fill: float) -> None:
+    def __init__(self, op: Definition, input: Tensor, slides: Sequence[_WindowAxis], fill: float | Value) -> None:
         for slide in slides:
             op.require(index.less(0, slide.taps), "the window is empty")
             op.require(index.less(0, slide.extent), f"{input.name} has no rows or no columns")
@@ -98,6 +98,28 @@ def conv2d(
     `padding` may also be "valid" or, with a stride of 1, "same".
     """
     op = of_images("conv2d", input)
+    dtype = promoted([op.tensor(x) for x in (input, weight, bias) if x is not None])
+    work = FLOAT32 if dtype.is_half and bias is not None else dtype
+    shape, element = correlation(op, input, weight, stride, padding, dilation, groups, work)
+    if bias is None:
+        return op.stage(shape, element)
+    op.match(bias, shape[-3:-2], "bias")
+    total = op.stage(shape, element, "sum")
+    return op.stage(shape, lambda *point: cast(total[point] + bias[point[-3]], dtype))
+
+
+def correlation(
+    op: Definition,
+    input: Tensor,
+    weight: Tensor,
+    stride: Pair,
+    padding: Pair | str,
+    dilation: Pair,
+    groups: int,
+    work: DType,
+    fill: float | Value = 0,
+) -> tuple[Extents, Callable[..., Value]]:
+    """The shape and the function of a convolution that sums in `work`, and pads with `fill`."""
     if op.tensor(weight).ndim != 4:
         raise op.error(f"weight must be (filters, channels / groups, height, width), not {weight.shape}")
     groups = op.integer(groups, "groups", 1)
@@ -105,8 +127,6 @@ def conv2d(
     filters, depth, _, _ = weight.buffer.shape
     op.same(channels, depth * groups, f"{groups} groups of {depth} channels do not make the input's {channels}")
     op.same(filters % groups, ZERO, f"{filters} filters do not make {groups} equal groups")
-    if bias is not None:
-        op.match(bias, (filters,), "bias")
     strides, dilations = as_pair(op, stride, "stride", 1), as_pair(op, dilation, "dilation", 1)
     if isinstance(padding, str) and padding != "valid" and (padding != "same" or strides != [1, 1]):
         raise op.error(f'padding may be "valid", or "same" with a stride of 1, not {padding!r} with {stride}')
@@ -118,20 +138,14 @@ def conv2d(
         slides.append(
             _WindowAxis(input.buffer.shape[axis], taps, strides[axis], dilations[axis], both // 2, both - both // 2)
         )
-    window, c = _Window(op, input, slides, 0), reduce_axis(Value(depth), "rc")
-    dtype = promoted([input, weight] if bias is None else [input, weight, bias])
-    work = FLOAT32 if dtype.is_half and bias is not None else dtype
+    window, c = _Window(op, input, slides, fill), reduce_axis(Value(depth), "rc")
 
     def element(*point: Value) -> Value:
         *image, f, y, x = point
         channel = c if groups == 1 else Value(f.node // (filters // groups) * depth + c.node)
         return reduce_sum(window[*image, channel, y, x] * weight[f, c, *window.taps], [c, *window.taps], dtype=work)
 
-    shape = (*batch, filters, *window.shape)
-    if bias is None:
-        return op.stage(shape, element)
-    total = op.stage(shape, element, "sum")
-    return op.stage(shape, lambda *point: cast(total[point] + bias[point[-3]], dtype))
+    return (*batch, filters, *window.shape), element
 
 
 def _pool_slides(

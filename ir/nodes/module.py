@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from cinnpy.ir.expr import Buffer, Expr, Memory, Var
+from cinnpy.ir.nodes.intrinsic import Tensorized
 from cinnpy.ir.nodes.lowered import LoweredFunc
 from cinnpy.ir.nodes.signature import Signature
 from cinnpy.ir.nodes.stmt import Body
@@ -66,6 +67,7 @@ class Module:
     # old one is a placeholder, the array passed for the in-place output holds its values.
     shares: tuple[tuple[Buffer, Buffer], ...] = ()
     prefetches: tuple[PrefetchHint, ...] = ()
+    tensorized: tuple[Tensorized, ...] = ()
 
     @property
     def name(self) -> str:
@@ -74,6 +76,11 @@ class Module:
     @cached_property
     def functions(self) -> list[LoweredFunc]:
         return functions_of(self)
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The processor features that its instructions need."""
+        return tuple(dict.fromkeys(x for each in self.tensorized for x in each.intrinsic.features))
 
     def storage_of(self, buffer: Buffer) -> Storage:
         return self.storage.get(buffer, _UNSPECIFIED)

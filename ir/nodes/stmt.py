@@ -12,6 +12,7 @@ from typing import Any, Self
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.expr import ZERO, Buffer, Const, Expr, Load, Var
 from cinnpy.ir.expr.walk import Rule, loads
+from cinnpy.ir.nodes.intrinsic import Intrinsic, Register, Staged
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -184,6 +185,29 @@ class Call(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class Issue(Stmt):
+    """Runs a machine instruction on small private buffers. One that reduces reads its `result` too."""
+
+    intrinsic: Intrinsic
+    operands: tuple[Staged, ...]
+    result: Staged
+
+    @property
+    def registers(self) -> list[tuple[Register, Staged]]:
+        """Those that it reads."""
+        accumulator = [(self.intrinsic.result, self.result)] if self.intrinsic.reducer else []
+        return [*zip(self.intrinsic.operands, self.operands, strict=True), *accumulator]
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(staged.buffer for _, staged in self.registers)
+
+    @property
+    def output(self) -> Buffer:
+        return self.result.buffer
+
+
+@dataclass(frozen=True, eq=False)
 class Prefetch(Stmt):
     """A hint that `place` will be read soon. It may lie outside its buffer."""
 
@@ -275,9 +299,8 @@ def buffers_used(body: Iterable[Stmt]) -> list[Buffer]:
     """The buffers that lowered statements read or write, without duplicates."""
     stmts = list(walk(body))
     used = [load.buffer for load in loads(expr for stmt in stmts for expr in stmt.exprs)]
-    used += [
-        x for stmt in stmts if isinstance(stmt, Call) for x in (*stmt.inputs, stmt.output) if isinstance(x, Buffer)
-    ]
+    passed = [x for stmt in stmts if isinstance(stmt, Call | Issue) for x in (*stmt.inputs, stmt.output)]
+    used += [x for x in passed if isinstance(x, Buffer)]
     return list(dict.fromkeys(used))
 
 
@@ -287,7 +310,7 @@ def buffers_written(body: Iterable[Stmt]) -> list[Buffer]:
         match stmt:
             case Store():
                 written.append(stmt.place.buffer)
-            case Call():
+            case Call() | Issue():
                 written.append(stmt.output)
             case ThreadReduce():
                 written += [cell.buffer for cell in stmt.cells]

@@ -1,1 +1,1 @@
-"""Decisions that follow from a schedule: storage, GPU kernels, sliding windows and prefetches."""
+"""Decisions that follow from a schedule: storage, GPU kernels, sliding windows, prefetches and instructions."""

@@ -1,4 +1,4 @@
-"""The error for a sliding window or prefetch annotation that is not valid on the loop tree."""
+"""The error for a sliding window, a prefetch or an instruction that is not valid on the loop tree."""
 
 from __future__ import annotations
 

@@ -20,6 +20,7 @@ from cinnpy.ir.planning import gpu
 from cinnpy.ir.planning.folding import Lifetimes
 from cinnpy.ir.planning.gpu import KernelPlan
 from cinnpy.ir.planning.prefetch import prefetches_of
+from cinnpy.ir.planning.tensorizing import match_of
 from cinnpy.ir.planning.window import window_of
 from cinnpy.ir.support.caching import cached_property
 
@@ -58,6 +59,7 @@ class StoragePlan:
         self.prefetches: dict[Var, Body] = {}  # the prefetches at the top of each loop
         for hint in module.prefetches:
             self.prefetches[hint.loop] = self.prefetches.get(hint.loop, ()) + prefetches_of(self.tree, hint)
+        self.matches = {hint.loop: match_of(self.tree, hint) for hint in module.tensorized}
         self._lifetimes = {
             buffer: Lifetimes(self.tree, buffer, self.kernel_of)
             for buffer, storage in module.storage.items()

@@ -24,6 +24,7 @@ from cinnpy.ir.nodes.stmt import (
     For,
     If,
     IfDistinct,
+    Issue,
     Prefetch,
     Stmt,
     Store,
@@ -46,6 +47,9 @@ class Printer:
         self._placements = plan.placements if plan else {}
         self._windows = plan.windows if plan else {}
         self._prefetches = plan.prefetches if plan else {}
+        # The loops that an instruction replaces. The outermost shows its name.
+        matches = plan.matches.values() if plan else ()
+        self._tensorized = {x.var: f', "{m.intrinsic.name}"' * (x is m.nest[0]) for m in matches for x in m.nest}
         self._declared: dict[Var | None, list[Buffer]] = {}
         for placement in plan.temporaries if plan else ():
             self._declared.setdefault(placement.scope[-1].var if placement.scope else None, []).append(placement.buffer)
@@ -94,6 +98,9 @@ class Printer:
             case Call():
                 passed = [self.names.of(x) if isinstance(x, Buffer) else "{}" for x in (*stmt.inputs, stmt.output)]
                 self.line(depth, f"extern({', '.join(passed)})", *stmt.exprs)
+            case Issue():
+                passed = [*map(self.names.of, stmt.inputs)]
+                self.line(depth, f"{self.names.of(stmt.output)} = {stmt.intrinsic.name}({', '.join(passed)})")
             case Prefetch():
                 self.line(depth, "prefetch({})", self._shown(ranges)(stmt.place))
             case Barrier():
@@ -107,6 +114,7 @@ class Printer:
         bounds = [tidy(x) for x in ([loop.stop] if loop.start is ZERO else loop.exprs)]
         holes, name = ", ".join(["{}"] * len(bounds)), self.names.of(loop.var)
         call = f"{_LOOP_WORDS[loop.kind]}({holes})" if loop.kind in _LOOP_WORDS else f'bound({holes}, "{loop.kind}")'
+        call = f"tensorized({holes}{self._tensorized[loop.var]})" if loop.var in self._tensorized else call
         self.line(depth, f"for {name} in {call}:", *bounds)
         if loop.var is self._culprit:
             self.lines.append(_INDENT * depth + "    " + "^" * len(name))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from cinnpy.ir.errors import InvalidIRError
-from cinnpy.ir.expr import TRUE, Buffer, Const, Expr, Load, Sum, Var
+from cinnpy.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Sum, Var
 from cinnpy.ir.expr.dtypes import INT64
 from cinnpy.ir.expr.evaluate import evaluate
 from cinnpy.ir.expr.index import product
@@ -30,6 +30,7 @@ from cinnpy.ir.nodes.stmt import (
     Call,
     For,
     If,
+    Issue,
     Prefetch,
     Stmt,
     Store,
@@ -269,16 +270,20 @@ class _Enumeration:
                 roots = place.operands
             case ThreadReduce():
                 roots = stmt.cells
-            case Call():
-                for buffer in [x for x in (*stmt.inputs, stmt.output) if isinstance(x, Buffer)]:
-                    self._whole(self._storage[buffer], buffer is stmt.output, here, clock)
+            case Call() | Issue():
+                for buffer in [x for x in stmt.inputs if isinstance(x, Buffer)]:
+                    self._whole(self._storage[buffer], False, here, clock)
+                self._whole(self._storage[stmt.output], True, here, clock)
         for node, when in reach(roots).items():
             if isinstance(node, Load):
                 self._access(node, when.condition if when.exact else None, False, here, clock)
 
     def _whole(self, storage: _Storage, is_write: bool, here: Instances, clock: int) -> None:
-        if storage.size <= _BUDGET:
-            self._record.accesses.append(_Access(storage, is_write, here, clock + is_write, np.arange(storage.size)))
+        if storage.size * here.count <= _BUDGET:
+            each = np.repeat(np.arange(here.count), storage.size)
+            lives = here.each(here(storage.life or ZERO))
+            cells = lives[each] * storage.size + np.tile(np.arange(storage.size), here.count)
+            self._record.accesses.append(_Access(storage, is_write, here, clock + is_write, cells, each))
         elif is_write:
             self._record.partial.add(storage)
 

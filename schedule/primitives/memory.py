@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from cinnpy.ir.analysis.tree import Tree, common_depth
+from cinnpy.ir.analysis.value_ranges import holds
 from cinnpy.ir.arith.isl import Model
-from cinnpy.ir.expr import Buffer, Expr, Load, Memory, index
+from cinnpy.ir.expr import Buffer, Cast, Expr, Load, Memory, index
 from cinnpy.ir.expr.formula import Formula
 from cinnpy.ir.expr.operators import any_of, cast
-from cinnpy.ir.expr.walk import load_rewriter
+from cinnpy.ir.expr.walk import Rewriter
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.module import Layout, Storage
 from cinnpy.ir.nodes.stmt import Body, Stmt
@@ -19,6 +20,7 @@ from cinnpy.schedule.base import ScheduleBase, primitive
 from cinnpy.schedule.editing import Edit, branch, edited, followed_by, preceded_by, replaced_by, with_storage
 from cinnpy.schedule.handles import BlockHandle, BlockLike
 from cinnpy.schedule.index_map import IndexMap
+from cinnpy.schedule.recording import dtype_of
 from cinnpy.schedule.refusal import Refusal, suggestion, whole_number
 from cinnpy.schedule.tiles import own_axes, right_after, tiles_for, whole_nest
 
@@ -27,8 +29,11 @@ _MAX_ALIGNMENT = 1 << 16
 
 class MemorySteps(ScheduleBase):
     @primitive
-    def cache_read(self, block: BlockLike, tensor: BlockLike, memory: str) -> BlockHandle:
+    def cache_read(self, block: BlockLike, tensor: BlockLike, memory: str, dtype: object = None) -> BlockHandle:
         """Makes a block read a copy of `tensor` in "global", "shared" or "local" memory. Returns the copying block.
+
+        With `dtype`, the copy is stored in that type, which must hold every value exactly. The block's own conversion
+        to that type then goes, so a half or an int8 is widened once, while it is packed.
 
         Before:
 
@@ -46,8 +51,11 @@ class MemorySteps(ScheduleBase):
         source = self._state.read_by(site, tensor)
         if source not in site.block.formula.reads:
             raise Refusal(f"{site.name} does not read {source.name} element by element", culprit=site.name)
+        stored = source.dtype if dtype is None else dtype_of(dtype)
+        if not holds(stored, tree, Load(source, (index.of(0),) * len(source.shape))):
+            raise Refusal(f"{stored} may not hold every value of {source.name}, which is {source.dtype}")
         name = self._new_name(f"{source.name}_{scope}")
-        cached = Buffer(name, source.shape, source.dtype)
+        cached = Buffer(name, source.shape, stored)
         reader = _redirected(site.block, {source: cached})
         copy = _copy_block(name, source, cached)
         shared = max((common_depth([writer, site]) for writer in tree.writers(source)), default=0)
@@ -222,7 +230,20 @@ def _memory(memory: object) -> Memory:
 
 
 def _redirected(block: Block, copies: Mapping[Buffer, Buffer]) -> Block:
-    redirect = load_rewriter(lambda load: Load(copies[load.buffer], load.indices) if load.buffer in copies else load)
+    exact: set[Expr] = set()  # the copies' elements, converted back to the types of the originals
+
+    def rule(node: Expr) -> Expr:
+        match node:
+            case Load(buffer, indices) if buffer in copies:
+                exact.add(restored := cast(Load(copies[buffer], indices), node.dtype))
+                return restored
+            case Cast(Cast(stored) as restored) if restored in exact and not node.bits:
+                # An integer that is stored as a float would saturate where it should wrap.
+                is_alike = node.dtype.is_float or stored.dtype.is_float == restored.dtype.is_float
+                return cast(stored, node.dtype) if is_alike else node
+        return node
+
+    redirect = Rewriter(rule, keep=lambda node: not node.has_load)
     return replace(block, formula=Formula.of(*map(redirect, block.formula.exprs)))
 
 

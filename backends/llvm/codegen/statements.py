@@ -10,6 +10,7 @@ from cinnpy.backends.llvm.codegen import memory
 from cinnpy.backends.llvm.codegen.builder import I1, I8, I32, I64, PTR, VOID, Value, constant_vector, mangled, width_of
 from cinnpy.backends.llvm.codegen.conversions import to_memory
 from cinnpy.backends.llvm.codegen.frames import Frame, is_parallel_loop
+from cinnpy.backends.llvm.codegen.instructions import emit_issue
 from cinnpy.backends.llvm.codegen.lanes import Lanes
 from cinnpy.backends.llvm.codegen.transpose import Transposer
 from cinnpy.backends.llvm.codegen.unread_lanes import with_unread_lanes
@@ -18,7 +19,20 @@ from cinnpy.ir.analysis.accesses import constant_stride
 from cinnpy.ir.expr import Buffer, Load, index
 from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.walk import substitute
-from cinnpy.ir.nodes.stmt import Allocate, Body, Call, Check, ExternFunction, For, If, Prefetch, Stmt, Store, walk
+from cinnpy.ir.nodes.stmt import (
+    Allocate,
+    Body,
+    Call,
+    Check,
+    ExternFunction,
+    For,
+    If,
+    Issue,
+    Prefetch,
+    Stmt,
+    Store,
+    walk,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +106,8 @@ class Statements:
                 self._check(stmt)
             case Call():
                 self._call_extern(stmt)
+            case Issue():
+                emit_issue(self.values, stmt)
             case Prefetch(place) if self.values.width(*place.indices) is None:
                 memory.prefetch(self.b, self.values.address(place.buffer, place.indices[0]))
             case Prefetch(place):

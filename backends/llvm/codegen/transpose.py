@@ -22,7 +22,7 @@ from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.ir.analysis.accesses import transposed_side
 from cinnpy.ir.expr import Buffer, Expr, Load, Var, index
 from cinnpy.ir.expr.walk import loads, substitute
-from cinnpy.ir.nodes.stmt import Body, For, Store, all_exprs
+from cinnpy.ir.nodes.stmt import Body, For, Issue, Store, all_exprs, walk
 
 _LANE = Var("lane")  # stands for the variable of any vectorized loop
 _MAX_INTERLEAVED = 4  # up to this many columns with no gaps between the rows, one shuffle does as well as a transpose
@@ -78,7 +78,9 @@ class Transposer:
 
     def _plan_writes(self, body: Body) -> None:
         """A store may wait only while other columns of its tile are stored, and only if nothing reads its buffer."""
-        read = {load.buffer for load in _loads_in(body)}
+        read = {load.buffer for load in _loads_in(body)} | {
+            x for y in walk(body) if isinstance(y, Issue) for x in y.inputs
+        }
         columns = [(stmt, self._only_column(stmt, read) if isinstance(stmt, For) else None) for stmt in body]
         for _, group in groupby(columns, lambda each: each[1] and (each[1][0].buffer, each[1][0].start)):
             tiles: dict[_Rows, list[tuple[int, For, Store]]] = defaultdict(list)

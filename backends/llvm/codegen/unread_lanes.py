@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from cinnpy.ir.expr import Buffer, Expr, Load, Var, index
 from cinnpy.ir.expr.operators import conjuncts, negate
 from cinnpy.ir.expr.walk import loads, substitute
-from cinnpy.ir.nodes.stmt import Allocate, Body, Call, For, If, Store, buffers_used, walk
+from cinnpy.ir.nodes.stmt import Allocate, Body, Call, For, If, Issue, Store, buffers_used, walk
 
 # Stands for the variable of any vectorized loop, so that the guards of different ones can be compared.
 _LANE = Var("lane")
@@ -34,7 +34,7 @@ def with_unread_lanes(allocation: Allocate) -> set[Buffer]:
     stmts = list(walk(allocation.body))
     if not any(isinstance(stmt, If) for stmt in stmts):
         return set()
-    passed = buffers_used(stmt for stmt in stmts if isinstance(stmt, Call))
+    passed = buffers_used(stmt for stmt in stmts if isinstance(stmt, Call | Issue))
     changing = frozenset(stmt.var for stmt in stmts if isinstance(stmt, For))
     uses = defaultdict(list)
     for use in _uses(allocation.body, None, frozenset()):

@@ -3,19 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.cpu import packing
 from cinnpy.auto.cpu.candidates import ranked_plans
 from cinnpy.auto.cpu.contractions import Blocking, ranked_blockings
-from cinnpy.auto.cpu.describing import LoopNest, describe
-from cinnpy.auto.cpu.plans import apply_plan, store_innermost
+from cinnpy.auto.cpu.describing import Conversion, LoopNest, describe
+from cinnpy.auto.cpu.low_precision import converted, issue
+from cinnpy.auto.cpu.packing import Operand
+from cinnpy.auto.cpu.plans import Applied, apply_plan, store_innermost
+from cinnpy.auto.structure import as_contraction
 from cinnpy.cost import model
 from cinnpy.cost.nests import Plan
 from cinnpy.cost.processor import Processor
+from cinnpy.schedule.handles import Loop
 
-Candidate = Plan | Blocking
+
+@dataclass(frozen=True)
+class DotProducts:
+    """A plan whose lanes run along the sum, with an instruction in each vector. Its operands are read in place."""
+
+    described: LoopNest
+    plan: Plan
+
+    def __str__(self) -> str:
+        return f"{self.plan} tensorized"
+
+
+Candidate = Plan | Blocking | DotProducts
 _OFFERED = 8  # the tuner tries this many
 _TRIED = 3  # if a step of a candidate is refused, the next is tried
 
@@ -24,11 +40,32 @@ def candidates(
     ctx: ScheduleContext, processor: Processor, described: LoopNest, has_tasks: bool
 ) -> list[tuple[float, Candidate]]:
     """With their cycles, the fastest first. A `Plan` is for `described` once it is coalesced."""
-    blockings = ranked_blockings(ctx, processor, described, has_tasks)
-    if blockings and not blockings[0][1].is_narrow:
-        return [*blockings]
-    plans = ranked_plans(described.coalesced().nest, processor, has_tasks)
-    return sorted([*blockings, *plans], key=lambda each: each[0])
+    found: list[tuple[float, Candidate]] = []
+    if as_contraction(ctx, ctx.block(described.name)) and (narrow := converted(ctx, described, in_passes=True)):
+        found += (blockings := ranked_blockings(ctx, processor, narrow, has_tasks))
+        if blockings and not blockings[0][1].is_narrow:
+            return found
+    found += (dots := _dot_products(ctx, processor, described, has_tasks))
+    if not dots:
+        found += (blockings := ranked_blockings(ctx, processor, described, has_tasks))
+        if not blockings or blockings[0][1].is_narrow:
+            found += ranked_plans(described.coalesced().nest, processor, has_tasks)
+    return sorted(found, key=lambda each: each[0])
+
+
+def _dot_products(
+    ctx: ScheduleContext, processor: Processor, described: LoopNest, has_tasks: bool
+) -> list[tuple[float, DotProducts]]:
+    narrow = converted(ctx, described, in_passes=False)
+    conversion = narrow.conversion if narrow else None
+    if narrow is None or conversion is None or conversion.intrinsic is None:
+        return []
+    nest, names = (narrow := narrow.coalesced()).nest, {buffer.name for buffer in conversion.dtypes}
+    along = [d for d, loops in enumerate(narrow.loops) if loops[-1].axis == conversion.axis]
+    if any(x.strides[d] != 1 for x in nest.accesses for d in along if x.buffer in names):
+        return []
+    plans = ranked_plans(nest, processor, has_tasks)
+    return [(cycles, DotProducts(narrow, x)) for cycles, x in plans if along and [d for d, _ in x.tile.lanes] == along]
 
 
 def shortlist(ctx: ScheduleContext, key: str, ranked: Sequence[tuple[float, Candidate]]) -> list[Candidate]:
@@ -36,7 +73,8 @@ def shortlist(ctx: ScheduleContext, key: str, ranked: Sequence[tuple[float, Cand
     named: dict[str, Candidate] = {}
     forms: dict[object, None] = {}
     for _, each in ranked:  # the best of each form, since near twins would crowd the others out
-        form = (each.tile, each.passes) if isinstance(each, Plan) else (each.plan.tile, each.packed, each.plan.passes)
+        plan = each if isinstance(each, Plan) else each.plan
+        form = plan.tile, plan.passes, (each.packed, each.converted) if isinstance(each, Blocking) else ()
         if form not in forms and len(named) < _OFFERED:
             forms[form], named[str(each)] = None, each
     first = named[ctx.choices.pick(f"{key}.plan", next(iter(named)), named)]
@@ -62,13 +100,19 @@ def carry_out(ctx: ScheduleContext, processor: Processor, described: LoopNest, c
     if isinstance(chosen, Blocking):
         carry_out_blocking(ctx, processor, chosen, depth)
         return
-    described = described.coalesced()
+    described, chosen = (described.coalesced(), chosen) if isinstance(chosen, Plan) else (chosen.described, chosen.plan)
     serial, tasks = model.run_cycles(described.nest, chosen, processor), model.task_count(described.nest, chosen)
     is_parallel = bool(chosen.tasks) and wants_threads(ctx, processor, described.name, serial, tasks)
     applied = apply_plan(ctx, described, chosen, depth, is_parallel)
     if not applied.is_finished:
         beside = described.nest.beside or serial / tasks[1]
         schedule_in_tile(ctx, processor, described.name, applied.depth, beside, f"{applied.inner}.lanes")
+    _tensorize(ctx, described, applied)
+
+
+def _tensorize(ctx: ScheduleContext, described: LoopNest, applied: Applied) -> None:
+    if described.conversion and described.conversion.intrinsic and applied.group:
+        ctx.attempt(issue, ctx, applied.inner, described.conversion.intrinsic, applied.group)
 
 
 def wants_threads(
@@ -93,9 +137,20 @@ def carry_out_blocking(ctx: ScheduleContext, processor: Processor, chosen: Block
     applied = apply_plan(ctx, described, plan, depth)
     inside = plan.loops[max(plan.passes, default=-1) + 1 :]
     terms = [x.axis.var for d, _ in inside for x in groups[d] if x.axis.kind == "reduce"]
-    for operand, place in chosen.packed:
+
+    def loop_at(place: int) -> Loop | None:
         around = [*s.get_loops(applied.inner)[:depth], *filter(None, applied.loops[:place])]
-        ctx.attempt(packing.pack, ctx, processor, applied.inner, operand, around[-1] if around else None, terms)
+        return around[-1] if around else None
+
+    def convert(operand: Operand, loop: Loop | None, conversion: Conversion) -> None:
+        copy = packing.convert(ctx, applied.inner, operand, loop, conversion)
+        schedule_in_tile(ctx, processor, copy, ctx.depth_of(loop), 0)
+
+    for operand, place in chosen.packed:
+        ctx.attempt(packing.pack, ctx, processor, applied.inner, operand, loop_at(place), terms, described.conversion)
+    for operand, place in chosen.converted:
+        ctx.attempt(convert, operand, loop_at(place), described.conversion)
+    _tensorize(ctx, described, applied)
 
 
 def _store_lanes_innermost(ctx: ScheduleContext, processor: Processor, chosen: Blocking, depth: int) -> None:

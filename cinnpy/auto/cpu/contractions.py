@@ -16,6 +16,7 @@ from cinnpy.auto.context import ScheduleContext, balanced_tile, ceil_div, round_
 from cinnpy.auto.cpu import packing
 from cinnpy.auto.cpu.candidates import split_sum
 from cinnpy.auto.cpu.describing import LoopNest
+from cinnpy.auto.cpu.low_precision import is_decoded
 from cinnpy.auto.cpu.packing import Operand
 from cinnpy.auto.structure import Contraction, as_contraction
 from cinnpy.cost import model
@@ -46,10 +47,12 @@ class Blocking:
     task_sizes: dict[Axis, int]
     task_cycles: float
     is_narrow: bool  # it has so few rows, columns or terms that the plans of any reduction may be faster
+    converted: tuple[tuple[Operand, int], ...] = ()  # as `packed`, for narrow operands that are copied with no panels
 
     def __str__(self) -> str:
         axes = ",".join("*".join(x.axis.var.name for x in group) for group in self.described.loops)
-        return f"{axes}: {self.plan}{''.join(f' pack {x.load.buffer.name}' for x, _ in self.packed)}"
+        packed = "".join(f" pack {x.load.buffer.name}" for x, _ in self.packed)
+        return f"{axes}: {self.plan}{packed}{' converted' * bool(self.described.conversion)}"
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,11 @@ class _Orientation:
         periods: dict[int, int],
         has_tasks: bool,
     ) -> None:
-        self._processor, self._has_tasks = processor, has_tasks
+        self._conversion = conversion = described.conversion
+        self._intrinsic = conversion.intrinsic if conversion else None
+        # Some instructions need a register for their products before those are added.
+        self._processor = replace(processor, registers=processor.registers - bool(self._intrinsic))
+        self._has_tasks = has_tasks
         self._described = described = described.fused(groups)
         self._nest = nest = described.nest
         self._row, self._column = len(groups) - 2, len(groups) - 1
@@ -123,7 +130,19 @@ class _Orientation:
             math.prod(map(self._length, x)) <= _NARROW for x in (self._rows, self._columns, self._terms)
         )
         self._is_left_strided = bool(self._left and nest.accesses[self._left.access].order[0] not in self._terms)
+        self._to_convert = [x for x in (self._left, self._right) if x and self._needs_conversion(ctx, x)]
         self.tiles = self._tiles() if self._right else []
+
+    def _needs_conversion(self, ctx: ScheduleContext, operand: Operand) -> bool:
+        load, conversion = operand.load, self._conversion
+        if (
+            not conversion
+            or load.buffer not in conversion.dtypes
+            or (operand is self._left and operand.is_on_both_sides)
+        ):
+            return False
+        is_apart = conversion.axis is not None and (operand is self._right or ctx.stride(load, conversion.axis.var) > 1)
+        return is_apart or conversion.dtypes[load.buffer] is not load.dtype or is_decoded(ctx, load.buffer)
 
     def search(self) -> list[tuple[float, Blocking]]:
         """Coordinate descent: tries each knob's settings in turn, with the best so far of the others."""
@@ -163,6 +182,9 @@ class _Orientation:
         for width in dict.fromkeys(int(min(width, limits[column])) for width in widths):
             heights = range(1, int(min(_MAX_ROWS, limits[row])) + 1)
             tiles = [RegisterTile(((column, width),), ((row, count),) * (count > 1)) for count in heights]
+            if self._intrinsic and self._right:  # it takes whole groups of rows, and its lanes only from a panel
+                rows = math.prod(self._intrinsic.extents[: self._intrinsic.rank - 1])
+                tiles = tiles[rows - 1 :: rows] if self._right.is_packable(width) else []
             tallest = itertools.islice((x for x in reversed(tiles) if fits(nest, x, processor)), 2)
             best += sorted((model.tile_cycles(nest, x, processor) * groups, x) for x in tallest)[:1]
         return sorted(best)[:3]
@@ -190,8 +212,11 @@ class _Orientation:
             x for x, is_packed in ((self._right, knobs.right == "packed"), (self._left, knobs.packs_left)) if is_packed
         ]
         packed = [replace(x, width=factors[x.along]) for x in operands if x and x.is_packable(factors[x.along])]
-        if len(packed) < len(operands):
+        converted = [x for x in self._to_convert if x not in operands]
+        if len(packed) < len(operands) or (knobs.packs_left and self._conversion):
             return None
+        if self._right in converted and self._right.is_packable(factors[column]):
+            return None  # it has to be copied anyway
         passes, terms = self._passes(knobs, factors)
         depth = math.prod(span for _, span in terms)
         panel = max(processor.caches[1] // 2 // (depth * nest.itemsize) // factors[column], 1) * factors[column]
@@ -224,10 +249,14 @@ class _Orientation:
         serial += sum(packing.cycles(nest, plan, x, place, processor) for x, place in zip(packed, places, strict=True))
         serial += packing.transposing_cycles(nest, processor) if self._is_transposed else 0
         tasks = model.task_count(nest, plan)
+        serial += sum(tasks[1] * packing.converting_cycles(nest, x, spans, processor) for x in converted)
+        # Plain rows are converted one register tile at a time. Windows would overlap, and columns are transposed.
+        by_rows = [x for x in converted if x is self._left and x.is_plain and not self._is_left_strided]
+        copies = tuple((x, len(outer + passes + down) if x in by_rows else 0) for x in converted)
         cycles = model.on_threads(serial, tasks, processor) if self._has_tasks else serial
         placed = tuple(zip(packed, places, strict=True))
         return cycles, Blocking(
-            self._described, plan, placed, self._is_transposed, sizes, serial / tasks[1], self._is_narrow
+            self._described, plan, placed, self._is_transposed, sizes, serial / tasks[1], self._is_narrow, copies
         )
 
     def _passes(self, knobs: _Knobs, factors: Sequence[int]) -> tuple[Factors, Factors]:

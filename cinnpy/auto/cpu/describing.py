@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cinnpy.auto.context import AxisLoop, ScheduleContext
@@ -15,12 +15,32 @@ from cinnpy.cost.processor import Processor
 from cinnpy.ir.analysis import accesses
 from cinnpy.ir.arith.simplify import unfused
 from cinnpy.ir.expr import ZERO, Buffer, Const, Expr, Load, Select, Var
-from cinnpy.ir.expr.dtypes import BOOL
+from cinnpy.ir.expr.dtypes import BOOL, DType
 from cinnpy.ir.expr.walk import free_vars, loads
 from cinnpy.ir.nodes.block import Axis, AxisKind, Block
+from cinnpy.ir.nodes.intrinsic import Intrinsic
 
 _MAX_PIECES = 3  # of a concatenation's loads, this many stand for the others
 _MANY_COPIES = 16
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How a contraction's narrow operands are copied on their way to the registers: `dtypes` are those of the copies.
+
+    With an `intrinsic`, each lane takes a group of adjacent terms along `axis`, and a group counts as one element.
+    """
+
+    dtypes: Mapping[Buffer, DType]
+    intrinsic: Intrinsic | None = None
+    axis: Axis | None = None
+
+    @property
+    def group(self) -> int:
+        return self.intrinsic.extents[-1] if self.intrinsic else 1
+
+    def grouped_dimension(self, load: Load) -> int | None:
+        return next((k for k, x in enumerate(load.indices) if self.axis and self.axis.var in x.free), None)
 
 
 @dataclass(frozen=True)
@@ -31,11 +51,12 @@ class LoopNest:
     nest: Nest
     loops: tuple[tuple[AxisLoop, ...], ...]
     units: tuple[AxisLoop, ...] = ()
+    conversion: Conversion | None = None
 
     def fused(self, groups: Sequence[tuple[int, ...]]) -> LoopNest:
         loops = tuple(tuple(loop for d in group for loop in self.loops[d]) for group in groups)
         units = tuple(x for d, own in enumerate(self.loops) if all(d not in group for group in groups) for x in own)
-        return LoopNest(self.name, self.nest.fused(groups), loops, self.units + units)
+        return LoopNest(self.name, self.nest.fused(groups), loops, self.units + units, self.conversion)
 
     def coalesced(self) -> LoopNest:
         return self.fused(self.nest.coalescing())

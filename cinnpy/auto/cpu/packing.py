@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from cinnpy.auto.context import ScheduleContext, handles
-from cinnpy.auto.cpu.describing import LoopNest
+from cinnpy.auto.context import ScheduleContext, ceil_div, handles
+from cinnpy.auto.cpu.describing import Conversion, LoopNest
+from cinnpy.auto.cpu.low_precision import is_decoded
+from cinnpy.auto.cpu.plans import store_innermost
+from cinnpy.auto.structure import main_load
 from cinnpy.cost import model
 from cinnpy.cost.caches import level_of
 from cinnpy.cost.nests import Nest, Plan, RegisterTile
@@ -17,6 +21,7 @@ from cinnpy.ir.expr.walk import loads, plain
 from cinnpy.schedule.handles import Loop
 
 _PREFETCHED_ROWS = 8
+_CONVERTED_VECTOR = 3  # cycles
 _TRANSPOSED_VECTOR = 10  # cycles to transpose a vector of results and store it
 
 
@@ -33,6 +38,11 @@ class Operand:
     is_on_both_sides: bool
     width: int = 0
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether each index is one axis, or constant."""
+        return self.dimension is not None and all(isinstance(x, Var | Const) for x in self.load.indices)
+
     def is_packable(self, width: int) -> bool:
         return self.dimension is not None and self.alignment % width == 0 and width > 1
 
@@ -40,7 +50,7 @@ class Operand:
 def operand(ctx: ScheduleContext, described: LoopNest, side: Expr, other: Expr, along: int) -> Operand | None:
     block, loop = ctx.block(described.name), described.loops[along][-1]
     var = loop.axis.var
-    load = next((load for load in reversed(loads([side])) if var in load.free), None)
+    load = main_load(side, var)
     accesses = described.nest.accesses[:-1]
     access = next(
         (k for k, x in enumerate(accesses) if load and x.buffer == load.buffer.name and x.strides[along]), None
@@ -85,45 +95,87 @@ def cycles(nest: Nest, plan: Plan, packed: Operand, place: int, processor: Proce
     return count * model.serial_cycles(copy, Plan(RegisterTile(((along, packed.width),), columns), loops), processor)
 
 
+def converting_cycles(nest: Nest, converted: Operand, spans: Sequence[int], processor: Processor) -> float:
+    return nest.accesses[converted.access].elements(spans) / processor.lanes(nest.itemsize) * _CONVERTED_VECTOR
+
+
 def transposing_cycles(nest: Nest, processor: Processor) -> float:
     results = math.prod(nest.dims[d].size for d in nest.of_kind("spatial"))
     return results / processor.lanes(nest.itemsize) * _TRANSPOSED_VECTOR
 
 
+def _copy(ctx: ScheduleContext, name: str, source: Operand, loop: Loop | None, conversion: Conversion | None) -> str:
+    dtype = conversion.dtypes.get(source.load.buffer) if conversion else None
+    converts = [dtype.name] if dtype and dtype is not source.load.dtype else []
+    copy = ctx.s.cache_read(name, source.load, "global", *converts)
+    if loop is not None:
+        ctx.s.compute_at(copy, loop)
+    return copy.name
+
+
+def convert(ctx: ScheduleContext, name: str, source: Operand, loop: Loop | None, conversion: Conversion) -> str:
+    """Copies the operand in its new type, with no panels, but with each group of terms adjacent. Returns the copy."""
+    buffer, grouped = source.load.buffer, conversion.grouped_dimension(source.load)
+    decodes, copy = is_decoded(ctx, buffer), _copy(ctx, name, source, loop, conversion)
+    if grouped is not None:
+        store_innermost(ctx, copy, [ctx.block(copy).axes[grouped]])
+    if decodes:
+        ctx.s.compute_inline(ctx.tree.writers(buffer)[0].name)
+    return copy
+
+
 def pack(
-    ctx: ScheduleContext, processor: Processor, name: str, packed: Operand, loop: Loop | None, terms: Sequence[Var]
+    ctx: ScheduleContext,
+    processor: Processor,
+    name: str,
+    packed: Operand,
+    loop: Loop | None,
+    terms: Sequence[Var],
+    conversion: Conversion | None,
 ) -> None:
     """Copies the operand in each iteration of `loop`. `terms` are the axes of the inner sum, outermost first."""
     s, load, dim, width = ctx.s, packed.load, packed.dimension, packed.width
     assert dim is not None
-    copy = s.cache_read(name, load, "global")
-    loop = None if packed.is_on_both_sides else loop
-    if loop is not None:
-        s.compute_at(copy, loop)
+    loop, decodes = None if packed.is_on_both_sides else loop, conversion and is_decoded(ctx, load.buffer)
+    copy = _copy(ctx, name, packed, loop, conversion)
+    grouped, group = (conversion.grouped_dimension(load), conversion.group) if conversion else (None, 1)
     ranks = [max((k for k, var in enumerate(terms) if var in value.free), default=-1) for value in load.indices]
     order = sorted((k for k in range(len(ranks)) if k != dim), key=ranks.__getitem__)
-    s.transform_layout(copy, lambda *at: (at[dim] // width, *[at[k] for k in order], at[dim] % width))
 
-    block = ctx.block(copy.name)
-    loops = ctx.loops(copy.name, len(ctx.tree.paths[loop.var]) if loop else 0)
+    def layout(*at: Any) -> tuple[Any, ...]:
+        rows = [at[k] // group if k == grouped else at[k] for k in order]
+        return at[dim] // width, *rows, at[dim] % width, *([] if grouped is None else [at[grouped] % group])
+
+    s.transform_layout(copy, layout)
+    block = ctx.block(copy)
+    loops = ctx.loops(copy, len(ctx.tree.paths[loop.var]) if loop else 0)
     along = next(each for each in loops if each.axis == block.axes[dim])
     (source,) = loads(block.values)
     others = sorted((x for x in loops if x is not along), key=lambda x: -ctx.stride(source, x.axis.var))
+    interleaved = [x for x in others if grouped is not None and x.axis == block.axes[grouped]]
+    level = level_of(ctx.count(load.buffer.shape) * load.dtype.itemsize, processor)
     tiles, lane = ctx.split_by(along, width)
     if ctx.stride(source, along.axis.var) == 1 or not others:
-        ctx.reorder([*handles(others), *tiles, lane])
-        s.vectorize(lane)
-        if others and level_of(ctx.count(load.buffer.shape) * load.dtype.itemsize, processor) > 1:
+        rows, unrolled = [x.loop for x in others if x not in interleaved], []
+        for each in interleaved:
+            *outer, inner = s.split(each.loop, [-1, group])
+            rows, unrolled = rows + outer, [inner]
+        ctx.reorder([*rows, *tiles, *unrolled, lane])
+        if rows and level > 1 and not decodes:
             # Each row of the panel is too short for the hardware prefetcher.
-            distance = ctx.choices.pick(f"{copy.name}.prefetch", _PREFETCHED_ROWS, [0, 4, 16])
+            distance = ctx.choices.pick(f"{copy}.prefetch", _PREFETCHED_ROWS, [0, 4, 16])
             if distance:
-                ctx.attempt(s.prefetch, copy, load, others[-1].loop, distance)
-        return
-    ctx.reorder([*tiles, *handles(others), lane])
-    is_adjacent = all(each.is_fixed for each in others) and others[-1].size < 16
-    *others, last = [ctx.fused(others)] if is_adjacent else others
-    _, columns = ctx.split_by(last, 8)
-    s.unroll(columns)
+                ctx.attempt(s.prefetch, copy, load, rows[-1], ceil_div(distance, group))
+    else:
+        others = [x for x in others if x not in interleaved] + interleaved
+        ctx.reorder([*tiles, *handles(others), lane])
+        is_adjacent = all(each.is_fixed for each in others) and others[-1].size < 16 and not interleaved
+        last = ctx.fused(others) if is_adjacent else others[-1]
+        unrolled = [ctx.split_by(last, max(8, 16 // load.dtype.itemsize) if conversion else 8)[1]]
+        if loop is None and tiles and level > 0:
+            s.parallel(tiles[0])
+    for copies in unrolled:
+        s.unroll(copies)
     s.vectorize(lane)
-    if loop is None and tiles and level_of(ctx.count(load.buffer.shape) * load.dtype.itemsize, processor) > 0:
-        s.parallel(tiles[0])
+    if decodes:
+        s.compute_inline(ctx.tree.writers(load.buffer)[0].name)

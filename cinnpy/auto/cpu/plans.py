@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from cinnpy.auto.context import AxisLoop, ScheduleContext, handles
+from cinnpy.auto.context import AxisLoop, ScheduleContext, ceil_div, handles
 from cinnpy.auto.cpu.describing import LoopNest
 from cinnpy.cost.nests import Plan
 from cinnpy.ir.expr import index
@@ -20,10 +20,12 @@ class Applied:
     depth: int  # the loops round the plan's own, with that of its tasks
     loops: list[Loop | None]  # for each of the plan's `loops`, or None where it has one iteration
     is_finished: bool  # if not, the original block combines a vector's lanes, and is still to be scheduled
+    group: Loop | None  # over the terms that an instruction will take at once
 
 
 def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int, is_parallel: bool = False) -> Applied:
     s, name, dims, tile = ctx.s, described.name, described.nest.dims, plan.tile
+    described, group = _grouped(ctx, described)
     rest = _fused(ctx, described)
 
     def take(d: int, count: int) -> Loop | None:
@@ -46,8 +48,8 @@ def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int
     placed = {d for d, _ in tile.unrolled + tile.lanes}
     units = [*described.units, *[x for d, x in enumerate(rest) if x and d not in placed]]
     outer_units = handles(x for x in units if x.axis.kind == "spatial")
-    inner_units = handles(x for x in units if x.axis.kind != "spatial")
-    ctx.reorder([*outer_units, *tasks, *_present(loops), *inner_units, *handles(unrolled + lanes)])
+    inner_units = handles(x for x in units if x.axis.kind != "spatial" and x.loop != group)
+    ctx.reorder([*outer_units, *tasks, *_present(loops), *inner_units, *_present([group]), *handles(unrolled + lanes)])
     if tasks:
         task = _fuse(ctx, outer_units + tasks)
         depth += 1
@@ -76,7 +78,21 @@ def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int
         inner = _add_each_pass(ctx, inner, each_pass, around)
         is_spatial = tile.lanes and dims[tile.lanes[-1][0]].kind == "spatial"
         store_innermost(ctx, inner, innermost, len(described.loops[tile.lanes[-1][0]]) if is_spatial else 1)
-    return Applied(inner, depth, loops, partial is None)
+    return Applied(inner, depth, loops, partial is None, group)
+
+
+def _grouped(ctx: ScheduleContext, described: LoopNest) -> tuple[LoopNest, Loop | None]:
+    """Splits off the terms that an instruction takes at once, so that what is left is as the nest describes it."""
+    conversion = described.conversion
+    if conversion is None or conversion.intrinsic is None:
+        return described, None
+    old = next(x for loops in (*described.loops, described.units) for x in loops if x.axis == conversion.axis)
+    outer, group = ctx.s.split(old.loop, [-1, conversion.group])
+    new = replace(old, loop=outer, size=ceil_div(old.size, conversion.group))
+    *loops, units = (tuple(new if x is old else x for x in each) for each in (*described.loops, described.units))
+    return replace(
+        described, loops=tuple(loops), units=(*units, AxisLoop(group, old.axis, conversion.group, True))
+    ), group
 
 
 def _present(loops: Sequence[Loop | None]) -> list[Loop]:

@@ -44,7 +44,7 @@ def _schedule_blocks(ctx: ScheduleContext, processor: Processor, names: list[str
         ctx.attempt(_follow_memory_order, ctx, name)
     while waiting:
         root, _ = waiting.popitem()
-        if not ctx.block(root).is_call:
+        if root in ctx.tree.sites and not ctx.block(root).is_call:  # packing may have inlined it
             for name in _schedule_group(ctx, processor, group_of(ctx, root, waiting, min_tiles=2)):
                 waiting.pop(name, None)
 

@@ -6,7 +6,7 @@ from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.expr import Buffer, Expr
 from cinnpy.ir.expr.walk import loads
 from cinnpy.ir.nodes.program import Program
-from cinnpy.ir.nodes.stmt import Allocate, Body, For, If, Stmt, Store, descend, walk
+from cinnpy.ir.nodes.stmt import Allocate, Body, For, If, Issue, Stmt, Store, descend, walk
 from cinnpy.ir.passes.loops.loop_ranges import comparisons, narrowed
 
 
@@ -41,6 +41,8 @@ def _needed(body: Body, ranges: Ranges, private: set[Buffer]) -> list[Expr] | No
 def _needed_by(stmt: Stmt, ranges: Ranges, private: set[Buffer]) -> list[Expr] | None:
     match stmt:
         case Store() if stmt.place.buffer in private:
+            return None
+        case Issue():  # its results matter only through the stores that follow it
             return None
         case Allocate():
             return _needed(stmt.body, ranges, private)

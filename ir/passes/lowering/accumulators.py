@@ -20,18 +20,23 @@ from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.stmt import GPU_VARS, Allocate, Body, For, Store, ThreadReduce, guarded, map_exprs
 from cinnpy.ir.planning import gpu
 from cinnpy.ir.planning.storage import StoragePlan
+from cinnpy.ir.planning.tensorizing import Match
 
 _MAX_REGISTER_TILE = 512  # the most elements for which separate accumulators beat updating the output in place
 
 
 @dataclass(frozen=True)
 class LoweredReduction:
-    """`before` and `after` surround the block's outermost reduction loop, and `update` replaces the block."""
+    """`before` and `after` surround the block's outermost reduction loop, and `update` replaces the block.
+
+    If the block is tensorized, its instruction counts as one reduction loop.
+    """
 
     before: Body
     update: Body
     after: Body
     accumulators: tuple[Buffer, ...]
+    running: Load  # where the first part of the result is accumulated
 
     def around(self, body: Body) -> Body:
         whole = self.before + body + self.after
@@ -47,14 +52,20 @@ def predicated_block(plan: StoragePlan, site: Site) -> tuple[Block, dict[str, Ex
     return gpu.without_borrowed_guards(site, owners).block, gpu.thread_conditions(site, owners, kernel)
 
 
-def lower_reduction(plan: StoragePlan, site: Site) -> LoweredReduction:
+def first_reduction_loop(site: Site, match: Match | None) -> For | None:
+    return min(
+        [*site.loops_feeding("reduce", "ordered"), *(match.nest if match else ())], key=site.loops.index, default=None
+    )
+
+
+def lower_reduction(plan: StoragePlan, site: Site, match: Match | None) -> LoweredReduction:
     block, threads = predicated_block(plan, site)
-    assert block.reducer is not None
-    reducer, places = block.reducer, written_places(block)
-    reducing = site.loops_feeding("reduce", "ordered")
-    start = site.loops.index(reducing[0]) if reducing else len(site.loops)
+    reducer, places = match.intrinsic.reducer if match else block.reducer, written_places(block)
+    assert reducer is not None
+    reducing, outermost = site.loops_feeding("reduce", "ordered"), first_reduction_loop(site, match)
+    start = site.loops.index(outermost) if outermost else len(site.loops)
     tile = [loop for loop in site.loops[start:] if loop not in reducing]
-    values = tuple(map(block.bind, block.values))
+    values = match.values if match else tuple(map(block.bind, block.values))
     runs = all_of([*threads.values(), *guards(block)])
     origin = _first_position(plan.tree, values[0], runs, site, reducing) if reducer.is_arg else None
     is_later = origin is not None
@@ -71,17 +82,20 @@ def lower_reduction(plan: StoragePlan, site: Site) -> LoweredReduction:
         loop, counter, _ = positions
         dtypes, identity = (counter, dtypes[1]), (Const(0, counter), identity[1])
         values = (cast(loop.var, counter), values[1])
-    cells = _accumulators(plan, site, tile, dtypes, required=bool(across))
+    cells = _accumulators(plan, site, tile, dtypes, required=bool(across), prefers_own=match is not None)
+    if match is not None:  # the results are set and stored in vectors, as the instruction holds them
+        tile = [replace(x, kind="vectorize" if x is tile[-1] else "unroll") if x in match.nest else x for x in tile]
     if cells is None:
         before = _cloned(tile, guarded(exists, _stores(places, identity)))
         held: tuple[Expr, ...] = places
-        is_blocked = tile and any(len(loop.body) > 1 for loop in site.loops[start:])
+        is_blocked = tile and not match and any(len(loop.body) > 1 for loop in site.loops[start:])
         if is_blocked and not plan.module.target.is_gpu and _starts_at_zero(plan.tree, site, reducing):
             # Initialise in the first iteration: a separate sweep over the buffer would cancel the gain from blocking.
             first = all_of(apply("equal", loop.var, ZERO) for loop in reducing)
             before = guarded(any_of(index.less(loop.stop, 1) for loop in reducing), before)
             held = tuple(select(first, *pair) for pair in zip(identity, places, strict=True))
-        return LoweredReduction(before, guarded(runs, _update(places, reducer.combine(held, values, is_later))), (), ())
+        update = _update(places, reducer.combine(held, values, is_later))
+        return LoweredReduction(before, guarded(runs, update), (), (), places[0])
 
     # Initialisation is unguarded and also runs in a split's padding, so clamp its loops to the accumulators' size.
     sizes = dict(zip(cells[0].indices, cells[0].buffer.shape, strict=True))
@@ -94,13 +108,13 @@ def lower_reduction(plan: StoragePlan, site: Site) -> LoweredReduction:
     result = _stores(places, reducer.final(finished, tuple(place.dtype for place in places)))
     buffers = tuple(cell.buffer for cell in cells)
     if block.stores_each_step:
-        return LoweredReduction(before, guarded(runs, update + result), (), buffers)
+        return LoweredReduction(before, guarded(runs, update + result), (), buffers, cells[0])
     after = guarded(exists, result)
     if across:
         ours, theirs = (tuple(Var(name, cell.dtype) for cell in cells) for name in ("ours", "theirs"))
         in_order = reducer.combiner is not None  # even one that commutes may round the two orders differently
         after = (ThreadReduce(cells, tuple(across), ours, theirs, reducer.combine(ours, theirs), in_order), *after)
-    return LoweredReduction(before, guarded(runs, update), _cloned(tile, after), buffers)
+    return LoweredReduction(before, guarded(runs, update), _cloned(tile, after), buffers, cells[0])
 
 
 def _first_position(tree: Tree, position: Expr, runs: Expr, site: Site, reducing: Sequence[For]) -> Expr | None:
@@ -152,7 +166,7 @@ def _starts_at_zero(tree: Tree, site: Site, reducing: Sequence[For]) -> bool:
 
 
 def _accumulators(
-    plan: StoragePlan, site: Site, tile: Sequence[For], dtypes: tuple[DType, ...], required: bool
+    plan: StoragePlan, site: Site, tile: Sequence[For], dtypes: tuple[DType, ...], required: bool, prefers_own: bool
 ) -> tuple[Load, ...] | None:
     """Accumulators with one element per iteration of `tile`, or None to accumulate in the block's own buffer."""
     block = site.block
@@ -168,7 +182,7 @@ def _accumulators(
     is_small = size is not None and size <= _MAX_REGISTER_TILE
     placement = plan.placements.get(block.buffer)
     is_tile = placement and placement.buffer.memory == "local" and index.as_int(placement.buffer.size) == size
-    if not required and (not is_small or is_tile):
+    if not required and (not is_small or (is_tile and not prefers_own)):
         return None
     indices: list[Expr] = [loop.var for loop in loops]
     in_workspace = plan.module.target.is_gpu and not is_small

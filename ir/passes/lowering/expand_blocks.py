@@ -11,8 +11,15 @@ from cinnpy.ir.expr import TRUE, Buffer, Expr, Load, Var
 from cinnpy.ir.expr.operators import all_of, apply
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.program import Nest, Program
-from cinnpy.ir.nodes.stmt import Body, For, IfDistinct, Stmt, Store, guarded
-from cinnpy.ir.passes.lowering.accumulators import LoweredReduction, lower_reduction, predicated_block, written_places
+from cinnpy.ir.nodes.stmt import Allocate, Body, For, IfDistinct, Stmt, Store, guarded
+from cinnpy.ir.passes.lowering.accumulators import (
+    LoweredReduction,
+    first_reduction_loop,
+    lower_reduction,
+    predicated_block,
+    written_places,
+)
+from cinnpy.ir.passes.lowering.instructions import LoweredInstruction
 from cinnpy.ir.planning.demand import demands
 from cinnpy.ir.planning.storage import StoragePlan
 
@@ -61,14 +68,16 @@ class _Expander:
             if old.dtype is new.dtype and old.strides is None and _may_be_equal(old.shape, new.shape)
             if not self._tree.is_shared_storage(new) and clobbered_reader(self._tree, old, new, plan.step) is None
         )
+        matches = {match.site.name: match for match in plan.matches.values()}
         for site in self._tree.sites.values():
             if site.block.has_accumulator:
-                self.reductions[site.name] = reduction = lower_reduction(plan, site)
-                for loop in site.loops_feeding("reduce", "ordered")[:1]:
+                self.reductions[site.name] = reduction = lower_reduction(plan, site, matches.get(site.name))
+                if loop := first_reduction_loop(site, matches.get(site.name)):
                     self._starting.setdefault(loop.var, []).append(reduction)
+        self._staging: list[Buffer] = []  # of the instructions in the thread's code that is being expanded
 
     def nests(self, nests: Body) -> Body:
-        body = self._body(nests)
+        body = self._on_one_thread(nests)
         first, *others = sites_in(nests)
         source = _copied(first.block)
         if others or source is None:
@@ -83,9 +92,24 @@ class _Expander:
     def _body(self, body: Body) -> Body:
         return tuple(new for stmt in body for new in self._stmt(stmt))
 
+    def _on_one_thread(self, body: Body) -> Body:
+        """Instructions' buffers are allocated here, once, and not in each unrolled or partitioned copy."""
+        outer, self._staging = self._staging, []
+        body = self._body(body)
+        own, self._staging = tuple(self._staging), outer
+        return (Allocate(own, body),) if own else body
+
+    def _loop(self, loop: For) -> Body:
+        if (match := self._plan.matches.get(loop.var)) is None:
+            return (replace(loop, body=(self._on_one_thread if loop.kind == "parallel" else self._body)(loop.body)),)
+        block, instruction = match.site.block, LoweredInstruction(match)
+        self._staging += instruction.buffers
+        place = self.reductions[block.name].running if block.reducer else written_places(block)[0]
+        return instruction.replacing(self._stmt(block), place, place.buffer is not block.buffer)
+
     def _stmt(self, stmt: Stmt) -> Body:
         if isinstance(stmt, For):
-            body: Body = (replace(stmt, body=self._body(stmt.body)),)
+            body = self._loop(stmt)
             for reduction in self._starting.get(stmt.var, ()):
                 body = reduction.around(body)
             return guarded(self._demands.get(stmt, TRUE), body)

@@ -19,8 +19,13 @@ def padded_lanes(count: int) -> int:
 
 
 def pad_vectors(module: Module) -> Module:
+    tops = {each.loop for each in module.tensorized}
+    nests = [stmt for stmt in walk(module.body if tops else ()) if isinstance(stmt, For) and stmt.var in tops]
+    exact = {stmt.var for stmt in walk(nests) if isinstance(stmt, For)}  # an instruction has its own lane count
+
     def width(stmt: Stmt) -> int | None:
-        count = index.as_int(stmt.stop) if isinstance(stmt, For) and stmt.kind == "vectorize" else None
+        is_vector = isinstance(stmt, For) and stmt.kind == "vectorize" and stmt.var not in exact
+        count = index.as_int(stmt.stop) if isinstance(stmt, For) and is_vector else None
         return padded_lanes(count) if count and count != padded_lanes(count) else None
 
     def rule(stmt: Stmt) -> Body:

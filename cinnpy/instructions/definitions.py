@@ -1,0 +1,23 @@
+"""The two shapes that the library's instructions have."""
+
+from __future__ import annotations
+
+from cinnpy.language.reductions import reduce_axis, reduce_sum
+from cinnpy.language.stages import compute_one
+from cinnpy.language.tensor import Tensor, placeholder
+
+
+def dots(lanes: int, depth: int, left: str, right: str, total: str = "int32") -> Tensor:
+    """Each of `lanes` results is a dot product of its own, `depth` long."""
+    a, b, r = placeholder((lanes, depth), left, "a"), placeholder((lanes, depth), right, "b"), reduce_axis(depth, "r")
+    return compute_one(
+        (lanes,), lambda i: reduce_sum(a[i, r].astype(total) * b[i, r].astype(total), r, dtype=total), "c"
+    )
+
+
+def matrix_product(depth: int, left: str, right: str, total: str = "int32") -> Tensor:
+    """A 2 x `depth` matrix times the transpose of another."""
+    a, b, r = placeholder((2, depth), left, "a"), placeholder((2, depth), right, "b"), reduce_axis(depth, "r")
+    return compute_one(
+        (2, 2), lambda i, j: reduce_sum(a[i, r].astype(total) * b[j, r].astype(total), r, dtype=total), "c"
+    )

@@ -1,0 +1,211 @@
+"""`Instruction`: a machine instruction, declared by what it computes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from cinnpy.ir.arith.ranges import Ranges
+from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.expr import Buffer, Load, Select, Var, index
+from cinnpy.ir.expr.dtypes import BOOL
+from cinnpy.ir.expr.evaluate import evaluate
+from cinnpy.ir.expr.walk import Rewriter, free_vars, loads, postorder
+from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.nodes.intrinsic import Intrinsic, Point, Register
+from cinnpy.ir.nodes.stmt import Body, For
+from cinnpy.ir.printing.statements import excerpt
+from cinnpy.language.tensor import Tensor
+
+MAX_LANES, MAX_POINTS, MAX_AXES = 256, 4096, 6
+_MEMORIES = ("register", "local")
+_ACCUMULATOR = "acc"
+
+declared: dict[str, Intrinsic] = {}  # the latest of each name
+
+
+class Instruction:
+    """A machine instruction, for `Schedule.tensorize`.
+
+    `definition` is one `compute` of constant shape, elementwise or one reduction. The placeholders that it reads are
+    the operands. `llvm` is the body of an LLVM function that returns the result as a vector. It gets each operand as
+    the vector `%` and its name, and for a reduction the result so far as `%acc`. `features` are LLVM's names for what
+    the processor must have. `tolerance` is the relative error of a float result.
+
+    The other arguments map tensors to what the instruction wants of them. `layouts`: a function from an element's
+    indices to its place in the vector, which is row-major by default. `memory`: "local" for a pointer to the vector in
+    place of its value. `ranges`: the least and greatest integer for which it is exact.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        definition: Tensor,
+        *,
+        llvm: str,
+        features: Sequence[str] = (),
+        layouts: Mapping[Tensor, Callable[..., Any]] | None = None,
+        memory: Mapping[Tensor, str] | None = None,
+        ranges: Mapping[Tensor, tuple[int, int]] | None = None,
+        tolerance: float = 0.0,
+    ) -> None:
+        if not _is_name(name):
+            raise DefinitionError(f"An instruction's name is made of letters, digits and underscores, not {name!r}.")
+        self.name, self.definition = name, definition
+        self._require(isinstance(llvm, str) and llvm.strip(), "llvm must be the text of a function's body")
+        given = [features] if isinstance(features, str) else features
+        is_listed = isinstance(given, Sequence) and all(
+            isinstance(x, str) and re.fullmatch(r"[\w.-]+", x) for x in given
+        )
+        self._require(is_listed, f'features must be names such as ["avx2"], not {features!r}')
+        self._require(
+            isinstance(tolerance, int | float) and 0 <= tolerance < 1,
+            f"the tolerance must be from 0 to 1, not {tolerance!r}",
+        )
+        self.features = tuple(given)
+        self._block = block = self._checked_block()
+        self._extents = tuple(index.as_int(axis.extent) or 0 for axis in block.axes)
+        self._require(all(x > 0 for x in self._extents), "its extents must be constants of at least 1")
+        is_small = math.prod(self._extents) <= MAX_POINTS and len(self._extents) <= MAX_AXES
+        self._require(is_small and self._extents, f"it must have 1 to {MAX_AXES} axes, and at most {MAX_POINTS} points")
+        reads = self._checked_reads()
+        operands = [load.buffer for load in reads]
+        self._layouts = self._by_buffer("layouts", layouts, [*operands, block.buffer])
+        self._memory, self._ranges = (
+            self._by_buffer("memory", memory, operands),
+            self._by_buffer("ranges", ranges, operands),
+        )
+        registers = {load: self._register(load.buffer.name, load) for load in reads}
+        values = tuple(map(Rewriter(given={load: x.value for load, x in registers.items()}), block.values))
+        strays = free_vars(values) - {x.value for x in registers.values()}
+        self._require(
+            not strays, f"it uses {min((x.name for x in strays), default='')} as a value. Make that an operand"
+        )
+        result = self._register(_ACCUMULATOR, Load(block.buffer, block.indices))
+        self._intrinsic = declared[name] = Intrinsic(
+            name,
+            self._extents,
+            definition.ndim,
+            values,
+            block.reducer,
+            tuple(registers.values()),
+            result,
+            self.features,
+            llvm,
+            float(tolerance),
+            _as_loops(block),
+        )
+
+    def __repr__(self) -> str:
+        needs = f", which needs {' and '.join(self.features)}" if self.features else ""
+        return f"Instruction {self.name}{needs}:\n{self._intrinsic.text}"
+
+    def _require(self, holds: object, problem: str) -> None:
+        if not holds:
+            raise DefinitionError(f"The instruction {self.name}: {problem}.")
+
+    def _checked_block(self) -> Block:
+        blocks = self.definition.blocks if isinstance(self.definition, Tensor) else ()
+        self._require(
+            len(blocks) == 1 and len(blocks[0].buffers) == 1, "its definition must be one tensor from cn.compute"
+        )
+        (block,) = blocks
+        reducer = block.reducer
+        is_plain = block.is_reduction and reducer and not (reducer.combiner or reducer.is_arg)
+        self._require(
+            block.is_elementwise or is_plain,
+            "its definition must be elementwise, or a sum, product, maximum or minimum",
+        )
+        self._require(
+            not reducer or reducer.dtype is block.buffer.dtype, f"it cannot accumulate in {block.buffer.dtype}"
+        )
+        return block
+
+    def _checked_reads(self) -> list[Load]:
+        values = self._block.values
+        reads = loads(values)
+        names = [load.buffer.name for load in reads]
+        self._require(reads, "its definition reads no placeholder")
+        for load, name in zip(reads, names, strict=True):
+            self._require(not load.buffer.tensor.blocks, f"{name} is computed. Write the definition as one stage")
+            self._require(_is_name(name) and name != _ACCUMULATOR, f"an operand cannot be called {name!r}")
+            self._require(
+                names.count(name) == 1, f"it reads two elements called {name} at a point. Read each operand once"
+            )
+        is_lazy = any(isinstance(x, Select) and (x.then.has_load or x.otherwise.has_load) for x in postorder(values))
+        self._require(
+            not is_lazy, "an instruction reads all its operands, so none can be inside a where, or be a gather"
+        )
+        return reads
+
+    def _by_buffer(self, role: str, given: object, allowed: Sequence[Buffer]) -> dict[Buffer, Any]:
+        pairs = [*given.items()] if isinstance(given, Mapping) else [(given, None)] * (given is not None)
+        found = {key.buffer: value for key, value in pairs if isinstance(key, Tensor) and key.buffer in allowed}
+        self._require(
+            len(found) == len(pairs), f"{role} must be a dict whose keys are among {', '.join(x.name for x in allowed)}"
+        )
+        return found
+
+    def _register(self, name: str, load: Load) -> Register:
+        buffer, variables = load.buffer, [axis.var for axis in self._block.axes]
+        size, axes = index.as_int(buffer.size), [k for k, var in enumerate(variables) if var in load.free]
+        self._require(
+            size and size <= MAX_LANES and buffer.dtype is not BOOL, f"{buffer.name} must be 1 to {MAX_LANES} numbers"
+        )
+        self._require(
+            load.free.issubset(variables) and not any(x.has_load for x in load.indices),
+            f"the indices of {buffer.name} may use only the axes",
+        )
+        places: dict[Any, Point] = {}
+        points = [*itertools.product(*[range(x if k in axes else 1) for k, x in enumerate(self._extents)])]
+        for point in points:
+            element = tuple(int(evaluate(x, dict(zip(variables, point, strict=True)))) for x in load.indices)
+            places[self._place(buffer, element)] = point
+        self._require(
+            len(places) == len(points) == size,
+            f"each element of {buffer.name} must have one place, and be read at one point of its axes",
+        )
+        lanes = tuple(places[key] for key in sorted(places))
+        axes.sort(key=lambda k: -next((lane for lane, point in enumerate(lanes) if point[k] != lanes[0][k]), 0))
+        memory = self._memory.get(buffer, _MEMORIES[0])
+        self._require(
+            memory in _MEMORIES,
+            f"the memory of {buffer.name} must be {' or '.join(map(repr, _MEMORIES))}, not {memory!r}",
+        )
+        return Register(Var(name, buffer.dtype), tuple(axes), lanes, memory, self._limits(buffer))
+
+    def _place(self, buffer: Buffer, element: tuple[int, ...]) -> tuple[int, ...]:
+        try:
+            place = self._layouts[buffer](*element) if buffer in self._layouts else element
+            return tuple(x.__index__() for x in (place if isinstance(place, tuple) else [place]))
+        except (TypeError, AttributeError) as error:
+            problem = (
+                f"the layout of {buffer.name} must take {len(element)} indices, and give an int or a tuple of them"
+            )
+            raise DefinitionError(f"The instruction {self.name}: {problem}.") from error
+
+    def _limits(self, buffer: Buffer) -> tuple[int, int] | None:
+        match self._ranges.get(buffer, buffer.dtype.limits):
+            case _ if buffer.dtype.is_float and buffer not in self._ranges:
+                return None
+            case (int(low), int(high)) if (
+                buffer.dtype.is_integer and buffer.dtype.limits[0] <= low <= high <= buffer.dtype.limits[1]
+            ):
+                return low, high
+        raise DefinitionError(
+            f"The instruction {self.name}: the range of {buffer.name} must be two integers of its type, in order."
+        )
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and name.isascii() and name.isidentifier()
+
+
+def _as_loops(block: Block) -> str:
+    body: Body = (block,)
+    for axis in reversed(block.axes):
+        body = (For(axis.var, axis.extent, body),)
+    return excerpt(body, Ranges(), None)

@@ -1,0 +1,66 @@
+"""A machine instruction as the compiler holds it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cinnpy.ir.expr import Buffer, Expr, Var
+from cinnpy.ir.expr.reducers import Reducer
+
+Point = tuple[int, ...]  # a value for each axis of an intrinsic
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    """An operand or the result. Its lane `k` holds the element for `lanes[k]`, in which only `axes` are not 0.
+
+    `axes` are ordered as the lanes step through them, slowest first.
+    """
+
+    value: Var  # stands for one element in the intrinsic's formula
+    axes: tuple[int, ...]
+    lanes: tuple[Point, ...]
+    memory: str = "register"
+    limits: tuple[int, int] | None = None  # the integers for which the instruction is exact
+
+
+@dataclass(frozen=True, eq=False)
+class Intrinsic:
+    """What `cn.Instruction` declares. Its first `rank` axes are spatial, and `reducer` runs over the others.
+
+    `values` are as a block's. With a reducer, the instruction combines them into the result that it is given.
+    """
+
+    name: str
+    extents: tuple[int, ...]
+    rank: int
+    values: tuple[Expr, ...]
+    reducer: Reducer | None
+    operands: tuple[Register, ...]
+    result: Register
+    features: tuple[str, ...]
+    llvm: str
+    tolerance: float
+    text: str  # the definition as loops, for messages
+
+
+@dataclass(frozen=True)
+class Tensorized:
+    """The loops from `loop` inwards are replaced by `intrinsic`."""
+
+    loop: Var
+    intrinsic: Intrinsic
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A register's elements in a buffer, row-major over `axes`. They are broadcast along the register's other axes."""
+
+    buffer: Buffer
+    axes: tuple[int, ...]
+
+    def position(self, point: Point, extents: tuple[int, ...]) -> int:
+        found = 0
+        for axis in self.axes:
+            found = found * extents[axis] + point[axis]
+        return found

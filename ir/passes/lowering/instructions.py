@@ -1,0 +1,75 @@
+"""Lowers a tensorized nest: vector loops stage each register's elements, and an `Issue` runs the instruction.
+
+    for lane in vectorized(2):  a[lane] = A[i, r_0 * 2 + lane]
+    for lane in vectorized(16): b[lane] = B[r_0 * 2 + lane % 2, j_0 * 8 + lane // 2]
+    for lane in vectorized(8):  acc[lane] = C_acc[lane]
+    acc = vpmaddwd(a, b, acc)
+    for lane in vectorized(8):  C_acc[lane] = acc[lane]
+
+The later passes treat these as any other vector loops, and the back end keeps the small buffers in registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from cinnpy.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Var, index
+from cinnpy.ir.expr.operators import all_of
+from cinnpy.ir.expr.walk import free_vars, substitute, substituter
+from cinnpy.ir.nodes.intrinsic import Register, Staged
+from cinnpy.ir.nodes.stmt import Body, For, Issue, Stmt, Store, guarded, map_exprs
+from cinnpy.ir.planning.tensorizing import Match
+
+
+class LoweredInstruction:
+    def __init__(self, match: Match) -> None:
+        self._match, self._intrinsic = match, match.intrinsic
+        self._is_padded = match.whole is None
+        # An operand is staged once for all the lanes in which it is the same, unless a guard tells them apart.
+        cut = free_vars(match.term_guards if self._is_padded else ())
+        pairs = zip(match.intrinsic.operands, match.operands, strict=True)
+        self._operands = tuple(self._staged(register, value.free | cut) for register, value in pairs)
+        self._result = self._staged(match.intrinsic.result, frozenset(match.axes))
+        self.buffers = tuple(x.buffer for x in (*self._operands, self._result))
+
+    def _staged(self, register: Register, varying: frozenset[Var]) -> Staged:
+        axes = tuple(k for k in register.axes if self._match.axes[k] in varying)
+        size = index.of(math.prod(self._intrinsic.extents[k] for k in axes))
+        return Staged(Buffer(register.value.name, (size,), register.value.dtype, memory="local"), axes)
+
+    def replacing(self, plain: Body, place: Load, is_private: bool) -> Body:
+        """What runs in place of the nest round `plain`. A private `place` exists even where its element does not."""
+        match = self._match
+        every = match.element_guards + match.term_guards if self._is_padded else ()
+        of_result = match.element_guards if self._is_padded and not is_private else ()
+        body = [x for pair in zip(self._operands, match.operands, strict=True) for x in self._filled(*pair, every)]
+        body += self._filled(self._result, place, of_result) if self._intrinsic.reducer else ()
+        body.append(Issue(self._intrinsic, self._operands, self._result))
+        body.append(self._over(self._result, of_result, lambda cell: Store(place, cell)))
+        if match.whole is None:
+            return guarded(substitute(all_of(every), dict.fromkeys(match.axes, ZERO)), tuple(body))
+        for loop in reversed(match.nest):
+            plain = (replace(loop, body=plain),)
+        return guarded(match.whole, tuple(body), plain)
+
+    def _filled(self, staged: Staged, value: Expr, guards: Sequence[Expr]) -> Body:
+        filling = self._over(staged, guards, lambda cell: Store(cell, value))
+        if self._condition(staged, guards) is TRUE:
+            return (filling,)
+        return self._over(staged, (), lambda cell: Store(cell, Const(0, cell.dtype))), filling
+
+    def _condition(self, staged: Staged, guards: Sequence[Expr]) -> Expr:
+        own = [self._match.axes[k] for k in staged.axes]
+        return all_of(guard for guard in guards if not guard.free.isdisjoint(own))
+
+    def _over(self, staged: Staged, guards: Sequence[Expr], store: Callable[[Load], Stmt]) -> For:
+        """A vector loop over the staged elements. The instruction's other axes are at their first point."""
+        lane, point, stride = Var("lane"), dict[Var, Expr].fromkeys(self._match.axes, ZERO), 1
+        for k in reversed(staged.axes):
+            digit = lane // stride
+            point[self._match.axes[k]] = digit if k == staged.axes[0] else digit % self._intrinsic.extents[k]
+            stride *= self._intrinsic.extents[k]
+        body = guarded(self._condition(staged, guards), (store(Load(staged.buffer, (lane,))),))
+        return For(lane, index.of(stride), map_exprs(body, substituter(point)), "vectorize")
