@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint accuracy clean
-.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-opinfo bench survey survey-candidates bench-carried bench-models bench-gpu
+.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-opinfo bench survey survey-candidates bench-carried bench-quantized bench-models bench-gpu
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -84,6 +84,9 @@ survey-candidates: .venv/bench
 # ONLY="jacobi steps" picks kinds of work.
 bench-carried: .venv/bench
 	$(BIN)/python benchmarks/carried.py --seed $(SEED) --count $(or $(COUNT),3) $(ARGS) $(ONLY)
+
+bench-quantized: .venv/bench
+	$(BIN)/python benchmarks/quantized.py --seed $(SEED) --count $(or $(COUNT),5) $(ARGS) $(ONLY)
 
 # FREEZE=1 freezes the weights, on both sides.
 bench-models: .venv/bench

@@ -109,7 +109,7 @@ class _Collector:
             if other.name in self._waiting and other.name not in self._seen and _is_fusible(self._ctx, other):
                 self._seen.add(other.name)
                 # A contraction goes first, or a reduction beside it, such as a zero point's, would claim its epilogue.
-                is_later = self._cross_contractions or as_contraction(self._ctx, other.block) is None
+                is_later = as_contraction(self._ctx, other.block) is None
                 heapq.heappush(self._queue, (is_later, -tree.nest_number(other), -other.rank, other.name))
 
     def _as_member(self, site: Site) -> Member | None:

@@ -17,6 +17,7 @@ from cinnpy.ir.nodes.block import Block
 # cost. The second pays only if stencils then share their loads, as those of two derivatives' products do.
 _ALLOWANCES = (3, 16)
 _MAX_USES = 32
+_MIN_GATHER_REUSE = 64
 
 
 @dataclass
@@ -101,6 +102,17 @@ def _is_last_state(ctx: ScheduleContext, block: Block) -> bool:
     return False
 
 
+def _is_worth_gathering(ctx: ScheduleContext, view: Block, readers: list[tuple[Block, Load]]) -> bool:
+    """Whether it is a strided vector that sums run along many times, as in a matrix times every other element."""
+    is_strided = any(ctx.stride(load, axis.var) > 1 for load in reads(view) for axis in view.axes[-1:])
+    return is_strided and any(
+        ctx.points(reader) >= _MIN_GATHER_REUSE * ctx.points(view)
+        and any(axis.var in use.indices[-1].free for axis in reader.axes_of("reduce"))
+        and as_contraction(ctx, reader) is None
+        for reader, use in readers
+    )
+
+
 def _added_instructions(
     ctx: ScheduleContext, block: Block, cost: int, readers: list[tuple[Block, Load]]
 ) -> float | None:
@@ -108,7 +120,7 @@ def _added_instructions(
     if not readers or len(readers) > _MAX_USES:
         return None
     if _own_cost(block) == 0:
-        return 0  # a view, or a constant
+        return None if _is_worth_gathering(ctx, block, readers) else 0  # a view, or a constant
     if _is_last_state(ctx, block) and all(reader.is_elementwise for reader, _ in readers):
         return 0
     evaluations = 0

@@ -10,7 +10,7 @@ from cinnpy.auto.cpu import packing
 from cinnpy.auto.cpu.candidates import ranked_plans
 from cinnpy.auto.cpu.contractions import Blocking, ranked_blockings
 from cinnpy.auto.cpu.describing import Conversion, LoopNest, describe
-from cinnpy.auto.cpu.low_precision import converted, issue
+from cinnpy.auto.cpu.low_precision import converted, issue, prefetch_next_rows
 from cinnpy.auto.cpu.packing import Operand
 from cinnpy.auto.cpu.plans import Applied, apply_plan, store_innermost
 from cinnpy.auto.structure import as_contraction
@@ -108,6 +108,7 @@ def carry_out(ctx: ScheduleContext, processor: Processor, described: LoopNest, c
         beside = described.nest.beside or serial / tasks[1]
         schedule_in_tile(ctx, processor, described.name, applied.depth, beside, f"{applied.inner}.lanes")
     _tensorize(ctx, described, applied)
+    ctx.attempt(prefetch_next_rows, ctx, processor, applied.inner)
 
 
 def _tensorize(ctx: ScheduleContext, described: LoopNest, applied: Applied) -> None:

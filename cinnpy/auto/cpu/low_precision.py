@@ -10,16 +10,18 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from cinnpy.auto.context import ScheduleContext, ceil_div
+from cinnpy.auto.context import Inapplicable, ScheduleContext, ceil_div
 from cinnpy.auto.cpu.describing import Conversion, LoopNest
 from cinnpy.auto.structure import factors, largest_read, main_load
+from cinnpy.cost.caches import LINE
 from cinnpy.cost.nests import Access
 from cinnpy.cost.points import arithmetic_cost
+from cinnpy.cost.processor import Processor
 from cinnpy.ir.analysis.value_ranges import holds
 from cinnpy.ir.errors import BackendError
 from cinnpy.ir.expr import Buffer, Cast, Expr, Load, index
 from cinnpy.ir.expr.dtypes import DType
-from cinnpy.ir.expr.walk import loads, postorder
+from cinnpy.ir.expr.walk import loads, plain, postorder
 from cinnpy.ir.nodes.block import Axis
 from cinnpy.ir.nodes.intrinsic import Intrinsic
 from cinnpy.ir.planning.matching import Mismatch, operands_for, values_for
@@ -29,6 +31,7 @@ from cinnpy.vetting import library, missing_features, vet
 _PASS_TERMS = 1 << 14  # no pass of a blocked sum is longer
 _MAX_DECODING = 16  # instructions for each element of a stage that is computed while it is packed
 _LATENCY = 4
+_LEAST_AHEAD, _MOST_AHEAD = 4 << 10, 64 << 10  # bytes
 
 
 def converted(ctx: ScheduleContext, described: LoopNest, in_passes: bool) -> LoopNest | None:
@@ -134,3 +137,24 @@ def issue(ctx: ScheduleContext, name: str, intrinsic: Intrinsic, group: Loop) ->
     rows = [Loop(x.var) for x in loops[ctx.depth_of(group) : -intrinsic.rank]]
     ctx.reorder([*rows, *outer, *inner, group])
     s.tensorize(inner[0], intrinsic.name)
+
+
+def prefetch_next_rows(ctx: ScheduleContext, processor: Processor, name: str) -> None:
+    """Widening bytes fills the reorder window before their loads run far ahead, so a stream of them is prefetched."""
+    site, load = ctx.tree.sites[name], largest_read(ctx, ctx.block(name))
+    if (
+        not load
+        or load.dtype.itemsize > 1
+        or ctx.bytes(load.buffer) < processor.caches[2] // 4
+        or not factors(site.block)
+    ):
+        raise Inapplicable("it streams no bytes")
+    position = plain(site.block.bind(ctx.position(load)))
+    moving = [(x, ctx.estimates.stride(position, x.var)) for x in site.loops if x.var in position.free]
+    steps = [(x, stride) for x, stride in moving if x.kind == "serial" and x in site.loops_feeding("reduce")]
+    rows = [stride * ctx.size(x.stop) for x, stride in moving if x.kind == "unroll"]
+    steps = [(x, stride) for x, stride in steps if 1 < stride <= 4 * LINE]
+    if not steps or ctx.tree.writers(load.buffer):
+        raise Inapplicable("the sum does not run along the rows")
+    ahead = max([_LEAST_AHEAD, *rows])
+    ctx.s.prefetch(name, load, Loop(steps[-1][0].var), min(ahead, _MOST_AHEAD) // steps[-1][1])

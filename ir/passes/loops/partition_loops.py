@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from cinnpy.ir.analysis.accesses import constant_stride
@@ -12,7 +12,7 @@ from cinnpy.ir.expr import FALSE, TRUE, Const, Expr, IndexOp, Load, NonNegative,
 from cinnpy.ir.expr.operators import all_of, negate, select
 from cinnpy.ir.expr.walk import Rewriter, postorder
 from cinnpy.ir.nodes.program import Program
-from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Body, For, If, Stmt, descend, guarded, walk
+from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Body, For, If, Issue, Stmt, descend, guarded, walk
 from cinnpy.ir.passes.loops.loop_ranges import clamped, comparisons, narrowed
 from cinnpy.ir.target import Target
 
@@ -33,7 +33,15 @@ class _FastPath:
 
     shortcuts: dict[Loops, dict[Expr, Expr]] = field(default_factory=dict)
     values: dict[Expr, None] = field(default_factory=dict)
+    needs: dict[Expr, set[Expr]] = field(default_factory=dict)  # for each replaced node, which of the values
     is_deeper: bool = False  # some condition can be decided only inside one of the statements' loops
+
+    def given(self, values: Collection[Expr]) -> _FastPath:
+        """The replacements that need no other values."""
+        valid = {node for node, needed in self.needs.items() if needed.issubset(values)}
+        return _FastPath(
+            {loops: {x: y for x, y in each.items() if x in valid} for loops, each in self.shortcuts.items()}
+        )
 
     def of(self, body: Body, loops: Loops = ()) -> Body:
         around = [self.shortcuts.get(loops[:depth], {}) for depth in range(len(loops) + 1)]
@@ -101,7 +109,8 @@ class _Partitioner:
                     fast.is_deeper |= bool(lengths)
                 elif len(fast.values) < _MAX_ASSUMPTIONS:
                     fast.shortcuts.setdefault(loops, {})[node] = shortcut
-                    fast.values |= dict.fromkeys(part.value for part in comparisons(holds))
+                    fast.values |= (needed := dict.fromkeys(part.value for part in comparisons(holds)))
+                    fast.needs.setdefault(node, set()).update(needed)
             if isinstance(stmt, For):
                 inner = ranges.within(stmt.var, stmt.stop, stmt.start)
                 own = {} if stmt.kind in ("vectorize", "unroll") else {stmt.var: self._is_rolled(stmt)}
@@ -155,6 +164,16 @@ def _partitioned(loop: For, fast: _FastPath, is_gpu: bool) -> Body:
         first = replace(loop, stop=start), replace(loop, start=start, stop=stop, body=fast.of(loop.body))
         return (*first[start is loop.start :], replace(loop, start=stop))
 
+    # Masks on an instruction's terms cost several times the instruction, so edge tiles get a steady state too.
+    if always is not TRUE and any(isinstance(stmt, Issue) for stmt in walk(loop.body)):
+        moving = [value for value, weight in slopes.items() if weight]
+        stop = index.maximum(narrowed(loop, moving).stop, start)
+        *before, full, after = parts(stop)
+        return (
+            *before,
+            *guarded(always, (full,), (replace(loop, start=start, stop=stop, body=fast.given(moving).of(loop.body)),)),
+            after,
+        )
     # With constant bounds, the masks of the edges' vectors are known at compile time. That is worth another version.
     has_edges = isinstance(start, Const) and isinstance(stop, Const) and (start, stop) != (loop.start, loop.stop)
     if has_edges and not is_gpu and not any(isinstance(x, For) and x.kind == "serial" for x in walk(loop.body)):
