@@ -17,13 +17,13 @@ C_LIBRARY = Path("/usr/aarch64-linux-gnu/lib")
 VERSION = "{}.{}".format(*sys.version_info)  # the host's, so that the host can compile the bytecode
 PLATFORMS = ["manylinux2014_aarch64", *[f"manylinux_2_{minor}_aarch64" for minor in range(17, 37)]]
 SUBJECTS = """threads llvm_vectors llvm_operators llvm_programs llvm_schedules arguments map operators reduction_steps
-loop_steps placement_steps memory_steps prefetch"""
+loop_steps placement_steps memory_steps prefetch tensorize low_precision"""
 # The CUDA emulator would be compiled for the host, and the interpreter has no code that depends on the processor.
 LEFT_OUT = ["cuda", "emulated", "interpreter"]
 LEFT_OUT += ["sizes_itself_without_python"]  # links with the host's C compiler
 LEFT_OUT += ["fork_while_other_threads"]  # qemu 7.2 itself aborts when the child of a threaded process starts a thread
 
-PROCESSOR = "neoverse-n1"
+PROCESSOR = "max,sve=off,pauth=off"  # it has the matrix and bfloat16 instructions
 # LLVM learns the processor from this file, and qemu would show it the host's.
 CPU_INFO = """\
 processor\t: 0

@@ -17,7 +17,7 @@ NOTICE = "<!-- Written by tools/write_reference.py. Edit the docstrings, then ru
 # By the file that defines them, so that only a new file needs an entry here.
 FAMILIES = {
     "Loops": ["loops", "skewing"],
-    "Execution": ["execution"],
+    "Execution": ["execution", "instructions"],
     "Placement": ["placement", "inlining", "windows"],
     "Memory": ["memory", "prefetching"],
     "Reductions": ["reductions"],
@@ -28,7 +28,7 @@ SECTIONS = {
     "Reducers and recurrences": ["language.reducers", "language.cycles"],
     "Elementwise functions": ["language.functions", "language.random"],
     "Lowering": ["language.lowering", "language.group", "ir.target", "ir.nodes.module", "ir.nodes.lowered"],
-    "Scheduling": ["scheduling", "schedule"],
+    "Scheduling": ["scheduling", "schedule", "language.instruction"],
     "Running": ["compiler", "backends"],
     "Without a hand schedule": ["jit", "auto", "tuning"],
     "Errors": ["ir.errors"],

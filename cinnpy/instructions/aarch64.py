@@ -8,9 +8,12 @@ from cinnpy.language.tensor import Tensor
 
 
 def _neon(mnemonic: str, feature: str, definition: Tensor) -> Instruction:
-    sums, terms = ("<4 x float>", "<8 x bfloat>") if definition.dtype == "float32" else ("<4 x i32>", "<16 x i8>")
+    is_float = definition.dtype == "float32"
+    sums, bits, terms = ("<4 x float>", "<8 x i16>", "<8 x bfloat>") if is_float else ("<4 x i32>", *["<16 x i8>"] * 2)
     llvm = f"""
-        %total = call {sums} @llvm.aarch64.neon.{mnemonic}({sums} %acc, {terms} %a, {terms} %b)
+        %x = bitcast {bits} %a to {terms}
+        %y = bitcast {bits} %b to {terms}
+        %total = call {sums} @llvm.aarch64.neon.{mnemonic}({sums} %acc, {terms} %x, {terms} %y)
         ret {sums} %total"""
     return Instruction(f"neon_{mnemonic}", definition, features=[feature], llvm=llvm)
 

@@ -59,7 +59,9 @@ avx512_vdpbf16ps = Instruction(
     dots(16, 2, "bfloat16", "bfloat16", "float32"),
     features=["avx512bf16"],
     llvm="""
+        %x = bitcast <32 x i16> %a to <32 x bfloat>
+        %y = bitcast <32 x i16> %b to <32 x bfloat>
         %total = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(
-            <16 x float> %acc, <32 x bfloat> %a, <32 x bfloat> %b)
+            <16 x float> %acc, <32 x bfloat> %x, <32 x bfloat> %y)
         ret <16 x float> %total""",
 )

@@ -33,7 +33,7 @@ class Instruction:
     `definition` is one `compute` of constant shape, elementwise or one reduction. The placeholders that it reads are
     the operands. `llvm` is the body of an LLVM function that returns the result as a vector. It gets each operand as
     the vector `%` and its name, and for a reduction the result so far as `%acc`. `features` are LLVM's names for what
-    the processor must have. `tolerance` is the relative error of a float result.
+    the processor must have. `tolerance` is the relative error of a float result. Halves are passed as their bits.
 
     The other arguments map tensors to what the instruction wants of them. `layouts`: a function from an element's
     indices to its place in the vector, which is row-major by default. `memory`: "local" for a pointer to the vector in

@@ -6,7 +6,9 @@ import html
 from collections.abc import Mapping
 
 from cinnpy.cost.sizes import TYPICAL_SIZE, Estimates
+from cinnpy.ir.expr.printer import identifier
 from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.planning.tensorizing import Match
 from cinnpy.ir.support.display import MUTED, badge, code_box, highlighted, span
 from cinnpy.views import carried, checks_cpu, checks_gpu
 from cinnpy.views.sizes import named_sizes
@@ -24,12 +26,14 @@ _CHECKS = {
     ],
     "cuda": [checks_gpu.unbound, checks_gpu.uncoalesced, checks_gpu.bank_conflicts, recomputed, repeated_by_inlining],
 }
+_BESIDE_INSTRUCTIONS = [checks_cpu.single_threaded, recomputed]
 
 
 class Findings(tuple[Finding, ...]):
     """The findings of `explain`, costliest block first. `assumed` lists the values used for sizes not given.
 
-    `facts` are no faults: they say which loops carry dependences, and how the carried buffers are stored.
+    `facts` are no faults: they say which loops carry dependences, how carried buffers are stored, and what is
+    tensorized.
     """
 
     assumed = ""
@@ -51,12 +55,20 @@ class Findings(tuple[Finding, ...]):
         return f'{"".join(items)}<div style="{MUTED}">{html.escape(" ".join(self._notes()))}</div>'
 
 
+def _instruction_fact(match: Match) -> str:
+    padded = " Its edges are padded with zeros." if match.element_guards or match.term_guards else ""
+    edges = padded if match.whole is None else " Its edges cannot be padded, and run as plain loops."
+    return f"{identifier(match.site.name)} runs on the instruction {match.intrinsic.name}.{edges}"
+
+
 def explain(initial: Module, module: Module, sizes: Mapping[str, object]) -> Findings:
     given = named_sizes(module, sizes, "explain")
     assumed = {var: TYPICAL_SIZE for var in module.signature.scalars if var in module.signature.sizes - given.keys()}
     survey = Survey(initial, module, Estimates(assumed | given))
     sites = sorted(survey.work, key=survey.work.__getitem__, reverse=True)
-    findings = Findings(x for site in sites for check in _CHECKS[module.target.kind] for x in check(survey, site))
+    matches = {match.site.name: match for match in survey.plan.matches.values()}
+    checks = {site: _BESIDE_INSTRUCTIONS if site.name in matches else _CHECKS[module.target.kind] for site in sites}
+    findings = Findings(x for site in sites for check in checks[site] for x in check(survey, site))
     findings.assumed = ", ".join(f"{var.name} = {size}" for var, size in assumed.items())
-    findings.facts = tuple(carried.facts(survey.plan))
+    findings.facts = (*carried.facts(survey.plan), *map(_instruction_fact, matches.values()))
     return findings

@@ -11,9 +11,9 @@ from cinnpy.ir.analysis.accesses import constant_stride
 from cinnpy.ir.analysis.space import guards
 from cinnpy.ir.analysis.tree import Path, Site, Tree
 from cinnpy.ir.arith.simplify import simplify
-from cinnpy.ir.expr import FALSE, Const, Expr, NonNegative, Var, index
+from cinnpy.ir.expr import FALSE, Const, Expr, NonNegative, SplitIndex, Var, index
 from cinnpy.ir.expr.operators import all_of, apply, conjuncts
-from cinnpy.ir.expr.walk import plain, substituter
+from cinnpy.ir.expr.walk import Rewriter, plain, plain_rule, substituter
 from cinnpy.ir.nodes.intrinsic import Intrinsic, Tensorized
 from cinnpy.ir.nodes.stmt import For
 from cinnpy.ir.planning.hints import UnmetHint
@@ -55,7 +55,7 @@ def match_of(tree: Tree, hint: Tensorized) -> Match:
         orders = list(_axis_orders(site, nest, intrinsic))
         ranges = tree.ranges(site.loops)
         terms = math.prod(max(ranges.interval(loop.stop)[1], 1) for loop in site.loops_feeding("reduce"))
-        values = tuple(map(site.block.bind, values_for(tree, site.block, intrinsic, terms)))
+        values = tuple(_bound(site, nest, x) for x in values_for(tree, site.block, intrinsic, terms))
         ways = [tuple(found[x.value] for x in intrinsic.operands) for found in operands_for(tree, values, intrinsic)]
         problems = {(axes, way): _stray_loop(intrinsic, axes, way) for axes in orders for way in ways}
         if all(problems.values()):
@@ -64,6 +64,14 @@ def match_of(tree: Tree, hint: Tensorized) -> Match:
         raise UnmetHint(str(mismatch), f"The instruction {intrinsic.name} is:\n\n{intrinsic.text}", hint.loop) from None
     axes, operands = next(key for key, problem in problems.items() if not problem)
     return Match(intrinsic, site, nest, axes, values, operands, *_edges(tree, site, intrinsic, axes))
+
+
+def _bound(site: Site, nest: Path, value: Expr) -> Expr:
+    """In terms of the loops. A triangle's split has a loop of the nest in its extent, but does not change along it."""
+    own = {loop.var for loop in nest}
+    return Rewriter(lambda x: plain_rule(x) if isinstance(x, SplitIndex) and x.extent.free & own else x)(
+        site.block.bind(value)
+    )
 
 
 def _check_surroundings(tree: Tree, site: Site, nest: Path) -> None:

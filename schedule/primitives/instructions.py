@@ -29,13 +29,13 @@ class InstructionSteps(ScheduleBase):
 
             for i in range(4):
               for r in range(2):
-                C[i] += int32(A[i, r]) * int32(B[r])
+                C[i] += int32(A[i, r]) * int32(A[0, r])
 
         After `tensorize(i, "sse2_pmaddwd")`:
 
             for i in tensorized(4, "sse2_pmaddwd"):
               for r in tensorized(2):
-                C[i] += int32(A[i, r]) * int32(B[r])
+                C[i] += int32(A[i, r]) * int32(A[0, r])
         """
         intrinsic, target, var = intrinsic_of(instruction), self.module.target, self._path(loop)[-1].var
         if missing := missing_features(intrinsic, target):

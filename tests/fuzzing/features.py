@@ -5,6 +5,7 @@ import re
 from cinnpy.ir.analysis.tree import Tree, sites_in
 from cinnpy.ir.expr import SkewIndex
 from cinnpy.ir.nodes.stmt import buffers_used, walk
+from cinnpy.ir.planning.tensorizing import match_of
 
 CONSTRUCTS = {
     "tuples": r"\) = cn\.compute",
@@ -25,7 +26,16 @@ def drawn(program):
 
 def reached(oracle, module, program):
     large = _of_large_tensors(module, program) if oracle.program.is_large else ()
-    return {*large, *_of_carried_state(oracle.module, Tree(module), program)}
+    matches = [match_of(Tree(module), each) for each in module.tensorized]
+    edges = [
+        "instructions beside plain loops"
+        if x.whole
+        else "padded instructions"
+        if x.term_guards or x.element_guards
+        else "whole instructions"
+        for x in matches
+    ]
+    return {*large, *edges, *_of_carried_state(oracle.module, Tree(module), program)}
 
 
 def _of_large_tensors(module, program):

@@ -2,9 +2,13 @@
 
 import itertools
 
+from support.instructions import portable
+
 from cinnpy.ir.analysis.tree import Tree
 from cinnpy.ir.expr.index import as_int
 from cinnpy.ir.expr.walk import loads
+from cinnpy.ir.planning.matching import Mismatch, operands_for, values_for
+from cinnpy.vetting import library, missing_features
 
 MAX_STEPS = 20
 _FACTORS = [1, 2, 2, 3, 3, 4, 4, 4, 5, 8, 8, 16]
@@ -258,7 +262,8 @@ class Scheduler:
 
     def cache_read(self):
         site = self.site()
-        copy = self.made_by("cache_read", site, self._read(site), self.pick(self.memories))
+        stored = [self.random.choice(["float32", "float64", "int16", "int64"])] if self.chance(0.15) else []
+        copy = self.made_by("cache_read", site, self._read(site), self.pick(self.memories), *stored)
         if self.chance(0.8):
             self.compute_at(copy)
 
@@ -304,6 +309,36 @@ class Scheduler:
         if self.chance(0.4):
             self.do("reverse_compute_at", site, loop)
 
+    def tensorize(self):
+        """Splits off loops of an instruction's extents, and moves them innermost in any order."""
+        offered = [x._intrinsic for x in portable().values()] + [
+            x for x in library().values() if not missing_features(x, self.tree.module.target)
+        ]
+
+        def fits(site, intrinsic):
+            try:
+                operands_for(self.tree, values_for(self.tree, site.block, intrinsic, 100), intrinsic)
+            except Mismatch:
+                return False
+            return len(self._own_loops(site, "spatial")) >= intrinsic.rank
+
+        pairs = [(site, x) for site in self.tree.all_sites() if not site.block.is_call for x in offered]
+        site, intrinsic = self.pick(pairs, lambda pair: fits(*pair) and (pair[1].reducer or self.chance(0.3)))
+        inner = []
+        for k, extent in enumerate(intrinsic.extents):
+            loops = self._own_loops(self.tree.sites[site.name], "spatial" if k < intrinsic.rank else "reduce")
+            inner.append(
+                self.parts(self.pick([x for x in loops if x.var not in {y.var for y in inner}]), [-1, extent])[1]
+            )
+        site, variables = self.tree.sites[site.name], {x.var for x in inner}
+        own = site.loops[min(k for k, x in enumerate(site.loops) if x.var in variables) :]
+        self.random.shuffle(inner)
+        if len(own) == 1 or self.do("reorder", [x for x in own if x.var not in variables] + inner):
+            self.do("tensorize", inner[0], intrinsic.name)
+
+    def _own_loops(self, site, kind):
+        return [x for x in site.loops[self.tree.own_depth(site) :] if x in site.loops_feeding(kind)]
+
     def moves(self):
         loops = [self.split] * 5 + [self.tile, self.fuse, self.fuse] + [self.reorder] * 3
         marks = [self.parallel, self.vectorize, self.vectorize, self.unroll]
@@ -339,7 +374,13 @@ class Scheduler:
             self.trial.attempt(f"s = {rules}(s.module, sizes(**{hints}))")
             self.wander(self.random.choice([0, 0, 2]))
         else:
+            is_cpu, is_first = not self.tree.module.target.is_gpu, self.chance(0.4)
+            if is_cpu and is_first and self.chance(0.5):
+                self.maybe(self.tensorize)
             self.improvise()
+            if is_cpu and not is_first and self.chance(0.6):
+                self._most_steps += 6
+                self.maybe(self.tensorize)
 
     def improvise(self):
         if self.chance(0.7):

@@ -6,6 +6,12 @@ from dataclasses import replace
 from fuzzing import reference
 from fuzzing.terms import SMALL, Term, TermWriter, tuple_of
 
+# The types of a contraction's operands that instructions and packing are for, by the type of their products.
+_NARROW = {
+    "int32": [("uint8", "int8"), ("uint8", "int8"), ("int8", "int8"), ("int16", "uint8")],
+    "float32": [("bfloat16", "bfloat16"), ("float16", "float16"), ("float32", "int8")],
+}
+
 
 class StageWriter(TermWriter):
     """Each kind gives its tensor, or nothing if its source does not suit it."""
@@ -170,10 +176,13 @@ class StageWriter(TermWriter):
             guards = [f"({indices[-1]} >= 0) & ({indices[-1]} < {extent})"]
         indices.insert(position, next(iter(over)))
         axes = dict(rng.sample([(names[new], shape[new]), *over.items()], len(over) + 1))
-        weights = self.placeholder(axes.values(), dtype)
+        narrow = rng.choice(_NARROW["int32" if dtype == "float64" else dtype]) if self.chance(0.5) else None
+        dtype = "int32" if narrow and dtype == "float64" else dtype
+        weights = self.placeholder(axes.values(), narrow[1] if narrow else dtype)
         left, right = self.load(source, indices, guards), self.load(weights, list(axes)[-len(weights.shape) :])
-        total = f"cn.reduce_sum({left.to(dtype).text} * {right.text}, [{', '.join(over)}])"
-        return self.define(shape, Term(total, "int64" if dtype == "int32" else dtype, SMALL**2 * self.most_elements))
+        left = left.to(narrow[0]) if narrow else left
+        total = f"cn.reduce_sum({left.to(dtype).text} * {right.to(dtype).text}, [{', '.join(over)}])"
+        return self.define(shape, Term(total, "int64" if dtype == "int32" else dtype, 256 * SMALL * self.most_elements))
 
     def window(self):
         """Convolutions, pooling, and triangular and ragged sums."""
@@ -301,7 +310,7 @@ class StageWriter(TermWriter):
         kinds = [self.elementwise] * 6 + [self.stencil] * 6 + [self.reduction] * 7 + [self.window] * 4
         kinds += [self.reshape, self.concatenation, self.gather, self.cumsum, self.scatter, self.scatter]
         kinds += [self.polytope] * 7 + [self.piecewise] * 3 + [self.masking] + [self.extern] * (target == "cpu")
-        return kinds + [self.contraction] * (20 if self.is_large else 2) + [self.maths] * bool(target)
+        return kinds + [self.contraction] * (20 if self.is_large else 4) + [self.maths] * bool(target)
 
     def add_stage(self, target):
         kinds = self.kinds(target)

@@ -6,6 +6,8 @@ import re
 import warnings
 from collections import Counter
 
+from support.instructions import portable
+
 import cinnpy as cn
 from cinnpy.auto import Choices
 from cinnpy.backends.interpreter import Interpreter
@@ -52,6 +54,7 @@ class Trial:
     """`announce` hears of each step before it is tried, so that a crash can be traced to it."""
 
     def __init__(self, oracle, announce=lambda steps: None):
+        portable()  # steps name these instructions
         self.oracle, self._announce = oracle, announce
         self.schedule = cn.Schedule(oracle.module)
         self.steps = []  # those that were accepted

@@ -113,9 +113,11 @@ def described(error):
 
 def _serve(pipe, is_native):
     prepare_process()
+    from cinnpy import vetting
     from cinnpy.ir.verify.memory import reached
     from fuzzing.trial import replay
 
+    vetting._in_another_process = vetting.difference  # this is another process already
     with contextlib.suppress(EOFError):
         while True:
             task, counts, error, start = pipe.recv(), Counter(), None, time.process_time()

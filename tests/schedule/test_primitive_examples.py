@@ -71,6 +71,12 @@ def shared_tile():
     return s
 
 
+def short_sums():
+    A, r = cn.placeholder((4, 2), "int16", "A"), cn.reduce_axis(2, name="r")
+    C = cn.compute((4,), lambda i: cn.reduce_sum(A[i, r] * A[0, r], r, dtype="int32"), name="C")
+    return schedule(A, C, target=cn.Target("x86-64"))
+
+
 STARTS = {
     "split": lambda: doubled(n),
     "tile": lambda: transposed(64, 64),
@@ -95,6 +101,7 @@ STARTS = {
     "double_buffer": shared_tile,
     "prefetch": lambda: doubled(m, 32),
     "rfactor": total,
+    "tensorize": short_sums,
 }
 
 
@@ -114,10 +121,10 @@ def test_the_docstring_shows_what_the_primitive_does(name):
     assert_shows(s, example["before"])
     source = s.module.signature.buffers[0]
     a = np.random.default_rng(0).integers(-9, 9, [x if isinstance(x, int) else 5 for x in source.tensor.shape])
-    expected = cn.interpret(s)(a.astype(np.float32))
+    expected = cn.interpret(s)(a.astype(source.tensor.dtype))
 
     # Where two loops have one name, the docstring means the first.
     loops = {loop.name: loop for block in reversed(s.get_all_blocks()) for loop in s.get_loops(block)}
     eval(f"s.{example['call']}", {"s": s, "A": source.tensor, **loops})
     assert_shows(s, example["after"])
-    np.testing.assert_array_equal(cn.interpret(s)(a.astype(np.float32)), expected)
+    np.testing.assert_array_equal(cn.interpret(s)(a.astype(source.tensor.dtype)), expected)

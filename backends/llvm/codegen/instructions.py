@@ -7,19 +7,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from cinnpy.backends.llvm.codegen.builder import F16, Builder, Type, Value, bytes_of, memory_type
+from cinnpy.backends.llvm.codegen.builder import Builder, Type, Value, bytes_of, memory_type
 from cinnpy.backends.llvm.codegen.values import Values
-from cinnpy.ir.expr.dtypes import DType
 from cinnpy.ir.nodes.intrinsic import Intrinsic, Register, Staged
 from cinnpy.ir.nodes.stmt import Issue
-
-
-class _BFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_HALVES = {DType.float16: F16, DType.bfloat16: _BFloat()}
 
 
 class _Inline(ir.Function):  # type: ignore[misc]
@@ -43,13 +34,12 @@ def emit_issue(values: Values, stmt: Issue) -> None:
     known = (x for x in b.module.globals.values() if isinstance(x, _Inline) and x.intrinsic is intrinsic)
     function = next(known, None) or _Inline(b.module, intrinsic, {name: x.type for name, x in given.items()})
     picks = [stmt.result.position(point, intrinsic.extents) for point in intrinsic.result.lanes]
-    result = b.bitcast(b.call(function, [*given.values()]), ir.VectorType(memory_type(stmt.output.dtype), len(picks)))
+    result = b.call(function, [*given.values()])
     b.write(_shuffled(b, result, sorted(range(len(picks)), key=picks.__getitem__)), values.storage[stmt.output].pointer)
 
 
 def _vector_type(register: Register) -> Type:
-    dtype = register.value.dtype
-    return ir.VectorType(_HALVES.get(dtype) or memory_type(dtype), len(register.lanes))
+    return ir.VectorType(memory_type(register.value.dtype), len(register.lanes))
 
 
 def _gathered(values: Values, intrinsic: Intrinsic, register: Register, staged: Staged) -> Value:
@@ -59,7 +49,7 @@ def _gathered(values: Values, intrinsic: Intrinsic, register: Register, staged: 
     )
     vector = _shuffled(b, stored, picks)
     if register.memory == "register":
-        return b.bitcast(vector, _vector_type(register))
+        return vector
     b.write(vector, pointer := b.stack(bytes_of(vector.type)))
     return pointer
 

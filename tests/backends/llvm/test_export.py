@@ -162,3 +162,20 @@ def test_a_failed_export_changes_nothing(tmp_path):
             add_kernel().export(path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["add.h", "add.o"]
     assert (tmp_path / "add.o").read_text() == "old"
+
+
+@pytest.mark.skipif(not Machine.host().is_x86, reason="links x86 code")
+@pytest.mark.parametrize(
+    ("target", "feature"), [("haswell", "avx2"), ("alderlake", "avxvnni"), ("znver4", "avx512vnni")]
+)
+def test_a_tensorized_kernel_asks_the_processor_before_it_runs(tmp_path, target, feature):
+    x, w = cn.placeholder((32, 64), "uint8"), cn.placeholder((64, 32), "int8")
+    y = x.astype("int32") @ w.astype("int32")
+    cn.build(cn.auto_schedule(cn.lower("product", [x, w, y], cn.Target(target)))).export(tmp_path / "product")
+    body = """int main(void) {
+        static uint8_t x[32 * 64] = {255}; static int8_t w[64 * 32] = {-128}; static int32_t y[32 * 32];
+        int status = product(x, w, y);
+        printf("%d %s", y[0], product_message(status));
+    }"""
+    expected = "-32640 Success." if Machine.host().has(feature) else f"0 This processor lacks {feature}."
+    assert run_c(tmp_path, body) == [expected]
