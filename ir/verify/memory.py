@@ -23,8 +23,8 @@ from cinnpy.ir.expr.paths import reach
 from cinnpy.ir.expr.walk import postorder
 from cinnpy.ir.nodes.program import Nest, Program
 from cinnpy.ir.nodes.stmt import (
+    BLOCK_AXES,
     GPU_VARS,
-    THREAD_AXES,
     Allocate,
     Body,
     Call,
@@ -159,6 +159,7 @@ class _Enumeration:
         self._cut_depth = 0  # the outermost this many loops run only their first and last iterations
         self._depth = 0  # the number of enclosing loops
         self._gpu_block: tuple[Var | None, int] = None, 0  # the lifetime and depth of shared memory
+        self._host_loop: Var | None = None
 
     def _allocate(self, buffer: Buffer, life: Var | None = None, depth: int = 0) -> _Storage:
         storage = self._storage[buffer] = _Storage(buffer, max(int(self._entry(buffer.size)), 0), life, depth)
@@ -190,6 +191,7 @@ class _Enumeration:
     def _phase(self, nests: list[Nest], clock: int) -> int:
         body, outer = tuple(stmt for nest in nests for stmt in _launched(nest)), dict(self._storage)
         if (nest := nests[0]).host_loop:
+            self._host_loop = nest.host_loop[0]
             body = (For(*nest.host_loop, body),)
         for self._cut_depth in range(_loop_depth(body) + 1):
             self._record, self._storage, self._depth, self._gpu_block = _Record(), dict(outer), 0, (None, 0)
@@ -247,11 +249,12 @@ class _Enumeration:
         inside = np.repeat(np.arange(here.count), kept)
         rank = np.arange(len(inside)) - (np.cumsum(kept) - kept)[inside]
         inner = Instances({loop.var: first[inside] + (rank * (trips[inside] - 1) if is_cut else rank)}, here, inside)
-        if loop.kind in GPU_VARS and loop.kind not in THREAD_AXES:
+        around = self._gpu_block
+        if loop.kind in BLOCK_AXES or loop.var is self._host_loop:
             self._gpu_block = inner.number("block"), self._depth + 1
         self._depth += 1
         duration = self._body(loop.body, inner, 0)
-        self._depth -= 1
+        self._depth, self._gpu_block = self._depth - 1, around
         if is_cut:  # the skipped iterations may be the only ones that write a buffer
             written = [self._storage[x] for x in buffers_written(loop.body) if x in self._storage]
             self._record.partial.update(x for x in written if x.depth <= self._depth)

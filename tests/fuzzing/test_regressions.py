@@ -331,3 +331,11 @@ def test_a_scatter_is_filled_even_where_no_reader_needs_it():
     S = cn.scatter_add(P, (m, n), lambda i, j: ((X[0, j] // 100, j), X[1, j]), "S")
     Y = cn.compute((6, n), lambda i, j: cn.where((i >= 1) & (i <= 4), S[i - 1, j], 2), "Y")"""
     assert not run(program, ["s.compute_at('S', loop('Y', 0))"])
+
+
+def test_the_verifier_gives_each_launch_in_a_host_loop_its_own_shared_memory():
+    program = """X = cn.placeholder((3, 4), "int32", "X")
+    flip = lambda t, v: cn.compute((3, 4), lambda i, j: v[2 - i, j] + 1, "F")
+    Y = cn.iterate(lambda t, u: cn.iterate(flip, u, 2, False, "V"), X, 2, False, "Y")"""
+    steps = ["s.bind(loop('Y_before', 1), 'blockIdx.x')", "s.bind(loop('V_before', 2), 'threadIdx.x')"]
+    assert not run(program, [*steps, "s.bind(loop('Y', 0), 'blockIdx.x')"], "cuda")
