@@ -74,9 +74,10 @@ fuzz-opinfo: .venv/test
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
-# ONLY="7 12" picks cases by number.
+# ONLY="7 12" picks cases by number, and leaves out the low-precision work, which has peers of its own.
 survey: .venv/bench
 	$(BIN)/python benchmarks/survey.py --seed $(SEED) --count $(or $(COUNT),300) $(ARGS) $(ONLY)
+	$(if $(ONLY),,$(BIN)/python benchmarks/quantized.py --seed $(SEED))
 
 survey-candidates: .venv/bench
 	$(BIN)/python benchmarks/candidates.py --seed $(SEED) --count $(or $(COUNT),60)

@@ -208,4 +208,4 @@ def _agree(
         ]
         limits, terms = np.finfo(intrinsic.reducer.dtype.numpy), _STEPS * math.prod(intrinsic.extents[intrinsic.rank :])
         slack = terms * (np.prod(sizes, 0)[:, None] * (terms * limits.eps + intrinsic.tolerance) + limits.tiny)
-    return np.isclose(issued, defined, intrinsic.tolerance, slack, equal_nan=True)
+    return np.asarray(np.isclose(issued, defined, intrinsic.tolerance, slack, equal_nan=True))

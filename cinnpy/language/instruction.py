@@ -13,7 +13,7 @@ from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import Buffer, Load, Select, Var, index
 from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.evaluate import evaluate
-from cinnpy.ir.expr.walk import Rewriter, free_vars, loads, postorder
+from cinnpy.ir.expr.walk import free_vars, load_rewriter, loads, postorder
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.intrinsic import Intrinsic, Point, Register
 from cinnpy.ir.nodes.stmt import Body, For
@@ -79,7 +79,7 @@ class Instruction:
             self._by_buffer("ranges", ranges, operands),
         )
         registers = {load: self._register(load.buffer.name, load) for load in reads}
-        values = tuple(map(Rewriter(given={load: x.value for load, x in registers.items()}), block.values))
+        values = tuple(map(load_rewriter(lambda load: registers[load].value), block.values))
         strays = free_vars(values) - {x.value for x in registers.values()}
         self._require(
             not strays, f"it uses {min((x.name for x in strays), default='')} as a value. Make that an operand"

@@ -93,7 +93,8 @@ class Codes:
     def element(self, q: Tensor, at: Point) -> Value:
         """As an int32."""
         if not self.is_packed:
-            return cast(q[*at], INT32)
+            whole: Value = q[*at]
+            return cast(whole, INT32)
         low, high = self.halves(q[*at[:-1], Value(at[-1].node // 2)])
         return where(Value(index.less(at[-1].node % 2, 1)), low, high)
 
@@ -154,7 +155,8 @@ class Grid:
         )
 
     def scale(self, at: Point = ()) -> Value:
-        return cast(self._at(self._scale, at), self._work)
+        scale: Value = cast(self._at(self._scale, at), self._work)
+        return scale
 
     def zero(self, at: Point = ()) -> Value:
         """As an int32. It is converted to the codes' type first, which tells the compiler how small it is."""

@@ -128,7 +128,7 @@ def _can_group(axis: Axis, mains: Sequence[Load]) -> bool:
 def issue(ctx: ScheduleContext, name: str, intrinsic: Intrinsic, group: Loop) -> None:
     """Puts the instruction in a register tile, whose vector loop is innermost and whose loop `group` is outside it."""
     s, loops = ctx.s, ctx.tree.sites[name].loops
-    outer, inner = [], []
+    outer, inner = list[Loop](), list[Loop]()
     for loop, extent in zip(loops[-intrinsic.rank :], intrinsic.extents, strict=False):
         *copies, own = [Loop(loop.var)] if index.as_int(loop.stop) == extent else s.split(Loop(loop.var), [-1, extent])
         outer, inner = outer + copies, [*inner, own]

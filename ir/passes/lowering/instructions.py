@@ -66,7 +66,8 @@ class LoweredInstruction:
 
     def _over(self, staged: Staged, guards: Sequence[Expr], store: Callable[[Load], Stmt]) -> For:
         """A vector loop over the staged elements. The instruction's other axes are at their first point."""
-        lane, point, stride = Var("lane"), dict[Var, Expr].fromkeys(self._match.axes, ZERO), 1
+        lane, stride = Var("lane"), 1
+        point: dict[Var, Expr] = dict.fromkeys(self._match.axes, ZERO)
         for k in reversed(staged.axes):
             digit = lane // stride
             point[self._match.axes[k]] = digit if k == staged.axes[0] else digit % self._intrinsic.extents[k]
