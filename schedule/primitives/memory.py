@@ -9,9 +9,9 @@ from typing import Any, get_args
 from cinnpy.ir.analysis.tree import Tree, common_depth
 from cinnpy.ir.analysis.value_ranges import holds
 from cinnpy.ir.arith.isl import Model
-from cinnpy.ir.expr import Buffer, Cast, Expr, Load, Memory, index
+from cinnpy.ir.expr import Buffer, Cast, Expr, Load, Memory, Select, index
 from cinnpy.ir.expr.formula import Formula
-from cinnpy.ir.expr.operators import any_of, cast
+from cinnpy.ir.expr.operators import any_of, cast, select
 from cinnpy.ir.expr.walk import Rewriter
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.module import Layout, Storage
@@ -235,8 +235,11 @@ def _redirected(block: Block, copies: Mapping[Buffer, Buffer]) -> Block:
     def rule(node: Expr) -> Expr:
         match node:
             case Load(buffer, indices) if buffer in copies:
-                exact.add(restored := cast(Load(copies[buffer], indices), node.dtype))
+                restored = cast(Load(copies[buffer], indices), node.dtype)
+                exact.update([restored] if isinstance(restored, Cast) else [])
                 return restored
+            case Cast(Select(condition, then, otherwise)) if not node.bits and exact & {then, otherwise}:
+                return select(condition, *[rule(cast(side, node.dtype)) for side in (then, otherwise)])
             case Cast(Cast(stored) as restored) if restored in exact and not node.bits:
                 # An integer that is stored as a float would saturate where it should wrap.
                 is_alike = node.dtype.is_float or stored.dtype.is_float == restored.dtype.is_float

@@ -157,3 +157,9 @@ def test_quantized_weights_are_never_stored_whole_as_floats(rows):
     x, w, scale = cn.placeholder((rows, 2048)), cn.placeholder((4096, 1024), "uint8"), cn.placeholder((4096, 32))
     s = cn.auto_schedule(cn.lower("f", [x, w, scale, ops.weight_only_linear(x, w, scale, 8, group_size=64, bits=4)]))
     assert max(np.prod(x.shape) for x in s.module.functions[0].temp_buffers) <= 4096 * 2048 // 8
+
+
+def test_attention_widens_its_halves_outside_its_inner_loops():
+    inputs = [cn.placeholder((2, 700, 32), "bfloat16") for _ in range(3)]
+    lines = str(cn.auto_schedule(cn.lower("f", [*inputs, ops.attention(*inputs)]))).splitlines()
+    assert ["float32(" in line for line in lines if "+=" in line and " * where(" in line] == [False, False]

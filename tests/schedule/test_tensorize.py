@@ -302,7 +302,11 @@ def test_a_stored_kernel_is_not_loaded_on_a_processor_that_lacks_its_instruction
 def test_a_copy_in_another_type_gives_the_same_values(source, stored):
     X = cn.placeholder((n,), source, "X")
     casts = ["uint8", "int8", "float32", "bfloat16"]
-    Y = cn.compute((n,), lambda i: sum(X[i].astype(x).astype("float64") for x in casts), "Y")
+    Y = cn.compute(
+        (n,),
+        lambda i: sum(y.astype(x).astype("float64") for x in casts for y in (X[i], cn.where(i > 3, X[i], X[0]))),
+        "Y",
+    )
     s, x = schedule(X, Y), np.arange(-128, 256).astype(source)
     expected = cn.build(s)(x)
     s.cache_read(Y, X, "local", stored)

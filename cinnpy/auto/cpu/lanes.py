@@ -54,6 +54,9 @@ class LaneMajor:
             block, axis = ctx.block(name), self._lanes[name]
             for load in {x.buffer: x for x in strided_reads(ctx, block, self._lanes, self._names)}.values():
                 self._try(self._stage_input, name, load)
+            for load in reads(ctx.block(name)) if as_contraction(ctx, block) else ():
+                if load.dtype.is_half and not any(x.is_under(self._tile.var) for x in ctx.tree.writers(load.buffer)):
+                    self._try(self._widen, name, load)
             if block.updates_in_place or axis == block.stored_axes[-1]:
                 continue
             readers = ctx.tree.consumers(ctx.tree.sites[name])
@@ -90,9 +93,18 @@ class LaneMajor:
         # What some steps read again is transposed once for the whole tile.
         is_step_input = bool(moving) and moving[0] is around[0] and moving[-1] is around[-1]
         loop = self._chunk(name) if is_step_input else self._tile
-        copy = ctx.s.cache_read(name, load, "local").name
+        is_widened = load.dtype.is_half and as_contraction(ctx, site.block) is not None
+        copy = ctx.s.cache_read(name, load, "local", *["float32"] * is_widened).name
         ctx.s.compute_at(copy, loop)
         store_innermost(ctx, copy, [ctx.block(copy).axes[dims[0]]])
+        self._inside[copy] = loop
+
+    def _widen(self, name: str, load: Load) -> None:
+        """Converts a contraction's operand once for each step, or for all of them if it is the same in each."""
+        site, step = self._ctx.tree.sites[name], self._inside[name]
+        loop = step if step.var in site.block.bind(load).free else self._tile
+        copy = self._ctx.s.cache_read(name, load, "local", "float32").name
+        self._ctx.s.compute_at(copy, loop)
         self._inside[copy] = loop
 
     def _stage_result(self, name: str) -> None:
