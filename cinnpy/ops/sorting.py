@@ -21,7 +21,7 @@ from cinnpy.ops.sort_network import LANES, Keys, Point, sorted_keys
 
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
 _PACKED_POSITIONS = (1 << 32) - 1  # one fewer than fit, so that no packed key is the greatest int64
-_LEAST, _GREATEST = INT64.limits
+_GREATEST = INT64.limits[1]
 _TYPICAL_LENGTH = 4096  # topk is arranged for this length where it knows none
 
 _Lookup = Callable[[Point, Value], Value]  # takes a row and a position in it
@@ -155,8 +155,10 @@ class Ordering(Definition):
         j = reduce_axis(keys.shape[-1], "j")
 
         def element(found: Tensor, *at: Value) -> Value:
-            key, floor = keys[*at[:-1], j], where(at[-1] > 0, found[*at[:-1], at[-1] - 1] + 1, _LEAST)
-            return reduce_min(where(key >= floor, key, _GREATEST), j)
+            # The shift makes the next key the least, and wraps those found so far round to the greatest.
+            shift = where(at[-1] > 0, _GREATEST - found[*at[:-1], at[-1] - 1], 0)
+            least: Value = reduce_min(keys[*at[:-1], j] + shift, j) - shift
+            return least
 
         return recurrence([*map(Value, (*self._rows, count))], INT64, element, name=f"{self.name}_{part}")
 

@@ -24,6 +24,7 @@ _MAX_FOLLOWERS = 24
 _MIN_LANES = 4
 _CONTRACTED_LANES = 64  # enough uses of each element of the other operand to hide its way from memory
 _MAX_RECOMPUTED = 1.5
+_MIN_SHARE = 1 / 32  # of the work: less is not worth transposing the rest for
 
 
 def in_tiles(ctx: ScheduleContext, processor: Processor, cycle: Cycle, waiting: Sequence[str], done: list[str]) -> None:
@@ -171,7 +172,8 @@ def _lane_axis(ctx: ScheduleContext, processor: Processor, cycle: Cycle, names: 
         is_one_shuffle = axes[-1].extent in (Const(width), Const(2 * width)) and all(x.free <= {last} for x in shifted)
         return length >= width and (is_one_shuffle or all(last not in x.free or _is_clamp(x) for x in shifted))
 
-    is_needed = not all(has_rows(ctx.block(name)) for name in names)
+    work = {block: ctx.points(block) for block in map(ctx.block, names)}
+    is_needed = sum(count for block, count in work.items() if not has_rows(block)) > _MIN_SHARE * sum(work.values())
     if any(as_contraction(ctx, ctx.block(name)) for name in names):  # it has rows and columns of its own to share out
         is_needed &= math.prod(cycle.size(ctx, x) for x in cycle.free) >= processor.threads * width
     fits = _step_bytes(ctx, cycle) * width <= processor.caches[2] / processor.threads

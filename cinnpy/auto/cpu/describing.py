@@ -14,9 +14,9 @@ from cinnpy.cost.nests import Access, Dim, Nest
 from cinnpy.cost.processor import Processor
 from cinnpy.ir.analysis import accesses
 from cinnpy.ir.arith.simplify import unfused
-from cinnpy.ir.expr import ZERO, Buffer, Const, Expr, Load, Select, Var
+from cinnpy.ir.expr import ZERO, Buffer, Const, Expr, Load, Op, Select, Var
 from cinnpy.ir.expr.dtypes import BOOL, DType
-from cinnpy.ir.expr.walk import free_vars, loads
+from cinnpy.ir.expr.walk import free_vars, postorder
 from cinnpy.ir.nodes.block import Axis, AxisKind, Block
 from cinnpy.ir.nodes.intrinsic import Intrinsic
 
@@ -154,9 +154,7 @@ def _access(
     steps = tuple(accesses.stride(position, var) for var in variables)
     strides, gathered = [], set()
     for d, var in enumerate(variables):
-        loaded = [
-            k for k, x in enumerate(load.indices) if var in free_vars(loads([block.bind(x)] if x.has_load else []))
-        ]
+        loaded = [k for k, x in enumerate(load.indices) if var in _scattering(block.bind(x))]
         if loaded:  # its lines are those of a walk along the buffer's own dimension
             gathered.add(d)
             walk = Load(load.buffer, tuple(var if k in loaded else ZERO for k in range(len(load.indices))))
@@ -167,6 +165,13 @@ def _access(
     offsets = (ctx.estimates.offset(position),)
     return steps, Access(
         tuple(strides), load.dtype.itemsize, offsets, False, 1, frozenset(gathered), symbolic, load.buffer.name
+    )
+
+
+def _scattering(value: Expr) -> frozenset[Var]:
+    """The variables that reach an index through a load or an exclusive or, and so with no stride."""
+    return free_vars(
+        x for x in postorder([value]) if isinstance(x, Load) or (isinstance(x, Op) and x.name == "bitwise_xor")
     )
 
 
