@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cinnpy.ir.expr import ZERO, Expr, index
+from cinnpy.ir.expr import ONE, ZERO, Expr, Fault, index
 from cinnpy.ir.expr.dtypes import FLOAT32, INT32, DType, as_dtype, promote
+from cinnpy.ir.expr.operators import select
 from cinnpy.language import functions
 from cinnpy.language.stages import checked_axis
 from cinnpy.language.tensor import Tensor
@@ -14,6 +15,7 @@ from cinnpy.language.value import Value, cast, python_number, where
 from cinnpy.ops.shapes import Definition, Extents
 
 Point = Sequence[Value]
+_BEYOND = 1 << 17  # so many steps from any zero point are out of any range
 
 
 def quantize(
@@ -128,8 +130,10 @@ class Grid:
                 _check_number(op, role, python_number(given), codes if is_zero_point else None)
             elif DType[given.dtype].is_float == is_zero_point:
                 raise op.error(f"{role} must be {'an integer' if is_zero_point else 'a float'}, not {given.dtype}")
-            if isinstance(given, Tensor) and given.ndim:
+            if isinstance(given, Tensor) and given.buffer.size is not ONE:
                 op.match(given, self._shape_of_tables(op, shape, role), role)
+        if isinstance(zero_point, Tensor | Value) and zero_point.dtype != codes.dtype.name:
+            self._zero = _checked_zero(op, f"{prefix}zero_point", zero_point, codes.dtype)
 
     def _shape_of_tables(self, op: Definition, shape: Extents, role: str) -> Extents:
         if (axis := self._axis) is None:
@@ -146,8 +150,8 @@ class Grid:
     def _at(self, given: Any, at: Point) -> Any:
         if not isinstance(given, Tensor):
             return given
-        if not given.ndim or (axis := self._axis) is None:
-            return given[()]
+        if given.buffer.size is ONE or (axis := self._axis) is None:
+            return given[(0,) * given.ndim]
         return (
             given[at[axis]]
             if self._size is None
@@ -159,7 +163,7 @@ class Grid:
         return scale
 
     def zero(self, at: Point = ()) -> Value:
-        """As an int32. It is converted to the codes' type first, which tells the compiler how small it is."""
+        """As an int32."""
         zero: Value = cast(self._at(self._zero, at), self._codes.dtype)
         return cast(zero, INT32)
 
@@ -172,7 +176,7 @@ class Grid:
     def encoded(self, x: Value, at: Point = ()) -> Value:
         (low, high), steps = self._codes.limits, functions.round(cast(x, self._work) / self.scale(at))
         # The first clamp keeps the sum from wrapping. It keeps a NaN too, which the cast makes 0.
-        whole = cast(functions.clamp(steps, low - high, high - low), INT32)
+        whole = cast(functions.clamp(steps, -_BEYOND, _BEYOND), INT32)
         return cast(functions.clamp(whole + self.zero(at), low, high), self._codes.dtype)
 
 
@@ -181,3 +185,20 @@ def _check_number(op: Definition, role: str, number: Any, codes: Codes | None) -
         raise op.error(f"{role} must be from {codes.limits[0]} to {codes.limits[1]}, not {number}")
     if not codes and not (isinstance(number, int | float) and number):
         raise op.error(f"{role} must be a tensor, or a number other than 0, not {number!r}")
+
+
+def _checked_zero(op: Definition, role: str, zero: Tensor | Value, dtype: DType) -> Tensor:
+    """In the codes' own type, which tells the compiler how small it is. One that does not fit makes the call fail."""
+
+    def element(*at: Value) -> Value:
+        given: Value = zero[at] if isinstance(zero, Tensor) else zero
+        low, high = (
+            max(dtype.limits[0], DType[given.dtype].limits[0]),
+            min(dtype.limits[1], DType[given.dtype].limits[1]),
+        )
+        fits: Value = (given >= low) & (given <= high)
+        return Value(
+            select(fits.node, cast(given, dtype).node, Fault(f"{op.name}: {role} does not fit {dtype}", dtype))
+        )
+
+    return op.stage(zero.buffer.shape if isinstance(zero, Tensor) else (), element, role)

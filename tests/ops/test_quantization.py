@@ -181,3 +181,11 @@ X, Q, W, S = (
 def test_bad_arguments(call, phrase):
     with raises(cn.DefinitionError, phrase):
         call()
+
+
+@pytest.mark.parametrize("make", [np.int64, lambda x: np.int32([x]), lambda x: np.array([3, x])])
+def test_a_zero_point_of_another_type_is_checked_at_the_call(make):
+    quantize, x = cn.jit(ops.quantize), np.float32([1, 2])
+    assert quantize(x, np.float32([0.5]), make(3), "uint8", axis=0).tolist() == [5, 7]
+    with raises(cn.ArgumentError, "zero_point does not fit uint8"):
+        quantize(x, 0.5, make(300), "uint8", axis=0)
