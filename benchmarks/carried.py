@@ -235,22 +235,27 @@ def steps(counts=(4, 64, 1024, 16384)):
         row(count, *[ms(fresh_process(setup + x.format(count), build, runs=1)) for build, x in timed.items()])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"any of: {', '.join(KINDS)}, and steps for the time to compile")
+def started(description, kinds, count):
+    """The options of a benchmark of drawn `kinds` of work, once it runs in the benchmarks' environment."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("only", nargs="*", default=kinds, help=f"any of: {', '.join(kinds)}")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=3, help="how many cases to draw of each kind")
+    parser.add_argument("--count", type=int, default=count, help="how many cases to draw of each kind")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="small sizes, to check the results")
     options = parser.parse_args()
-    chosen = options.only or [*KINDS, "steps"]
-    if unknown := set(chosen) - {*KINDS, "steps"}:
+    if unknown := set(options.only) - set(kinds):
         parser.error(f"there is no work called {unknown.pop()!r}")
     restart_for_benchmarks()
     describe_machine()
-    if kinds := [kind for kind in chosen if kind in KINDS]:
+    return options
+
+
+def main():
+    options = started(f"{__doc__} The kind `steps` times the compiler.", [*KINDS, "steps"], count=3)
+    if kinds := [kind for kind in options.only if kind in KINDS]:
         carried(kinds, options.seed, options.count, options.rounds, options.tiny)
-    if "steps" in chosen:
+    if "steps" in options.only:
         steps()
 
 

@@ -3,7 +3,6 @@
 The peers pack their weights beforehand. Ours are packed in each call.
 """
 
-import argparse
 import statistics
 import time
 import warnings
@@ -13,9 +12,8 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 import torch
-from carried import Case, Draw
+from carried import Case, Draw, started
 from harness import check, ms, race, random, table
-from run import describe_machine, restart_for_benchmarks
 
 import cinnpy as cn
 from cinnpy import ops
@@ -176,18 +174,8 @@ def quantized(kinds=tuple(KINDS), seed=0, count=5, rounds=3, tiny=False):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"any of: {', '.join(KINDS)}")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=5, help="how many cases to draw of each kind")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tiny", action="store_true", help="small sizes, to check the results")
-    options = parser.parse_args()
-    if unknown := set(options.only) - set(KINDS):
-        parser.error(f"there is no work called {unknown.pop()!r}")
-    restart_for_benchmarks()
-    describe_machine()
-    quantized(options.only or tuple(KINDS), options.seed, options.count, options.rounds, options.tiny)
+    options = started(__doc__, [*KINDS], count=5)
+    quantized(options.only, options.seed, options.count, options.rounds, options.tiny)
 
 
 if __name__ == "__main__":
