@@ -222,12 +222,21 @@ def test_the_source_is_dumped(monkeypatch, tmp_path):
     assert [path.read_text() for path in tmp_path.glob("*.cu")] == [kernel.source]
 
 
+def assert_same_format(described, fixture):
+    """Programs read these files, so a stored one is never to be written again. How the work is launched may change."""
+    stored = json.loads((DATA / fixture).read_text())
+    for key in ("format", "version", "scalars", "buffers"):
+        assert described[key] == stored[key]
+    fields = [[list(x), list(x["variants"][-1]), *map(list, x["variants"][-1]["kernels"])] for x in (described, stored)]
+    assert fields[0] == fields[1]
+
+
 @pytest.mark.parametrize(("offset", "cubin"), [(0, "add.cubin"), (1, "add.general.cubin")])
 def test_exported_files_are_enough_to_launch(tmp_path, offset, cubin):
     paths = cn.build(add()).export(tmp_path / "add")
     assert sorted(paths) == sorted(tmp_path.iterdir())
     described = json.loads((tmp_path / "add.json").read_text())
-    assert (described["version"], described["scalars"]) == (1, {"n": "int64"})
+    assert_same_format(described, "cuda_export_v1.json")
     a, c = random(301)[offset:][:300], np.zeros(300, np.float32)
     values = {"n": 300, "A": a.ctypes.data, "B": a.ctypes.data, "C": c.ctypes.data}
     variant = next(x for x in described["variants"] if all(eval(test, dict(values)) for test in x["assumes"]))
@@ -244,12 +253,7 @@ def test_exported_files_are_enough_to_launch(tmp_path, offset, cubin):
 def test_an_exported_host_loop_is_enough_to_launch(tmp_path):
     cn.build(jacobi_on_the_gpu(inline=False)).export(tmp_path / "f")
     described = json.loads((tmp_path / "f.json").read_text())
-    # Programs read these files, so the stored one is never to be written again. How the work is launched may change.
-    stored = json.loads((DATA / "cuda_export_v2.json").read_text())
-    for key in ("format", "version", "scalars", "buffers"):
-        assert described[key] == stored[key]
-    fields = [[list(kernel) for kernel in x["variants"][-1]["kernels"]] for x in (described, stored)]
-    assert (list(described), fields[0]) == (list(stored), fields[1])
+    assert_same_format(described, "cuda_export_v2.json")
 
     x, out, values = numbers(5, 9), np.zeros((5, 9), np.float32), {"m": 5, "n": 9, "count": 3}
     arrays = {name: np.empty(eval(text, dict(values)), np.uint8) for name, text in described["workspace_bytes"].items()}
