@@ -27,6 +27,7 @@ from cinnpy.pytorch.translation import operator_name, value_of
 aten = torch.ops.aten
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "freeze": (bool, "True or False"),
+    "contractions": (bool, "True or False"),
     "schedule": (Callable, "a function from a Module to a Schedule or None"),
     "report": (Report, "a cinnpy.pytorch.Report"),
 }
@@ -48,7 +49,7 @@ def backend(
     if frozen and any(isinstance(x, torch.nn.Parameter) and x.is_inference() for x in example_inputs):
         report.fallbacks.append(Fallback("freeze", "weights made in inference mode keep no record of their changes"))
         frozen = False
-    compiler = GraphCompiler(report, given.get("schedule"))
+    compiler = GraphCompiler(report, given.get("schedule"), given.get("contractions"))
     return aot_autograd(
         fw_compiler=compiler.compile,
         inference_compiler=partial(compiler.compile, frozen=frozen),
@@ -59,20 +60,20 @@ def backend(
 class GraphCompiler:
     """Compiles graphs of ATen operators. Identical fusion groups share one kernel."""
 
-    def __init__(self, report: Report, scheduler: Scheduler | None = None) -> None:
-        self._report, self._scheduler = report, scheduler
+    def __init__(self, report: Report, scheduler: Scheduler | None = None, contractions: bool | None = None) -> None:
+        self._report, self._scheduler, self._contractions = report, scheduler, contractions
         self._kernels: dict[object, tuple[GroupKernel, list[Any]]] = {}  # each with the symbols of its first use
 
     def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any], frozen: bool = False) -> Any:
         graph = module.graph
-        if frozen:
+        if frozen and self._contractions is not False:  # only our own kernels read packed weights
             metadata = TracingContext.get().fw_metadata
             freeze(graph, metadata.static_input_indices if metadata else ())
         for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
             graph.erase_node(node)
         graph.eliminate_dead_code()
         builder = _Builder(graph)
-        partition = Partition(graph, set(builder.symbols))
+        partition = Partition(graph, set(builder.symbols), self._contractions)
         self._report.fallbacks += partition.fallbacks
         with builders() as executor:
             for segment in partition.segments:

@@ -33,13 +33,14 @@ class Segment:
 class Partition:
     """A graph's segments. Views belong to none: a view is duplicated into each group that reads it.
 
-    The group then reads the view's base tensor directly.
+    The group then reads the view's base tensor directly. `contractions` says whether matmuls, convolutions and
+    attention are compiled. By default they are on the CPU alone, since on a GPU ours are not known to be as fast.
     """
 
-    def __init__(self, graph: fx.Graph, known_symbols: Set[Any]) -> None:
+    def __init__(self, graph: fx.Graph, known_symbols: Set[Any], contractions: bool | None) -> None:
         self.segments: list[Segment] = []
         self.fallbacks: list[Fallback] = []
-        self._known_symbols = known_symbols
+        self._known_symbols, self._contractions = known_symbols, contractions
         self._views: set[fx.Node] = set()
         self._segment_of: dict[fx.Node, Segment] = {}
         self._latest: dict[fx.Node, int] = {}  # the position of the last segment that each node depends on
@@ -102,6 +103,11 @@ class Partition:
         self._segment_of[node], self._latest[node] = segment, segment.position
 
     def _fallback_reason(self, node: fx.Node) -> str | None:
+        if node.target in CONTRACTIONS and not self._contractions:
+            if self._contractions is False:
+                return 'options["contractions"] is False'
+            if _device(node).type == "cuda":
+                return 'on a GPU it is left to PyTorch unless options["contractions"] is True'
         is_ours = node.target in TABLE
         if (is_ours and node.target not in VIEWS) or node.target in decompositions():
             args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)

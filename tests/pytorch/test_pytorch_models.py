@@ -1,5 +1,6 @@
 import copy
 import ctypes
+import re
 import subprocess
 import sys
 import threading
@@ -402,12 +403,49 @@ def test_cuda_tensors_are_compiled_for_the_gpu(operator, settings):
         inputs = [torch.empty(1, 2, 3, 8, device="cuda") for _ in real]
         graph = make_fx(lambda *x: [attention(*x, *settings)[0].relu()], decompositions(), "fake")(*inputs)
     report = Report()
-    GraphCompiler(report).compile(graph, inputs)
+    GraphCompiler(report, contractions=True).compile(graph, inputs)
     (group,) = report.groups
     assert group.schedule.module.target.kind == "cuda" and "threadIdx.x" in str(group.schedule)
     result = torch.from_numpy(cn.interpret(group.schedule)(*[x.numpy() for x in real]))
     expected = nn.functional.scaled_dot_product_attention(*real, is_causal=True).relu()
     torch.testing.assert_close(result, expected if result.shape == expected.shape else expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("contraction", "name"),
+    [
+        (lambda x: torch.mm(x.view(32, 8), x.view(8, 32)), "mm"),
+        (lambda x: torch.baddbmm(*[x.view(4, 8, 8)] * 3), "baddbmm"),
+        (lambda x: torch.ops.aten._scaled_dot_product_efficient_attention(x, x, x, None, False)[0], "attention"),
+    ],
+)
+def test_on_a_gpu_contractions_are_left_to_pytorch_and_the_rest_is_fused(contraction, name):
+    with FakeTensorMode():
+        x = torch.empty(2, 2, 8, 8, device="cuda")
+        graph = make_fx(lambda x: [contraction(x.sin()).relu().softmax(-1)], decompositions(), "fake")(x)
+    report = Report()
+    GraphCompiler(report).compile(graph, [x])
+    assert [group.operators for group in report.groups] == [["sin"], ["relu", "softmax"]]
+    (fallback,) = report.fallbacks
+    assert name in fallback.operator and 'options["contractions"]' in fallback.reason
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_a_model_runs_on_pytorchs_contractions(freeze, with_gradients):
+    layers, tokens = transformer()
+    model = nn.Sequential(layers, nn.Conv1d(9, 20, 3), nn.Tanh())
+    twin, (fast, report) = copy.deepcopy(model), compiled(model, contractions=False, freeze=freeze)
+    with torch.set_grad_enabled(with_gradients):
+        results = fast(tokens), twin(tokens)
+    torch.testing.assert_close(*results)
+    if with_gradients:
+        sum(result.square().mean() for result in results).backward()
+        torch.testing.assert_close(*[[weight.grad for weight in each.parameters()] for each in (model, twin)])
+    left = {fallback.operator for fallback in report.fallbacks if "contractions" in fallback.reason}
+    assert {"aten.addmm.default", "aten.convolution.default"} < left
+    assert not [x for group in report.groups for x in group.operators if re.search("mm|convolution|attention", x)]
+    assert not [fallback for fallback in report.fallbacks if "pack" in fallback.operator]
 
 
 @pytest.mark.parametrize(("options", "message"), [({"frozen": True}, "no option 'frozen'"), ({"freeze": 1}, "True or")])

@@ -211,17 +211,17 @@ def torch(request):
     return torch
 
 
-def compiled(torch, model, **options):
+def compiled(torch, model, contractions=True, **options):
     """The back end is given as a function, since it has a name only once cinnpy is installed."""
     from cinnpy.pytorch import Report, backend
 
-    report = Report()
-    return torch.compile(model, backend=backend, fullgraph=True, options={"report": report}, **options), report
+    ours = {"report": Report(), "contractions": contractions}
+    return torch.compile(model, backend=backend, fullgraph=True, options=ours, **options), ours["report"]
 
 
-def assert_ran_as_gpu_kernels(report):
+def assert_ran_as_gpu_kernels(report, contractions=True):
     assert report.groups and all(group.schedule.module.target.is_gpu for group in report.groups)
-    assert not report.fallbacks
+    assert {"contractions" in x.reason for x in report.fallbacks} == (set() if contractions else {True})
 
 
 def perceptron(nn):
@@ -233,16 +233,18 @@ def convnet(nn):
 
 
 @pytest.mark.parametrize("make", [perceptron, convnet])
-def test_torch_compile_gives_eager_s_outputs_and_gradients(torch, make):
+@pytest.mark.parametrize("contractions", [None, True])
+def test_torch_compile_gives_eager_s_outputs_and_gradients(torch, make, contractions, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, shape = make(torch.nn)
     twin, x = copy.deepcopy(model.cuda()).double(), torch.randn(shape, device="cuda")
-    fast, report = compiled(torch, model)
+    fast, report = compiled(torch, model, contractions)
     ours, theirs = fast(x), twin(x.double())
     for result in (ours, theirs):
         result.square().mean().backward()
     gradients = [[weight.grad.double() for weight in each.parameters()] for each in (model, twin)]
     torch.testing.assert_close([ours.double(), *gradients[0]], [theirs, *gradients[1]], rtol=1e-3, atol=1e-5)
-    assert_ran_as_gpu_kernels(report)
+    assert_ran_as_gpu_kernels(report, contractions)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
