@@ -16,6 +16,7 @@ from cinnpy.backends.cuda.launches import DeviceProblem, Launch, LaunchSequence,
 from cinnpy.backends.cuda.nvrtc import Binary, Resources, compile_source
 from cinnpy.backends.cuda.runtime import driver
 from cinnpy.backends.cuda.runtime.gpu_queue import GpuQueue, queue_for
+from cinnpy.backends.cuda.runtime.replay import Replays
 from cinnpy.backends.cuda.runtime.transfers import Transfers
 from cinnpy.backends.kernel import Kernel, Timing, bind_items
 from cinnpy.backends.runtime.binding import Binding, Viewer, bind, host_view
@@ -23,6 +24,7 @@ from cinnpy.backends.runtime.staging import stage_all
 from cinnpy.ir.errors import BackendError
 from cinnpy.ir.expr import index
 from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.support import settings
 from cinnpy.ir.support.caching import cached_property
 from cinnpy.ir.support.dump import dump
 from cinnpy.ir.support.locks import critical_section
@@ -85,11 +87,19 @@ class GpuKernel(CudaKernel):
     def __init__(self, module: Module) -> None:
         super().__init__(module, module.target.arch or _detect_arch())
         self._loaded: dict[tuple[Variant, int], driver.LoadedModule] = {}
+        self._replays, self._planned = Replays(), 0
         ptx = self.asm  # compiled now, so that a failure comes from build
         dump(module.name, "ptx", lambda: ptx, "ptx")
 
     def __call__(self, *args: Any, stream: object = None) -> Any:
+        if not settings.switch("CINNPY_DEBUG_SYNC") and (result := self._replays.run(args, stream)) is not None:
+            return result
+        self._planned += 1
         return self._run_call(args, stream, mapped=False)[0]
+
+    def __repr__(self) -> str:
+        short, calls = self._replays.count, self._replays.count + self._planned
+        return super().__repr__()[:-1] + (f"; {short} of {calls} calls took the short path>" if calls else ">")
 
     def map(self, *args: Any, stream: object = None) -> list[Any]:
         return self._run_call(args, stream, mapped=True)
@@ -165,6 +175,8 @@ class GpuKernel(CudaKernel):
             else:
                 perform(queue, run)
             run.check(queue)
+            if perform is None and not mapped and run.launches:
+                self._replays.record(args, run, queue.device, self._module_on(queue.device, run))
             return transfers.finish()
 
     def _module_on(self, device: driver.Device, run: LaunchSequence) -> driver.LoadedModule:

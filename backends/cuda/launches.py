@@ -50,6 +50,10 @@ class Launch:
         self.parameters = start + 8 * len(values)
         self._slots[:] = [*values, *range(start, self.parameters, 8)]
 
+    def read_from(self, position: int, address: int) -> None:
+        """Has a parameter take the value that is at `address` when the kernel is launched."""
+        self._slots[len(self._slots) // 2 + position] = address
+
 
 class DeviceProblem:
     """One checked call, and where its buffers are."""
@@ -68,6 +72,7 @@ class LaunchSequence:
     launches: list[Launch]
     problems: Sequence[DeviceProblem]
     statuses: int  # the address of an int32 for each problem
+    workspace: Sequence[int]  # the bytes given to each temporary, in the order of their addresses
 
     def check(self, memory: DeviceMemory) -> None:
         """Raises the error for the first problem in which a kernel's run-time check failed."""
@@ -151,7 +156,7 @@ class Planner:
                     if len({slots[slot] for slot in kernel.skip_if_same}) != 1
                 ]
                 launches += _batches(kernel, work, memory) if mapped else [Launch(kernel.symbol, *x) for x in work]
-        return LaunchSequence(variant, plan, launches, problems, statuses)
+        return LaunchSequence(variant, plan, launches, problems, statuses, [*itertools.chain(*aligned_sizes)])
 
     def _choose(
         self, problems: Sequence[DeviceProblem], variant: Variant, arch: str

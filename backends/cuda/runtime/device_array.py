@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -52,7 +53,7 @@ class DeviceArray:
         self.shape = shape
         self._dtype = dtype
         address = device.allocate(math.prod(shape) * dtype.itemsize, stream)
-        self._allocation = _Allocation(device, address, {stream: Event(device, stream)})
+        self._allocation = _Allocation(device, address, {stream: device.end_of(stream)})
         if address:
             device.when_dropped(self, self._allocation.free)
 
@@ -87,8 +88,14 @@ class DeviceArray:
         strides = dense_strides(self.shape, dtype.itemsize)
         return View(address, self.shape, strides, dtype.name, dtype.itemsize, self, device=self.__dlpack_device__())
 
+    def _layout(self) -> tuple[Hashable, int]:
+        return (self.shape, self._dtype.name, self._allocation.device), self._allocation.address
+
     def _ready_on(self, stream: int) -> None:
-        self._allocation.make_stream_wait(stream)
+        # Any other stream's number may since have been given to a new one.
+        uses = self._allocation.uses
+        if stream != LEGACY_STREAM or len(uses) > 1 or stream not in uses:
+            self._allocation.make_stream_wait(stream)
 
     def _used_until(self, stream: int, event: Event) -> None:
         self._allocation.uses[stream] = event

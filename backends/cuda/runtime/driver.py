@@ -110,6 +110,7 @@ class Device:
         self._holding = PerProcessLock()
         self.captured: set[object] = set()  # what CUDA graphs use; a graph can be replayed at any later time
         self._put_off: dict[int, list[Callable[[], object]]] = {}  # by thread
+        self._default_end: Event | None = None
         with self.active():
             properties = driver.CUmemPoolProps()
             properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -122,6 +123,19 @@ class Device:
             )
             # For freeing arrays, which may outlive the streams that they were used on, and for work outside a capture.
             self.own_stream = int(call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def is_current(self) -> bool:
+        return int(call("cuCtxGetCurrent")) == int(self._context)
+
+    def end_of(self, stream: int) -> Event:
+        """An event at or after the end of the work so far on `stream`."""
+        if stream != LEGACY_STREAM:  # it may be destroyed, and its number given to another
+            return Event(self, stream)
+        if self._default_end is None:
+            self._default_end = Event(self, stream)
+        else:
+            call("cuEventRecord", self._default_end.handle, stream)
+        return self._default_end
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -151,9 +165,16 @@ class Device:
             release()
 
     def hold(self, until: Event, owners: object) -> None:
-        """Keeps `owners` alive until the GPU reaches `until`, and releases earlier owners whose events are done."""
+        """Keeps `owners` alive until the GPU reaches `until` and a later call finds that it has."""
+        self._held.append((until, owners))
+        self.release_finished()
+
+    def holds_anything(self) -> bool:
+        return bool(self._held) or threading.get_ident() in self._put_off
+
+    def release_finished(self) -> None:
+        """Releases the owners whose events are done, and what this thread put off. Not for use in a capture."""
         with self._holding():
-            self._held.append((until, owners))
             while self._held and self._held[0][0].is_done():
                 self._held.popleft()
         for release in self._put_off.pop(threading.get_ident(), ()):

@@ -27,19 +27,18 @@ def library_of(value: object) -> str | None:
 
 
 def current_stream(library: str, ordinal: int) -> int:
-    return stream_number(
-        sys.modules["torch"].cuda.current_stream(ordinal)
-        if library == "torch"
-        else sys.modules["cupy"].cuda.get_current_stream(ordinal)
-    )
+    if library == "torch":  # as Inductor's and Triton's launchers ask, since the public way builds a Stream object
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal)) or driver.LEGACY_STREAM
+    return stream_number(sys.modules["cupy"].cuda.get_current_stream(ordinal))
 
 
 def captured_stream(ordinal: int) -> int | None:
     """PyTorch's or CuPy's current stream on the GPU, which must be active, if it is being captured into a graph."""
-    libraries = ["torch"] if _torch_uses_cuda() else []
-    libraries += ["cupy"] if hasattr(sys.modules.get("cupy"), "ndarray") else []
-    streams = {current_stream(library, ordinal) for library in libraries} - {driver.LEGACY_STREAM}
-    return next((stream for stream in streams if driver.capture_of(stream) is not None), None)
+    for library, is_used in (("torch", _torch_uses_cuda()), ("cupy", hasattr(sys.modules.get("cupy"), "ndarray"))):
+        stream = current_stream(library, ordinal) if is_used else driver.LEGACY_STREAM
+        if stream != driver.LEGACY_STREAM and driver.capture_of(stream) is not None:
+            return stream
+    return None
 
 
 def is_capturing(ordinal: int) -> bool:

@@ -165,8 +165,7 @@ class GpuQueue:
             if settings.switch("CINNPY_DEBUG_SYNC") and not self._is_captured:
                 call("cuStreamSynchronize", self.stream)
         except BackendError as error:
-            grid, block = tuple(launch.extents[:3]), tuple(launch.extents[3:])
-            raise BackendError(f"The GPU kernel {launch.symbol}, on grid {grid} and block {block}: {error}") from None
+            raise launch_failure(launch, error) from None
 
     def close(self) -> None:
         for address in filter(None, self._scratch):
@@ -180,6 +179,11 @@ class GpuQueue:
             self.device.captured.update(self._arrays)
         else:
             self.device.hold(done, self._held)
+
+
+def launch_failure(launch: Launch, error: BackendError) -> BackendError:
+    grid, block = tuple(launch.extents[:3]), tuple(launch.extents[3:])
+    return BackendError(f"The GPU kernel {launch.symbol}, on grid {grid} and block {block}: {error}")
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cuda_examples import add, gather, mirror_through_shared, random, reverse_doubled, schedule_of, spread
+from gpu_libraries import StandIn
 from numpy.testing import assert_array_equal
 from support import fake_driver
 from support.fake_driver import LEGACY
@@ -126,6 +127,46 @@ def test_the_default_stream_is_the_current_one_of_the_array_s_library(fake, adde
     x = Packed(fake, random(8))
     assert_array_equal(adder(x, x).numpy(), 2 * x.array)
     assert fake.launches[0][2] == current.ptr
+
+
+def test_a_repeated_call_on_the_library_s_stream_only_launches(fake, monkeypatch):
+    library, kernel = StandIn("torch", fake), cn.build(add())
+    monkeypatch.setitem(sys.modules, "torch", library.module)
+    a, out = library.array(random(8)), library.array(random(8))
+    held = Interfaced(fake, random(8))
+    alive = weakref.ref(held)
+    kernel(a, a, out), kernel(held, a, out)
+    del held
+    fake.finish()
+    kernel(a, a, out)
+    gc.collect()
+    assert alive() is None
+    with driver.Device.of(0).active():
+        fake.calls.clear()
+        kernel(a, a, out)
+        assert fake.calls == {"cuCtxGetCurrent": 1, "cuLaunchKernel": 1}
+    del kernel  # its code has yet to run
+    gc.collect()
+    assert_array_equal(library.numpy(out), 2 * random(8))
+
+
+def test_a_repeated_call_still_refuses_what_the_first_would(fake, monkeypatch):
+    library, kernel = StandIn("torch", fake), cn.build(add())
+    monkeypatch.setitem(sys.modules, "torch", library.module)
+    a, out, wide = map(library.array, (random(8), random(8), random(8).view("int32")))
+    kernel(a, a, out)
+    with library.device(1):
+        elsewhere = library.array(random(8))
+    for args in [(a, a, wide), (a, a, out[:4]), (a, a, elsewhere)]:
+        with pytest.raises(cn.ArgumentError):
+            kernel(*args)
+    fake.failing["cuLaunchKernel"] = fake_driver.ILLEGAL_ADDRESS
+    with pytest.raises(cn.BackendError, match=r"add_kernel, on grid \(1, 1, 1\).*ILLEGAL_ADDRESS"):
+        kernel(a, a, out)
+    fake.failing.clear()
+    out.requires_grad, out.detach = True, lambda: out
+    with pytest.raises(cn.ArgumentError, match="requires grad"):
+        kernel(a, a, out)
 
 
 def test_inputs_are_kept_alive_until_the_kernel_has_run(fake, adder):

@@ -92,17 +92,12 @@ class CuPy:
 class _Array:
     """Exports itself by the rules of PyTorch's `Tensor.__dlpack__`, which are stricter than CuPy's."""
 
-    requires_grad, is_cuda = False, True
-
     def __init__(self, library, memory, ordinal, owner=None):
         self.library, self.memory, self.ordinal, self.owner = library, memory, ordinal, owner
         self.shape, self.dtype = memory.shape, memory.dtype
 
     def __getitem__(self, key):
-        return _Array(self.library, self.memory[key], self.ordinal, self.owner)
-
-    def is_neg(self):
-        return False
+        return type(self)(self.library, self.memory[key], self.ordinal, self.owner)
 
     def __dlpack_device__(self):
         return dlpack.CUDA, self.ordinal
@@ -120,17 +115,50 @@ class _Array:
         return borrowed.capsule
 
 
+class _Tensor(_Array):
+    requires_grad, is_cuda = False, True
+
+    @property
+    def device(self):
+        return f"cuda:{self.ordinal}"
+
+    def is_neg(self):
+        return False
+
+    def stride(self):
+        return tuple(stride // self.memory.itemsize for stride in self.memory.strides)
+
+    def data_ptr(self):
+        return self.memory.ctypes.data
+
+
+class _CuPyArray(_Array):
+    @property
+    def strides(self):
+        return self.memory.strides
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self.memory.ctypes.data, device_id=self.ordinal)
+
+
 class StandIn(threading.local):
     """`module` has as much of the library `name` as cinnpy uses. Each thread has its own current stream and GPU."""
 
     def __init__(self, name, fake, blocking=False):
         self.name, self._fake, self._blocking = name, fake, blocking
         self.current, self.ordinal, self.synchronize = LEGACY, 0, fake.finish
+        self._array = _Tensor if name == "torch" else _CuPyArray
         if name == "torch":
-            cuda = SimpleNamespace(current_stream=self._current, device=self.device, is_initialized=lambda: True)
-            self.module = SimpleNamespace(Tensor=_Array, cuda=cuda)
+            self.module = SimpleNamespace(
+                Tensor=_Tensor,
+                nn=SimpleNamespace(Parameter=_Tensor),
+                cuda=SimpleNamespace(device=self.device, is_initialized=lambda: True),
+                _C=SimpleNamespace(_cuda_getCurrentRawStream=self._current),
+                is_grad_enabled=lambda: True,
+            )
         else:
-            self.module = SimpleNamespace(ndarray=_Array, cuda=SimpleNamespace(get_current_stream=self._current))
+            self.module = SimpleNamespace(ndarray=_CuPyArray, cuda=SimpleNamespace(get_current_stream=self._current))
 
     def _current(self, ordinal):
         return self.current
@@ -156,7 +184,7 @@ class StandIn(threading.local):
     def array(self, values):
         memory = np.ndarray(values.shape, values.dtype, self._fake.new_memory(values.nbytes + 1, self.ordinal))
         memory[...] = values
-        return _Array(self, memory, self.ordinal)
+        return self._array(self, memory, self.ordinal)
 
     def numpy(self, x):
         self._fake.queue_of(self.current, x.ordinal).run_until()
@@ -170,7 +198,7 @@ class StandIn(threading.local):
 
     def from_dlpack(self, x):
         view = view_of("x", x, self.current)
-        return _Array(self, view.as_numpy(DType[view.type_name]), view.device[1], view)
+        return self._array(self, view.as_numpy(DType[view.type_name]), view.device[1], view)
 
     def stall(self):
         """The fake driver puts off all work anyway."""

@@ -2,15 +2,17 @@
 
 import copy
 import gc
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cuda_examples import add, gather, on_the_gpu, random, reverse_doubled
+from cuda_examples import add, gather, on_the_gpu, random, reverse_doubled, schedule_of, spread
 from gpu_libraries import CuPy, StandIn, Torch
 from numpy.testing import assert_allclose, assert_array_equal
 from support.cuda import require_gpu
+from support.cycles import jacobi_on_the_gpu, relaxed
 from support.gpu_run import FAKE_DRIVER
 
 import cinnpy as cn
@@ -120,6 +122,94 @@ def test_arrays_on_a_gpu_that_is_not_the_current_one(library, adder):
         assert_array_equal(result.numpy(), A + A)
 
 
+def short_calls(kernel):
+    return int(re.search(r"(\d+) of \d+ calls took the short path", repr(kernel))[1])
+
+
+@pytest.mark.parametrize(("make", "inputs", "answer"), [(add, 2, np.add), (reverse_doubled, 1, lambda a: 2 * a[::-1])])
+def test_drawn_calls_on_parts_of_one_array_give_numpy_s_answer_by_either_path(library, make, inputs, answer):
+    """Layouts repeat, at addresses that are aligned or not, and equal, overlapping or apart."""
+    rng, kernel, streams = np.random.default_rng(0), cn.build(make()), [library.stream() for _ in range(2)]
+    for _ in range(300):
+        expected, length = A[:64].copy(), int(rng.choice([8, 13]))
+        starts = rng.choice([0, 4, 8, 16, 20, 32, 33], inputs + 1).tolist()
+        parts = [slice(x, x + length) if rng.random() < 0.95 else slice(x, x + 2 * length, 2) for x in starts]
+        whole = library.array(expected)
+        with library.on(streams[rng.integers(2)]):
+            arrays = [whole[part] for part in parts]
+            assert kernel(*arrays) is arrays[-1]
+            expected[parts[-1]] = answer(*[expected[part] for part in parts[:-1]])
+            assert_array_equal(library.numpy(whole), expected, err_msg=str(parts))
+    assert 50 < short_calls(kernel) < 250
+
+
+def test_the_short_path_tells_scalars_apart_and_returns_each_output(library):
+    n, scale = cn.Var("n"), cn.Var("scale", "float32")
+    x = cn.placeholder((n,))
+    outputs = [cn.compute((n,), lambda i: x[i] * scale), cn.compute((n,), lambda i: x[i] + scale)]
+    s = schedule_of([outputs[0], scale, x, outputs[1]])
+    for output in outputs:
+        spread(s, output)
+    kernel = cn.build(s)
+    for value in (0.0, -0.0, 1, 1.5) * 2:
+        product, a, total = map(library.array, (ZEROS, A, ZEROS))
+        assert list(map(id, kernel(product, value, a, total))) == [id(product), id(total)]
+        assert library.numpy(product).tobytes() == (A * np.float32(value)).tobytes()
+        assert_array_equal(library.numpy(total), A + np.float32(value))
+    for _ in range(2):
+        with library.on(library.stream()):
+            assert_array_equal([each.numpy() for each in kernel(2.0, a)], [2 * A, A + 2])
+    assert short_calls(kernel) == 5
+    with pytest.raises(cn.ArgumentError, match="must be a number"):
+        kernel(product, True, a, total)
+    with pytest.raises(cn.ArgumentError, match="overlap"):
+        kernel(product, 1.5, a, product)
+
+
+def test_a_host_loop_is_repeated_on_new_arrays(library):
+    kernel = cn.build(jacobi_on_the_gpu(inline=False))
+    for seed in range(3):
+        x = random(5, 9, seed=seed)
+        assert_array_equal(library.numpy(kernel(library.array(x), 3, library.array(0 * x))), relaxed(x, 3))
+    assert short_calls(kernel) == 2
+
+
+def test_a_repeated_call_is_in_order_with_other_streams(library):
+    kernel, (a, late, out) = cn.build(add()), map(library.array, (A, ZEROS, ZEROS))
+    own, total = on_the_gpu(ZEROS), on_the_gpu(ZEROS)
+    kernel(late, late, out), kernel(own, own, total)
+    with library.on(library.stream()):
+        library.stall()
+        library.assign(late, a)
+        kernel(late, late, out, stream=(named := library.stream()))
+    kernel(out, out, own, stream=named)
+    kernel(own, own, total)
+    with library.on(library.stream()):
+        assert_array_equal(library.numpy(library.from_dlpack(total)), 8 * A)
+    assert short_calls(kernel) == 1
+    with library.on(library.stream()):
+        library.stall()
+        result = kernel(kernel(a, a), a)
+    for stream in (None, named, library.stream(), None):
+        result = kernel(result, total, stream=stream)
+    assert_allclose(result.numpy(), 35 * A, rtol=1e-6)
+    assert short_calls(kernel) == 4
+
+
+def repeated(x, out):
+    kernel = cn.build(add())
+    kernel(x[:8], x[:8], out[8:16])
+    kernel(x[:8], x[:8], out[:8])
+    assert short_calls(kernel) == 1
+    kernel(x[8:], x[8:], out[8:])
+    return out
+
+
+def repeated_with_the_output_allocated(x, out):
+    kernel = cn.build(add())
+    return [kernel(x, x) for _ in range(2)][1]
+
+
 def outputs_given(x, out):
     cn.build(add())(x, x, out)
     return out
@@ -144,9 +234,21 @@ def outputs_allocated(x, out):
     return cn.jit(lambda y, x: y - x)(cn.jit(lambda x: x * 4)(x), cn.build(add())(x, x))
 
 
-@pytest.mark.parametrize("calls", [outputs_given, through_a_temporary, through_views, mapped, outputs_allocated])
+@pytest.mark.parametrize(
+    "calls",
+    [
+        outputs_given,
+        repeated,
+        repeated_with_the_output_allocated,
+        through_a_temporary,
+        through_views,
+        mapped,
+        outputs_allocated,
+    ],
+)
 def test_a_graph_replays_calls_whose_kernels_were_built_and_dropped_in_the_capture(library, adder, calls, monkeypatch):
-    monkeypatch.setenv("CINNPY_DEBUG_SYNC", "1")  # which has nothing to wait for in a capture
+    if calls not in (repeated, repeated_with_the_output_allocated):  # it turns the short path off
+        monkeypatch.setenv("CINNPY_DEBUG_SYNC", "1")  # which has nothing to wait for in a capture
     x, out = library.array(ZEROS), library.array(ZEROS)
     adder(x, x)
     with library.capture() as replay:
