@@ -1,4 +1,4 @@
-"""Checks an instruction against its definition, before it is first used on a processor."""
+"""Checks an instruction against its definition, before it is first used on a processor or a GPU."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cinnpy.backends.cache import cached
+from cinnpy.backends.kernel import Kernel
 from cinnpy.ir import serialize
 from cinnpy.ir.errors import BackendError
 from cinnpy.ir.expr import Const, Expr, Reduce
@@ -35,9 +36,6 @@ from cinnpy.schedule import Schedule
 from cinnpy.schedule.primitives import instructions as primitive
 from cinnpy.schedule.recording import declared_intrinsics
 
-if TYPE_CHECKING:
-    from cinnpy.backends.llvm.machine import Machine
-
 _SAMPLES, _STEPS = 256, 2  # the second step shows that it adds to the result so far
 _PATIENCE = 120  # seconds
 _CHILD = "import sys, cinnpy.vetting as v; sys.exit(v.difference(v.serialize.loads(sys.stdin.read())) or None)"
@@ -56,41 +54,67 @@ def _declared_intrinsics() -> dict[str, Intrinsic]:
     return declared | library()
 
 
-def _machine(target: Target) -> Machine:
+class _Hardware(NamedTuple):
+    """What a trial is compiled for. It `runs` here if this machine has all that it needs."""
+
+    name: str
+    lacks: list[str]
+    runs: bool
+    cache_key: tuple[str, ...]
+    is_busy: bool = False  # a stream is being captured, which a trial in this process would break
+
+
+def _hardware(intrinsic: Intrinsic, target: Target) -> _Hardware:
+    if target.is_gpu:
+        with critical_section():
+            from cinnpy.backends.cuda import limits
+            from cinnpy.backends.cuda.runtime import driver, foreign
+
+        present = driver.current_arch()
+        arch = target.arch or present or limits.DEFAULT_ARCH
+        runs = present == arch.rstrip("af")
+        is_busy = runs and foreign.is_capturing(driver.current_ordinal())
+        return _Hardware(arch, limits.lacks(arch, intrinsic.features), runs, (arch, str(runs)), is_busy)
     with critical_section():
         from cinnpy.backends.llvm.machine import Machine
 
-    return Machine.of(target)
+    machine = Machine.of(target)
+    needed = machine.including(intrinsic.features)
+    key = (*needed.cache_key, *Machine.of(Target("cpu")).cache_key)
+    return _Hardware(machine.cpu, machine.lacks(intrinsic.features), needed.runs_on_host, key)
 
 
 @primitive.missing_features.define
 def missing_features(intrinsic: Intrinsic, target: Target) -> list[str]:
-    return ["a CPU"] if target.is_gpu else _machine(target).lacks(intrinsic.features)
+    if target.is_gpu != bool(intrinsic.cuda):
+        return ["a GPU" if intrinsic.cuda else "a CPU"]
+    return _hardware(intrinsic, target).lacks
 
 
 @primitive.vet.define
 def vet(intrinsic: Intrinsic, target: Target) -> None:
     if problem := _problem(intrinsic, target):
-        raise BackendError(f"The instruction {intrinsic.name} cannot be used on {_machine(target).cpu}: {problem}")
+        name = _hardware(intrinsic, target).name
+        raise BackendError(f"The instruction {intrinsic.name} cannot be used on {name}: {problem}")
 
 
 @cache
 def _problem(intrinsic: Intrinsic, target: Target) -> str:
     """For a processor that this host cannot stand in for, a user's instruction is only compiled."""
-    machine, text = _machine(target).including(intrinsic.features), serialize.fingerprint(intrinsic)
+    hardware, text = _hardware(intrinsic, target), serialize.fingerprint(intrinsic)
     is_ours = intrinsic.name in library() and text == serialize.fingerprint(library()[intrinsic.name])
-    if is_ours and not machine.runs_on_host:
+    if is_ours and not hardware.runs:
         return ""
 
     def passed() -> list[bytes]:
         with listening(lambda *_: None):
             module = _trial(intrinsic, target)
-            if problem := difference(module) if is_ours else _in_another_process(module):
+            if problem := difference(module) if is_ours and not hardware.is_busy else _in_another_process(module):
                 raise BackendError(problem)
         return [b""]
 
     try:
-        cached(["vetted", text, *machine.cache_key, *_machine(Target("cpu")).cache_key], passed)
+        cached(["vetted", text, *hardware.cache_key], passed)
     except BackendError as error:
         return str(error)
     return ""
@@ -137,6 +161,12 @@ def _trial(intrinsic: Intrinsic, target: Target) -> Module:
     loops = s.get_loops(outputs[0])
     if reducer and rank:
         s.reorder([loops[1 + rank], *loops[1 : 1 + rank]])
+    if target.is_gpu:
+        for output in outputs:
+            s.bind(s.get_loops(output)[0], "blockIdx.x")
+        for x, tensor in zip(intrinsic.operands, inputs, strict=True):
+            if x.memory == "shared":
+                s.compute_at(s.cache_read(outputs[0], tensor, "shared"), loops[0])
     return replace(s.module, tensorized=(Tensorized(s.get_loops(outputs[0])[-len(extents)].var, intrinsic),))
 
 
@@ -147,17 +177,25 @@ def _clamped(value: Expr, register: Register) -> Expr:
     return apply("minimum", apply("maximum", value, low), high)
 
 
+def _built(trial: Module) -> Kernel:
+    """`build` is in a higher layer. Only the back end that is needed is imported."""
+    with critical_section():
+        if trial.target.is_gpu:
+            from cinnpy.backends.cuda.kernel import GpuKernel as Built
+        else:
+            from cinnpy.backends.llvm.kernel import CpuKernel as Built  # type: ignore[assignment]
+
+    return Built(trial)
+
+
 def difference(trial: Module) -> str:
     """Builds and runs a trial. Says what is wrong, if anything."""
-    with critical_section():
-        from cinnpy.backends.llvm.kernel import CpuKernel
-
     intrinsic, rng = trial.tensorized[0].intrinsic, np.random.default_rng(0)
     try:
-        kernel = CpuKernel(trial)
-    except RuntimeError as error:
-        return f"LLVM refuses its text. {error}"
-    if not _machine(trial.target).including(intrinsic.features).runs_on_host:
+        kernel = _built(trial)
+    except (RuntimeError, BackendError) as error:
+        return f"{'NVRTC' if intrinsic.cuda else 'LLVM'} refuses its text. {error}"
+    if not _hardware(intrinsic, trial.target).runs:
         return ""
     # First every combination of edge values, each in all the lanes of its operand. Then a mix, and then any values.
     edges = [_edges(x) for x in intrinsic.operands]

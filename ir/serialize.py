@@ -77,7 +77,11 @@ _DATACLASSES = (
 )
 _TRANSIENT = {(Buffer, "tensor")}
 # These are left out where they have their default, so that the fingerprints in stored tuning records still match.
-_ADDED = {(Axis, "reverse"), (Storage, "carried"), (Reducer, "combiner"), (Buffer, "folded"), (Module, "tensorized")}
+_ADDED = {
+    *[(Storage, name) for name in ("carried", "stages", "swizzled")],
+    *[(Buffer, name) for name in ("folded", "stages", "swizzle")],
+    *[(Axis, "reverse"), (Reducer, "combiner"), (Module, "tensorized"), (Intrinsic, "cuda")],
+}
 _CLASSES = {stored_name(cls): cls for cls in (*_NODE_FIELDS, *_DATACLASSES)}
 _ERRORS = {cls.__name__: cls for cls in (ArgumentError, ScheduleError, DefinitionError, BackendError, MemoryError)}
 

@@ -4,10 +4,12 @@ from cinnpy.schedule.primitives.execution import ExecutionSteps
 from cinnpy.schedule.primitives.inlining import InliningSteps
 from cinnpy.schedule.primitives.instructions import InstructionSteps
 from cinnpy.schedule.primitives.loops import LoopSteps
+from cinnpy.schedule.primitives.matmuls import MatmulSteps
 from cinnpy.schedule.primitives.memory import MemorySteps
 from cinnpy.schedule.primitives.placement import PlacementSteps
 from cinnpy.schedule.primitives.prefetching import PrefetchSteps
 from cinnpy.schedule.primitives.reductions import ReductionSteps
+from cinnpy.schedule.primitives.shared_tiles import SharedTileSteps
 from cinnpy.schedule.primitives.skewing import SkewSteps
 from cinnpy.schedule.primitives.windows import WindowSteps
 from cinnpy.schedule.trace import Trace
@@ -22,6 +24,8 @@ class Schedule(
     WindowSteps,
     PrefetchSteps,
     MemorySteps,
+    SharedTileSteps,
+    MatmulSteps,
     PlacementSteps,
     InliningSteps,
     SkewSteps,

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from cinnpy.ir.analysis import coverage
+from cinnpy.ir.analysis.accesses import copied
 from cinnpy.ir.analysis.aliasing import clobbered_reader
 from cinnpy.ir.analysis.coverage import Gap
 from cinnpy.ir.analysis.space import Space
@@ -40,7 +41,7 @@ def check(tree: Tree, nests: Iterable[Stmt], moved: Sequence[str], reorders: Var
         for site in filter(affected.__contains__, changed):
             check_order(tree, site, affected)
         _check_group_constraints(tree)
-        _check_double_buffers(tree)
+        _check_early_fills(tree)
     except Refusal as refusal:
         refusal.tree = tree
         raise
@@ -232,15 +233,22 @@ def _element(writer: Site, gap: Gap) -> str:
     return f"{buffer.name}{list(gap.example.point[: len(buffer.shape)])}{gap.example.setting}"
 
 
-def _check_double_buffers(tree: Tree) -> None:
-    for tile in [buffer for buffer, storage in tree.module.storage.items() if storage.double and tree.writers(buffer)]:
+def _check_early_fills(tree: Tree) -> None:
+    for tile, storage in [
+        (x, how) for x, how in tree.module.storage.items() if how.is_filled_early and tree.writers(x)
+    ]:
         site, stepping = tree.writers(tile)[0], [x.var for x in tree.scope(tile) if x.kind not in GPU_VARS]
+        step = "pipeline" if storage.stages else "double_buffer"
+        source = copied(site.block.values[0]) if site.block.is_elementwise else None
+        if storage.stages and (not source or tree.module.storage_of(source[0].buffer).memory not in (None, "global")):
+            problem = f"{site.name} is no plain copy of global memory, so it cannot be filled asynchronously"
+            raise Refusal(problem, "Use double_buffer, which goes through registers.", site.name)
         for producer in tree.producers(site):
             if stepping and producer.is_under(stepping[-1]):
                 raise Refusal(
                     f"{site.name} reads {producer.name}, which is computed inside {stepping[-1].name}, so it cannot be "
                     "filled an iteration early",
-                    f"Inline {producer.name}, compute it further out, or leave out double_buffer.",
+                    f"Inline {producer.name}, compute it further out, or leave out {step}.",
                     site.name,
                 )
 

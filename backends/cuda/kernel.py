@@ -21,7 +21,7 @@ from cinnpy.backends.cuda.runtime.transfers import Transfers
 from cinnpy.backends.kernel import Kernel, Timing, bind_items
 from cinnpy.backends.runtime.binding import Binding, Viewer, bind, host_view
 from cinnpy.backends.runtime.staging import stage_all
-from cinnpy.ir.errors import BackendError
+from cinnpy.ir.errors import BackendError, ScheduleError
 from cinnpy.ir.expr import index
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.support import settings
@@ -44,8 +44,16 @@ class CudaKernel(Kernel):
     def __init__(self, module: Module, arch: str, **options: object) -> None:
         super().__init__(module, **options)
         self.arch = arch
+        self._require_instructions(arch, ScheduleError)
         self._planner = Planner(module)
         self._planner.check_static_limits(arch)
+
+    def _require_instructions(self, arch: str, error: type[Exception]) -> None:
+        for intrinsic in [hint.intrinsic for hint in self.module.tensorized]:
+            if missing := limits.lacks(arch, intrinsic.features):
+                raise error(
+                    f"{self.module.name} uses {intrinsic.name}, which needs {missing[0]}, but the GPU is {arch}."
+                )
 
     @property
     def source(self) -> str:
@@ -85,7 +93,7 @@ class GpuKernel(CudaKernel):
     """A call returns once its work is queued, unless it has arrays on the host or checks indices."""
 
     def __init__(self, module: Module) -> None:
-        super().__init__(module, module.target.arch or _detect_arch())
+        super().__init__(module, module.target.arch or driver.current_arch() or limits.DEFAULT_ARCH)
         self._loaded: dict[tuple[Variant, int], driver.LoadedModule] = {}
         self._replays, self._planned = Replays(), 0
         ptx = self.asm  # compiled now, so that a failure comes from build
@@ -183,6 +191,7 @@ class GpuKernel(CudaKernel):
         key = run.variant, device.ordinal
         if key not in self._loaded:
             arch = self.module.target.arch or device.arch
+            self._require_instructions(arch, BackendError)
             is_built = run.variant == Variant() and arch == self.arch
             binary = self._binary if is_built else compile_source(run.plan.source, arch)
             self._loaded[key] = driver.LoadedModule(device, binary.cubin)
@@ -217,10 +226,3 @@ class EmulatedKernel(CudaKernel):
             queue.launch(self._built[run.plan.source], launch)
         run.check(queue)
         return [call.finish() for call in staged]
-
-
-def _detect_arch() -> str:
-    try:
-        return driver.arch_of(driver.current_ordinal())
-    except BackendError:
-        return limits.DEFAULT_ARCH

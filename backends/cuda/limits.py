@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from cinnpy.ir.nodes.stmt import THREAD_AXES
 
 DEFAULT_ARCH = "sm_90"
-WARP = 32
 MAX_THREADS_PER_BLOCK = 1024
 MAX_STATIC_SHARED = 48 << 10
 MAX_LOCAL = 512 << 10
@@ -24,8 +23,17 @@ _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 _MIN_SHARED_KIB = 99  # sm_86, sm_89 and sm_120; also assumed for any unlisted architecture
 
 
+def _generation(arch: str) -> int:
+    return int(arch.removeprefix("sm_").rstrip("af"))
+
+
 def max_shared(arch: str) -> int:
-    return _SHARED_KIB.get(int(arch.removeprefix("sm_").rstrip("af")), _MIN_SHARED_KIB) << 10
+    return _SHARED_KIB.get(_generation(arch), _MIN_SHARED_KIB) << 10
+
+
+def lacks(arch: str, features: Iterable[str]) -> list[str]:
+    """The architectures among `features` whose instructions `arch` cannot run. One such as sm_90a has no successor."""
+    return [x for x in features if (x != arch if x[-1].isalpha() else _generation(x) > _generation(arch))]
 
 
 def excess(name: str, extents: Mapping[str, int], shared: int, local: int, arch: str) -> str | None:

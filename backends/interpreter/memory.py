@@ -29,6 +29,7 @@ class Team:
 Accessor = dict[Team, object]
 
 UNFINISHED = object()  # in place of the value of a reduction that has points still to come
+IN_FLIGHT = object()  # in place of a value that is being copied asynchronously
 
 
 class Violation(Exception):
@@ -71,6 +72,8 @@ class Memory:
             value = self._cells[element] = int(value) if self.buffer.dtype is INT64 else value
         elif value is UNFINISHED:
             raise Violation(f"{verb} {self.label(element)}, an unfinished reduction")
+        elif value is IN_FLIGHT:
+            raise Violation(f"{verb} {self.label(element)}, whose asynchronous copy has not been awaited")
         return value
 
     def read(self, element: Element, accessor: Accessor) -> Any:
@@ -81,6 +84,8 @@ class Memory:
     def write(self, element: Element, value: Any, accessor: Accessor) -> None:
         if element not in self._cells:
             self._check_range(element, "writes")
+        elif self._cells[element] is IN_FLIGHT:
+            self.peek(element, "writes")
         if self._read_only:
             raise Violation(f"writes {self.label(element)}, which is an input")
         if accessor:
@@ -90,6 +95,11 @@ class Memory:
                 accesses.pop(element, None)
             self._accesses["writes"][element] = [accessor]
         self._cells[element] = value
+
+    def land(self, element: Element, value: Any, accessor: Accessor) -> None:
+        """Ends an asynchronous copy. Other threads see it only after a barrier from now."""
+        del self._cells[element]
+        self.write(element, value, accessor)
 
     def add(self, element: Element, value: Any, accessor: Accessor) -> None:
         """An atomic addition, which races with anything but another."""

@@ -1,9 +1,10 @@
-"""Runs a program after the passes. Each GPU thread is a generator, which pauses at barriers."""
+"""Runs a program after the passes. Each GPU thread is a generator, which pauses at barriers and for its warp."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,19 +12,23 @@ from numpy.typing import NDArray
 
 from cinnpy.backends.interpreter.expressions import Element, Evaluator, Known
 from cinnpy.backends.interpreter.externs import call_extern
-from cinnpy.backends.interpreter.memory import Accessor, Memory, Team, Violation
+from cinnpy.backends.interpreter.memory import IN_FLIGHT, Accessor, Memory, Team, Violation
 from cinnpy.ir.errors import CinnError
 from cinnpy.ir.expr import ONE, Buffer, Expr, Fault, Var
+from cinnpy.ir.nodes.fragment import WARP
+from cinnpy.ir.nodes.intrinsic import Point, Register, Staged
 from cinnpy.ir.nodes.program import Nest, Program
 from cinnpy.ir.nodes.stmt import (
     BLOCK_AXES,
     GPU_VARS,
     THREAD_AXES,
     Allocate,
+    AwaitCopies,
     Barrier,
     Body,
     Call,
     Check,
+    CommitCopies,
     For,
     If,
     IfDistinct,
@@ -40,6 +45,8 @@ class _Thread:
     position: Element
     variables: Known
     local: dict[Buffer, Memory] = field(default_factory=dict)
+    # Its groups of asynchronous stores that have not landed. The last is still open.
+    copies: list[list[tuple[Memory, Element, Any]]] = field(default_factory=lambda: [[]])
 
 
 class ProgramRun:
@@ -108,29 +115,37 @@ class ProgramRun:
             _Thread(position, {**self._scalars, **dict(zip(GPU_VARS.values(), block + position, strict=True))})
             for position in positions
         ]
-        runs = [self._body(nest.body) for _ in threads]
+        runs = {thread: self._body(nest.body) for thread in threads}
+        in_order = sorted(threads, key=lambda thread: thread.position[::-1])
+        warps = [in_order[first : first + WARP] for first in range(0, len(threads), WARP)]
         team = Team(_BETWEEN_BARRIERS)
+
+        def advance(warp: list[_Thread]) -> Stmt | None:
+            while True:
+                stops = []
+                for thread in warp:
+                    self._thread, self._accessor = thread, {grid: block, team: thread.position} if nest.launch else {}
+                    stops.append(next(runs[thread], None))
+                    _require_converged(stops[-1], stops[0], warp[0])
+                if not isinstance(stops[0], Issue):
+                    return stops[0]
+                self._issue(stops[0], warp)
+
         while True:
-            stops = []
-            for thread, run in zip(threads, runs, strict=True):
-                self._thread, self._accessor = thread, {grid: block, team: thread.position} if nest.launch else {}
-                stops.append(next(run, None))
-                if stops[-1] is not stops[0]:
-                    raise Violation(
-                        f"makes a barrier divergent: it {_describe(stops[-1])}, "
-                        f"while thread {positions[0]} {_describe(stops[0], stops[-1])}"
-                    )
-            if stops[0] is None:
+            stop = advance(warps[0])
+            for warp in warps[1:]:
+                _require_converged(advance(warp), stop, threads[0])
+            if stop is None:
                 return
-            if isinstance(stops[0], ThreadReduce):  # it may compile to shuffles, so it is no memory barrier
-                self._reduce(stops[0], threads)
+            if isinstance(stop, ThreadReduce):  # it may compile to shuffles, so it is no memory barrier
+                self._reduce(stop, in_order)
             else:
                 team = Team(_BETWEEN_BARRIERS)
 
     def _reduce(self, stmt: ThreadReduce, threads: list[_Thread]) -> None:
         self._accessor = {}
         groups: dict[Element, list[_Thread]] = {}
-        for thread in sorted(threads, key=lambda thread: thread.position[::-1]):
+        for thread in threads:
             others = tuple(at for axis, at in zip(THREAD_AXES, thread.position, strict=True) if axis not in stmt.axes)
             groups.setdefault(others, []).append(thread)
         for group in groups.values():
@@ -151,6 +166,9 @@ class ProgramRun:
                     if place.mask is None or self._values(place.mask)[0]:
                         *element, value = self._values(*place.indices, stmt.value)
                         memory = self._memory(place.buffer)
+                        if stmt.asynchronous:
+                            self._thread.copies[-1].append((memory, tuple(element), value))
+                            value = IN_FLIGHT
                         (memory.add if stmt.atomic else memory.write)(tuple(element), value, self._accessor)
                 case If():
                     yield from self._body(stmt.then if self._values(stmt.condition)[0] else stmt.otherwise)
@@ -167,25 +185,42 @@ class ProgramRun:
                 case Call():
                     inputs = [self._memory(x) if isinstance(x, Buffer) else self._values(x)[0] for x in stmt.inputs]
                     call_extern(stmt, inputs, self._memory(stmt.output), self._accessor)
-                case Issue():
-                    self._issue(stmt)
-                case Barrier() | ThreadReduce():
+                case CommitCopies():
+                    self._thread.copies.append([])
+                case AwaitCopies(pending):
+                    while len(self._thread.copies) > pending + 1:
+                        for memory, at, value in self._thread.copies.pop(0):
+                            memory.land(at, value, self._accessor)
+                case Issue() if not stmt.intrinsic.cuda:
+                    self._issue(stmt, [self._thread])
+                case Barrier() | ThreadReduce() | Issue():
                     yield stmt
                 case _:
                     assert isinstance(stmt, Prefetch), f"the passes leave no {type(stmt).__name__}"
 
-    def _issue(self, stmt: Issue) -> None:
-        """Runs the instruction's definition."""
-        intrinsic, result = stmt.intrinsic, self._memory(stmt.output)
+    def _issue(self, stmt: Issue, threads: list[_Thread]) -> None:
+        """Runs the instruction's definition, on the registers of one thread or of a warp."""
+        intrinsic = stmt.intrinsic
+        if intrinsic.cuda and len(threads) < WARP:
+            raise Violation(f"runs {intrinsic.name} in a warp of only {len(threads)} threads")
+
+        def cells(register: Register, staged: Staged) -> Callable[[Point], tuple[Memory, Element]]:
+            if not intrinsic.cuda:
+                return lambda point: (threads[0].local[staged.buffer], (staged.position(point, intrinsic.extents),))
+            slots = [(thread.local[staged.buffer], (slot,)) for thread in threads for slot in range(register.slots)]
+            own = operator.itemgetter(*register.axes)
+            found = dict(zip(map(own, register.lanes), slots, strict=True))
+            return lambda point: found[own(point)]
+
+        inputs, result = (
+            {x.value: cells(x, staged) for x, staged in stmt.registers},
+            cells(intrinsic.result, stmt.result),
+        )
         total, reducer = intrinsic.result.value, intrinsic.reducer
         formula = reducer.combine((total,), intrinsic.values) if reducer else intrinsic.values
         for point in itertools.product(*map(range, intrinsic.extents)):
-            known: Known = {
-                x.value: self._memory(staged.buffer).read((staged.position(point, intrinsic.extents),), {})
-                for x, staged in stmt.registers
-            }
-            (value,) = self._evaluate(formula, known)
-            result.write((stmt.result.position(point, intrinsic.extents),), value, self._accessor)
+            (value,) = self._evaluate(formula, {var: Memory.peek(*cell(point)) for var, cell in inputs.items()})
+            Memory.write(*result(point), value, {})
 
     def _loop(self, loop: For) -> Iterator[Stmt]:
         outer, members = self._accessor, _CONCURRENT.get(loop.kind)
@@ -211,7 +246,17 @@ _CONCURRENT = {"vectorize": "lanes {} and {} of a vector", "parallel": "iteratio
 _BETWEEN_BARRIERS = "threads {} and {}, with no barrier between them"
 
 
+def _require_converged(stop: Stmt | None, expected: Stmt | None, leader: _Thread) -> None:
+    if stop is not expected:
+        what = next((x.intrinsic.name for x in (stop, expected) if isinstance(x, Issue)), "a barrier")
+        raise Violation(
+            f"makes {what} divergent: it {_describe(stop)}, while thread {leader.position} {_describe(expected, stop)}"
+        )
+
+
 def _describe(stop: Stmt | None, rival: Stmt | None = None) -> str:
+    if isinstance(stop, Issue):
+        return f"runs {stop.intrinsic.name}"
     return "has finished" if stop is None else "waits at a barrier" if rival is None else "waits at another"
 
 

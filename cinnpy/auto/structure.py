@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cinnpy.auto.context import IRREGULAR, ScheduleContext
-from cinnpy.ir.expr import Const, Expr, IndexOp, Load, Op, Var
+from cinnpy.ir.expr import Const, Expr, IndexOp, Load, Var
 from cinnpy.ir.expr.walk import free_vars, loads, postorder
 from cinnpy.ir.nodes.block import Axis, Block
+from cinnpy.schedule.primitives.matmuls import factors
 
 _MIN_PERIOD = 4
 _MIN_REUSE = 2  # with fewer rows or columns, a contraction is memory-bound like any other reduction
@@ -64,14 +65,6 @@ class Contraction:
 
     def transposed(self) -> Contraction:
         return Contraction(self.right, self.left, self.columns, self.rows, self.periods)
-
-
-def factors(block: Block) -> tuple[Expr, Expr] | None:
-    """The two sides of a sum of products."""
-    match block.values if block.is_reduction and block.reducer and block.reducer.is_sum else ():
-        case (left, right) | (Op("multiply", (left, right)),) if left.has_load and right.has_load:
-            return left, right
-    return None
 
 
 def main_load(side: Expr, along: Var | None = None) -> Load | None:

@@ -17,7 +17,12 @@ def dots(lanes: int, depth: int, left: str, right: str, total: str = "int32") ->
 
 def matrix_product(depth: int, left: str, right: str, total: str = "int32") -> Tensor:
     """A 2 x `depth` matrix times the transpose of another."""
-    a, b, r = placeholder((2, depth), left, "a"), placeholder((2, depth), right, "b"), reduce_axis(depth, "r")
+    return product_of(placeholder((2, depth), left, "a"), placeholder((2, depth), right, "b"), total)
+
+
+def product_of(a: Tensor, b: Tensor, total: str) -> Tensor:
+    """`a` times the transpose of `b`."""
+    shape, r = (a.shape[0], b.shape[0]), reduce_axis(a.shape[1], "r")
     return compute_one(
-        (2, 2), lambda i, j: reduce_sum(a[i, r].astype(total) * b[j, r].astype(total), r, dtype=total), "c"
+        shape, lambda i, j: reduce_sum(a[i, r].astype(total) * b[j, r].astype(total), r, dtype=total), "c"
     )

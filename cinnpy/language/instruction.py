@@ -15,13 +15,14 @@ from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.evaluate import evaluate
 from cinnpy.ir.expr.walk import free_vars, load_rewriter, loads, postorder
 from cinnpy.ir.nodes.block import Block
+from cinnpy.ir.nodes.fragment import WARP, digits_of
 from cinnpy.ir.nodes.intrinsic import Intrinsic, Point, Register
 from cinnpy.ir.nodes.stmt import Body, For
 from cinnpy.ir.printing.statements import excerpt
 from cinnpy.language.tensor import Tensor
 
 MAX_LANES, MAX_POINTS, MAX_AXES = 256, 4096, 6
-_MEMORIES = ("register", "local")
+MAX_WARP_LANES = 1024
 _ACCUMULATOR = "acc"
 
 declared: dict[str, Intrinsic] = {}  # the latest of each name
@@ -38,6 +39,11 @@ class Instruction:
     The other arguments map tensors to what the instruction wants of them. `layouts`: a function from an element's
     indices to its place in the vector, which is row-major by default. `memory`: "local" for a pointer to the vector in
     place of its value. `ranges`: the least and greatest integer for which it is exact.
+
+    With `cuda` in place of `llvm`, the 32 threads of a warp run it together, and `features` is the oldest architecture
+    that has it. A layout gives a thread and then a slot. `cuda` is the body of a C function, which gets the thread's
+    slots of each operand as an array of that name, and leaves those of the result in `acc`. Elements of under 4 bytes
+    are packed into `unsigned` words. The `memory` of one operand may be "shared", for the address of its slots there.
     """
 
     def __init__(
@@ -45,7 +51,8 @@ class Instruction:
         name: str,
         definition: Tensor,
         *,
-        llvm: str,
+        llvm: str | None = None,
+        cuda: str | None = None,
         features: Sequence[str] = (),
         layouts: Mapping[Tensor, Callable[..., Any]] | None = None,
         memory: Mapping[Tensor, str] | None = None,
@@ -55,12 +62,14 @@ class Instruction:
         if not _is_name(name):
             raise DefinitionError(f"An instruction's name is made of letters, digits and underscores, not {name!r}.")
         self.name, self.definition = name, definition
-        self._require(isinstance(llvm, str) and llvm.strip(), "llvm must be the text of a function's body")
+        self._is_warp_wide = cuda is not None
+        self._require(llvm is None or cuda is None, "it is for the CPU or for a GPU, so give llvm or cuda, not both")
+        role, body = ("cuda", cuda) if self._is_warp_wide else ("llvm", llvm)
+        self._require(isinstance(body, str) and body.strip(), f"{role} must be the text of a function's body")
+        form, example = (r"sm_\d+a?", "sm_80") if self._is_warp_wide else (r"[\w.-]+", "avx2")
         given = [features] if isinstance(features, str) else features
-        is_listed = isinstance(given, Sequence) and all(
-            isinstance(x, str) and re.fullmatch(r"[\w.-]+", x) for x in given
-        )
-        self._require(is_listed, f'features must be names such as ["avx2"], not {features!r}')
+        is_listed = isinstance(given, Sequence) and all(isinstance(x, str) and re.fullmatch(form, x) for x in given)
+        self._require(is_listed, f'features must be names such as ["{example}"], not {features!r}')
         self._require(
             isinstance(tolerance, int | float) and 0 <= tolerance < 1,
             f"the tolerance must be from 0 to 1, not {tolerance!r}",
@@ -78,6 +87,7 @@ class Instruction:
             self._by_buffer("memory", memory, operands),
             self._by_buffer("ranges", ranges, operands),
         )
+        self._require([*self._memory.values()].count("shared") < 2, 'only one operand can be in "shared" memory')
         registers = {load: self._register(load.buffer.name, load) for load in reads}
         values = tuple(map(load_rewriter(lambda load: registers[load].value), block.values))
         strays = free_vars(values) - {x.value for x in registers.values()}
@@ -94,9 +104,10 @@ class Instruction:
             tuple(registers.values()),
             result,
             self.features,
-            llvm,
+            llvm or "",
             float(tolerance),
             _as_loops(block),
+            cuda or "",
         )
 
     def __repr__(self) -> str:
@@ -152,9 +163,8 @@ class Instruction:
     def _register(self, name: str, load: Load) -> Register:
         buffer, variables = load.buffer, [axis.var for axis in self._block.axes]
         size, axes = index.as_int(buffer.size), [k for k, var in enumerate(variables) if var in load.free]
-        self._require(
-            size and size <= MAX_LANES and buffer.dtype is not BOOL, f"{buffer.name} must be 1 to {MAX_LANES} numbers"
-        )
+        most = MAX_WARP_LANES if self._is_warp_wide else MAX_LANES
+        self._require(size and size <= most and buffer.dtype is not BOOL, f"{buffer.name} must be 1 to {most} numbers")
         self._require(
             load.free.issubset(variables) and not any(x.has_load for x in load.indices),
             f"the indices of {buffer.name} may use only the axes",
@@ -170,12 +180,28 @@ class Instruction:
         )
         lanes = tuple(places[key] for key in sorted(places))
         axes.sort(key=lambda k: -next((lane for lane, point in enumerate(lanes) if point[k] != lanes[0][k]), 0))
-        memory = self._memory.get(buffer, _MEMORIES[0])
+        memory, other = self._memory.get(buffer, "register"), "shared" if self._is_warp_wide else "local"
         self._require(
-            memory in _MEMORIES,
-            f"the memory of {buffer.name} must be {' or '.join(map(repr, _MEMORIES))}, not {memory!r}",
+            memory in ("register", other),
+            f"the memory of {buffer.name} must be 'register' or {other!r}, not {memory!r}",
         )
-        return Register(Var(name, buffer.dtype), tuple(axes), lanes, memory, self._limits(buffer))
+        register = Register(Var(name, buffer.dtype), tuple(axes), lanes, memory, self._limits(buffer))
+        if self._is_warp_wide:
+            self._check_fragment(buffer.name, register)
+        return register
+
+    def _check_fragment(self, name: str, register: Register) -> None:
+        self._require(
+            register.slots and digits_of(register.lanes) is not None,
+            f"the layout of {name} must share it out among {WARP} threads, so that each bit of a thread's number, and "
+            "of a slot's, is a step along one axis",
+        )
+        if register.memory == "shared":
+            self._require(
+                [x.step for x in register.digits[1]] == [1]
+                and register.slots * register.value.dtype.itemsize in (4, 8, 16),
+                f"each thread's slots of {name}, which is in shared memory, must be 4, 8 or 16 adjacent bytes",
+            )
 
     def _place(self, buffer: Buffer, element: tuple[int, ...]) -> tuple[int, ...]:
         try:

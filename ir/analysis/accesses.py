@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from cinnpy.ir.expr import ZERO, Expr, Load, Var, index
+from cinnpy.ir.expr import TRUE, ZERO, Const, Expr, Load, Select, Var, index
+from cinnpy.ir.expr.operators import all_of, negate
 
 
 def row_major(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
@@ -37,6 +38,20 @@ def stride(value: Expr, var: Var) -> Expr | None:
 def constant_stride(value: Expr, var: Var) -> int | None:
     step = stride(value, var)
     return None if step is None else index.as_int(step)
+
+
+def copied(value: Expr) -> tuple[Load, Expr] | None:
+    """The load and the condition, if `value` is that element where the condition holds and zero bits elsewhere."""
+    conditions = []
+    while isinstance(value, Select):
+        zero = Const(0, value.dtype)
+        if zero not in (value.then, value.otherwise):
+            return None
+        conditions.append(value.condition if value.otherwise is zero else negate(value.condition))
+        value = value.then if value.otherwise is zero else value.otherwise
+    if not isinstance(value, Load):
+        return None
+    return value, all_of([*conditions, value.mask or TRUE])
 
 
 def windows(offsets: Iterable[int], length: int) -> list[int]:

@@ -22,7 +22,7 @@ from cinnpy.ir.support.caching import WeakTable
 from cinnpy.ir.support.hooks import Hook
 from cinnpy.ir.support.locks import hold_across_fork
 
-Memory = Literal["global", "shared", "local"]
+Memory = Literal["global", "shared", "local", "warp"]
 Number = bool | int | float
 
 expression_text: Hook[[Expr], str] = Hook()  # defined by the printer
@@ -47,6 +47,8 @@ class Buffer:
     tensor: Any = field(default=None, repr=False)  # the front end's link to the definition: never stored or read here
     known_strides: tuple[Expr, ...] | None = None  # what requirements fix `strides` to. An unknown one is its own Var
     folded: bool = False  # one address holds several elements of the tensor, one after another
+    stages: int = 0  # the iterations' tiles that are in use, or on their way by asynchronous copies
+    swizzle: int = 0  # the length of the rows, if their 16-byte chunks are permuted to spread a column over the banks
 
     @property
     def steps(self) -> tuple[Expr, ...] | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cinnpy.ir.expr import Buffer, Expr, Var
 from cinnpy.ir.expr.reducers import Reducer
+from cinnpy.ir.nodes.fragment import WARP, Digit, digits_of
 
 Point = tuple[int, ...]  # a value for each axis of an intrinsic
 
@@ -14,7 +15,7 @@ Point = tuple[int, ...]  # a value for each axis of an intrinsic
 class Register:
     """An operand or the result. Its lane `k` holds the element for `lanes[k]`, in which only `axes` are not 0.
 
-    `axes` are ordered as the lanes step through them, slowest first.
+    `axes` are ordered as the lanes step through them, slowest first. The threads of a warp hold equal runs of lanes.
     """
 
     value: Var  # stands for one element in the intrinsic's formula
@@ -22,6 +23,16 @@ class Register:
     lanes: tuple[Point, ...]
     memory: str = "register"
     limits: tuple[int, int] | None = None  # the integers for which the instruction is exact
+
+    @property
+    def slots(self) -> int:
+        """How many of its lanes each thread of a warp holds."""
+        return len(self.lanes) // WARP
+
+    @property
+    def digits(self) -> tuple[list[Digit], list[Digit]]:
+        """Those of a thread's number in its warp, and those of a slot in the thread."""
+        return digits_of(self.lanes[:: self.slots]) or [], digits_of(self.lanes[: self.slots]) or []
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +53,7 @@ class Intrinsic:
     llvm: str
     tolerance: float
     text: str  # the definition as loops, for messages
+    cuda: str = ""  # if given, the threads of a warp run it together
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,10 @@ class Tensorized:
 
 @dataclass(frozen=True)
 class Staged:
-    """A register's elements in a buffer, row-major over `axes`. They are broadcast along the register's other axes."""
+    """A register's elements in a buffer, row-major over `axes`. They are broadcast along the register's other axes.
+
+    For a warp's instruction, the buffer holds one thread's slots in order.
+    """
 
     buffer: Buffer
     axes: tuple[int, ...]

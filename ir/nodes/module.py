@@ -37,6 +37,12 @@ class Storage:
     window: Var | None = None  # the loop in which a sliding window's buffer is allocated
     # Its elements are read in later iterations than they are written, so loops around it are checked by dependences.
     carried: bool = False
+    stages: int = 0  # of a pipeline of asynchronous copies
+    swizzled: bool = False
+
+    @property
+    def is_filled_early(self) -> bool:
+        return self.double or self.stages > 0
 
 
 @dataclass(frozen=True)

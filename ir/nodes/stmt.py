@@ -97,11 +97,15 @@ class If(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Store(Stmt):
-    """Writes `value` to `place`, or with `atomic` adds it there atomically across threads and vector lanes."""
+    """Writes `value` to `place`, or with `atomic` adds it there atomically across threads and vector lanes.
+
+    An `asynchronous` store lands at some time before the `AwaitCopies` that covers it.
+    """
 
     place: Load
     value: Expr
     atomic: bool = False
+    asynchronous: bool = False
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
@@ -186,7 +190,10 @@ class Call(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Issue(Stmt):
-    """Runs a machine instruction on small private buffers. One that reduces reads its `result` too."""
+    """Runs a machine instruction on small private buffers. One that reduces reads its `result` too.
+
+    On the GPU, all the threads of a warp reach it together.
+    """
 
     intrinsic: Intrinsic
     operands: tuple[Staged, ...]
@@ -224,6 +231,18 @@ class Prefetch(Stmt):
 @dataclass(frozen=True, eq=False)
 class Barrier(Stmt):
     """All threads of a GPU block wait here for each other."""
+
+
+@dataclass(frozen=True, eq=False)
+class CommitCopies(Stmt):
+    """Makes a group of the thread's asynchronous stores since the last one. It may be empty."""
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitCopies(Stmt):
+    """Waits until the thread's groups of asynchronous stores have landed, all but the latest `pending`."""
+
+    pending: int
 
 
 @dataclass(frozen=True, eq=False)

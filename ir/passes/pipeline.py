@@ -9,8 +9,9 @@ from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.passes.gpu.barriers import place_barriers
 from cinnpy.ir.passes.gpu.check_gpu import check_gpu
-from cinnpy.ir.passes.gpu.double_buffer import double_buffer
+from cinnpy.ir.passes.gpu.distribute_fragments import distribute_fragments
 from cinnpy.ir.passes.gpu.map_threads import map_threads
+from cinnpy.ir.passes.gpu.pipelining import double_buffer, pipeline_copies
 from cinnpy.ir.passes.gpu.reuse_shared import reuse_shared
 from cinnpy.ir.passes.loops.hoist_checks import hoist_checks
 from cinnpy.ir.passes.loops.merge_guards import merge_guards
@@ -39,11 +40,13 @@ CPU, GPU, BOTH = ("cpu",), ("cuda",), ("cpu", "cuda")
 
 PASSES: list[tuple[Callable[[Program], Program], tuple[str, ...]]] = [
     (map_threads, GPU),
+    (distribute_fragments, GPU),
     (check_faults, BOTH),
     (widen_lanes, BOTH),
     (hoist_checks, CPU),
     (simplify_indices, GPU),
     (double_buffer, GPU),
+    (pipeline_copies, GPU),
     (reuse_shared, GPU),
     (place_barriers, GPU),
     (mask_loads, BOTH),

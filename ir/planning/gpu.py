@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from cinnpy.ir.analysis.accesses import row_major
 from cinnpy.ir.analysis.dependences import Order
 from cinnpy.ir.analysis.region import invariant_bound
 from cinnpy.ir.analysis.space import Space
 from cinnpy.ir.analysis.tree import Path, Site, Tree, sites_in
 from cinnpy.ir.expr import ONE, Buffer, Expr, Var, index
 from cinnpy.ir.expr.walk import free_vars
+from cinnpy.ir.nodes.fragment import WARP
 from cinnpy.ir.nodes.stmt import BLOCK_AXES, GPU_VARS, THREAD_AXES, Body, For, Stmt
 from cinnpy.ir.support.caching import cached_property
 
@@ -40,12 +42,44 @@ class KernelPlan:
             # Launch at least 1: if the loop is empty, blocks outside it must still run, and reductions be initialised.
             if not all(any(loop.kind == axis for loop in site.loops_feeding("spatial")) for site in self.final_sites):
                 found[axis] = index.maximum(extent, 1)
+        if around_warps := self._around_warps():
+            across, down = (found.get(axis, ONE) for axis in THREAD_AXES[:2])
+            if index.as_int(across * down) != WARP or any(x.kind == THREAD_AXES[1] for y in around_warps for x in y):
+                found[THREAD_AXES[0]] = index.maximum(across, WARP)
         return {axis: found[axis] for axis in GPU_VARS if axis in found}
+
+    def _around_warps(self) -> list[Path]:
+        """For each block that needs to know the warps, the loops that are not a warp's to share out."""
+        in_warp = [x for x in self.sites if self.tree.module.storage_of(x.block.buffer).memory == "warp"]
+        warp_wide = [x.loops for x in self.sites if self.is_warp_wide(x)]
+        return warp_wide + [()] * bool(in_warp) if self.tree.module.target.is_gpu else []
+
+    def is_warp_wide(self, site: Site) -> bool:
+        """Whether the block is an instruction that the threads of a warp run together."""
+        hints = self.tree.module.tensorized
+        return any(hint.intrinsic.cuda and self.tree.sites[site.name].is_under(hint.loop) for hint in hints)
+
+    @cached_property
+    def lanes(self) -> tuple[str, ...]:
+        return lane_axes(self.launch)
 
     @cached_property
     def final_sites(self) -> list[Site]:
         """The blocks whose buffers outlive the kernel."""
         return [site for site in self.sites if _outlives_kernel(self.tree, site.block.buffer)]
+
+
+def lane_axes(launch: Mapping[str, Expr]) -> tuple[str, ...]:
+    """The thread axes that make up one warp exactly. There may be none."""
+    across, down = (index.as_int(launch.get(axis, ONE)) or 0 for axis in THREAD_AXES[:2])
+    axes = THREAD_AXES[:1] if across == WARP else THREAD_AXES[:2] if across * down == WARP else ()
+    return tuple(axis for axis in axes if axis in launch)
+
+
+def lane_of(launch: Mapping[str, Expr]) -> Expr:
+    """A thread's number in its warp."""
+    axes = lane_axes(launch)[::-1]
+    return row_major([GPU_VARS[axis] for axis in axes], [launch[axis] for axis in axes])
 
 
 def bound_loops(loops: Iterable[For]) -> list[For]:
@@ -146,7 +180,7 @@ def thread_conditions(site: Site, owners: Collection[str], kernel: KernelPlan) -
     """
     driving, used = driving_loops(site), loops_used(site)
     conditions = {}
-    for axis in kernel.launch:
+    for axis in [x for x in kernel.launch if x not in kernel.lanes] if kernel.is_warp_wide(site) else kernel.launch:
         loop = driving.get(axis)
         if loop is not None and (loop.var in used or axis in owners):
             conditions[axis] = index.less(GPU_VARS[axis], loop.stop)

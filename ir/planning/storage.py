@@ -101,6 +101,10 @@ class StoragePlan:
             return tuple(kernel.launch)
         if self.memory(buffer) == "global" and not gpu.is_in_kernel(self.tree, scope):
             return ()
+        if self.memory(buffer) == "warp":  # its lanes share the elements out, or else each has them all
+            own = [x.kind for x in writer.loops_feeding("spatial") if x not in scope]
+            sharing = [axis for axis in kernel.lanes if axis in own or kernel.is_warp_wide(writer)]
+            return tuple(axis for axis in kernel.launch if axis not in sharing)
         used = gpu.loops_used(writer)
         return (*gpu.grid_axes(kernel), *[x.kind for x in scope if x.kind in THREAD_AXES and x.var in used])
 
@@ -131,6 +135,8 @@ class StoragePlan:
     def _is_private(self, buffer: Buffer, owners: Sequence[str], users: Sequence[Site]) -> bool:
         """Whether a carried buffer's scope holds every loop of its users that is bound to one of `owners`."""
         scope = self.scope(buffer)
+        # Along a thread axis that the writer, which comes first, does not bind, every thread computes all of it.
+        owners = [x for x in owners if x not in THREAD_AXES or any(loop.kind == x for loop in users[0].loops)]
         is_local = self.kernel_of[users[0].name].host_loop is None or gpu.is_in_kernel(self.tree, scope)
         return is_local and not any(loop.kind in owners for site in users for loop in site.loops[len(scope) :])
 
@@ -142,12 +148,16 @@ class StoragePlan:
 
         asked, scope = self.module.storage_of(buffers[0]).memory, self.scope(buffers[0])
         is_private = gpu.is_in_kernel(self.tree, scope)
+        if asked == "warp" and not self.module.target.is_gpu:
+            asked = "local"
         if asked or not is_private or not self.module.target.is_gpu:
             return placed(asked or ("local" if is_private else "global"))
         widest = max(buffer.dtype.itemsize for buffer in buffers)
         limits: dict[Memory, int] = {"local": _MAX_AUTO_LOCAL, "shared": _MAX_AUTO_SHARED // widest}
-        if self.tree.writers(buffers[0])[-1].block.updates_in_place:
-            del limits["local"]  # there are no atomics on registers
+        writer = self.tree.writers(buffers[0])[-1]
+        # There are no atomics on registers, and a thread gets only its share of a warp's results.
+        if writer.block.updates_in_place or self.kernel_of[writer.name].is_warp_wide(writer):
+            del limits["local"]
         for memory, limit in limits.items():
             placements = placed(memory)
             sizes = [index.as_int(each.buffer.size) for each in placements.values()]
@@ -189,11 +199,18 @@ class StoragePlan:
             memory = "global"  # registers cannot be sized at run time, so each thread gets a slice of the workspace
         if memory != "local":
             for owner in owners:
-                if memory == "global" or owner in THREAD_AXES:
+                if memory == "global" or owner in (kernel.lanes if memory == "warp" else THREAD_AXES):
                     shape.insert(0, kernel.launch[owner])
                     indices.insert(0, GPU_VARS[owner])
         placed = Buffer(
-            buffer.name, tuple(shape), buffer.dtype, memory=memory, double=storage.double, folded=bool(ring)
+            buffer.name,
+            tuple(shape),
+            buffer.dtype,
+            memory=memory,
+            double=storage.double,
+            folded=bool(ring),
+            stages=storage.stages,
+            swizzle=(index.as_int(shape[-1]) or -1) if storage.swizzled and shape else 0,
         )
         in_workspace = self.module.target.is_gpu and memory == "global"
         is_outermost = in_workspace or not gpu.is_in_kernel(self.tree, scope)

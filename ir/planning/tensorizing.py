@@ -5,17 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 from cinnpy.ir.analysis.accesses import constant_stride
 from cinnpy.ir.analysis.space import guards
 from cinnpy.ir.analysis.tree import Path, Site, Tree
 from cinnpy.ir.arith.simplify import simplify
-from cinnpy.ir.expr import FALSE, Const, Expr, NonNegative, SplitIndex, Var, index
+from cinnpy.ir.expr import FALSE, Const, Expr, Load, NonNegative, SplitIndex, Var, index
+from cinnpy.ir.expr.dtypes import BOOL, DType
 from cinnpy.ir.expr.operators import all_of, apply, conjuncts
-from cinnpy.ir.expr.walk import Rewriter, plain, plain_rule, substituter
+from cinnpy.ir.expr.walk import Rewriter, free_vars, plain, plain_rule, substituter
 from cinnpy.ir.nodes.intrinsic import Intrinsic, Tensorized
-from cinnpy.ir.nodes.stmt import For
+from cinnpy.ir.nodes.stmt import GPU_VARS, For
+from cinnpy.ir.planning.gpu import reducing_axes
 from cinnpy.ir.planning.hints import UnmetHint
 from cinnpy.ir.planning.matching import Mismatch, operands_for, values_for
 
@@ -51,19 +54,31 @@ def match_of(tree: Tree, hint: Tensorized) -> Match:
         raise UnmetHint(problem, "Choose a loop further in.", hint.loop)
     nest = site.loops[len(path) - 1 :]
     _check_surroundings(tree, site, nest)
+    intrinsic = _retyped(intrinsic, site.block.buffer.dtype)
     try:
         orders = list(_axis_orders(site, nest, intrinsic))
         ranges = tree.ranges(site.loops)
         terms = math.prod(max(ranges.interval(loop.stop)[1], 1) for loop in site.loops_feeding("reduce"))
         values = tuple(_bound(site, nest, x) for x in values_for(tree, site.block, intrinsic, terms))
         ways = [tuple(found[x.value] for x in intrinsic.operands) for found in operands_for(tree, values, intrinsic)]
-        problems = {(axes, way): _stray_loop(intrinsic, axes, way) for axes in orders for way in ways}
+        problems = {(axes, way): _misfit(tree, intrinsic, axes, way) for axes in orders for way in ways}
         if all(problems.values()):
             raise Mismatch(next(iter(problems.values())))
     except Mismatch as mismatch:
         raise UnmetHint(str(mismatch), f"The instruction {intrinsic.name} is:\n\n{intrinsic.text}", hint.loop) from None
     axes, operands = next(key for key, problem in problems.items() if not problem)
     return Match(intrinsic, site, nest, axes, values, operands, *_edges(tree, site, intrinsic, axes))
+
+
+@cache
+def _retyped(intrinsic: Intrinsic, dtype: DType) -> Intrinsic:
+    """A warp's instruction that only copies will move any type of that size."""
+    source, result = intrinsic.operands[0], intrinsic.result
+    is_copy = intrinsic.values == (source.value,) and not intrinsic.reducer
+    if not (intrinsic.cuda and is_copy and source.value.dtype.bits == dtype.bits and dtype is not BOOL):
+        return intrinsic
+    source, result = (replace(x, value=Var(x.value.name, dtype), limits=None) for x in (source, result))
+    return replace(intrinsic, values=(source.value,), operands=(source,), result=result)
 
 
 def _bound(site: Site, nest: Path, value: Expr) -> Expr:
@@ -78,11 +93,13 @@ def _check_surroundings(tree: Tree, site: Site, nest: Path) -> None:
     """An instruction runs all its points at once, and leaves no loop to put anything in."""
     top, block = nest[0].var, site.block
     for loop in site.loops:
-        if loop.kind == ("parallel" if loop in nest else "vectorize"):
+        if loop.kind in (("parallel", *GPU_VARS) if loop in nest else ("vectorize",)):
             where = "in" if loop in nest else "round"
             raise UnmetHint(
                 f"{loop.var.name} is marked {loop.kind}, and would be {where} the instruction", "", loop.var
             )
+    if reducing_axes(site):
+        raise UnmetHint(f"{site.name} is reduced across threads", "Call rfactor on that loop first.", top)
     if tree.is_carried(block.buffer) or tree.module.storage_of(block.buffer).window is not None:
         problem = f"{site.name} keeps its elements from one iteration to a later one, so their order matters"
         raise UnmetHint(problem, "Tensorize a stage that it reads.", top)
@@ -111,11 +128,25 @@ def _axis_orders(site: Site, nest: Path, intrinsic: Intrinsic) -> Iterator[tuple
     return (tuple(loop.var for loop in (*first, *second)) for first, second in itertools.product(*sides))
 
 
-def _stray_loop(intrinsic: Intrinsic, axes: Sequence[Var], operands: Sequence[Expr]) -> str:
+def _misfit(tree: Tree, intrinsic: Intrinsic, axes: Sequence[Var], operands: Sequence[Expr]) -> str:
     for register, value in zip(intrinsic.operands, operands, strict=True):
         for var in [var for k, var in enumerate(axes) if var in value.free and k not in register.axes]:
             return f"`{plain(value)}` changes along {var.name}, but the operand {register.value.name} does not"
+        if register.memory == "shared" and not _runs_along(tree, value, axes[register.axes[-1]]):
+            return (
+                f'the operand {register.value.name} must be an element of a tile in "shared" memory whose rows run '
+                f"along {axes[register.axes[-1]].name}, and it is `{plain(value)}`"
+            )
     return ""
+
+
+def _runs_along(tree: Tree, value: Expr, var: Var) -> bool:
+    if not isinstance(value, Load) or (storage := tree.module.storage_of(value.buffer)).memory != "shared":
+        return False
+    indices, layout = value.indices, storage.layout
+    if layout:
+        indices = tuple(map(substituter(dict(zip(layout.axes, indices, strict=True))), layout.indices))
+    return bool(indices) and var in indices[-1].free and var not in free_vars(indices[:-1])
 
 
 def _edges(
@@ -132,6 +163,7 @@ def _edges(
     slopes = [constant_stride(x.value, var) if isinstance(x, NonNegative) else None for x in inside for var in axes]
     cut = {k for k, var in enumerate(axes) for x in of_terms if var in x.free}
     is_paddable = all(slope is not None and slope <= 0 for slope in slopes) and (not cut or _pads(intrinsic, cut))
+    is_paddable &= all(x.memory != "shared" for x in intrinsic.operands)  # the instruction reads that itself
     if is_paddable and all(not x.limits or x.limits[0] <= 0 <= x.limits[1] for x in intrinsic.operands):
         return tuple(of_elements), tuple(of_terms), None
     least = [ranges.extreme(x.value, axes, upper=False) if isinstance(x, NonNegative) else None for x in inside]

@@ -17,10 +17,12 @@ from cinnpy.ir.nodes.signature import Argument
 from cinnpy.ir.nodes.stmt import (
     GPU_VARS,
     Allocate,
+    AwaitCopies,
     Barrier,
     Body,
     Call,
     Check,
+    CommitCopies,
     For,
     If,
     IfDistinct,
@@ -64,8 +66,9 @@ class Printer:
 
     def declare(self, depth: int, buffers: Sequence[Buffer]) -> None:
         for buffer in buffers:
-            double = ", double=True" if buffer.double else ""
-            self.line(depth, f'{self.names.of(buffer)} = alloc({self.type_of(buffer)}, "{buffer.memory}"{double})')
+            given = {"double": buffer.double, "stages": buffer.stages, "swizzled": bool(buffer.swizzle)}
+            options = "".join(f", {name}={value}" for name, value in given.items() if value)
+            self.line(depth, f'{self.names.of(buffer)} = alloc({self.type_of(buffer)}, "{buffer.memory}"{options})')
 
     def body(self, body: Body, depth: int, ranges: Ranges) -> None:
         for stmt in body:
@@ -92,7 +95,12 @@ class Printer:
                 self.declare(depth, stmt.buffers)
                 self.body(stmt.body, depth, ranges)
             case Store():
-                self.line(depth, "atomic_add({}, {})" if stmt.atomic else "{} = {}", stmt.place, stmt.value)
+                special = "atomic_add" if stmt.atomic else "copy_async" if stmt.asynchronous else ""
+                self.line(depth, f"{special}({{}}, {{}})" if special else "{} = {}", stmt.place, stmt.value)
+            case CommitCopies():
+                self.line(depth, "commit_copies()")
+            case AwaitCopies():
+                self.line(depth, f"await_copies(pending={stmt.pending})")
             case Check():
                 self.line(depth, f"fail_if({{}}, code={stmt.code})", stmt.failed)
             case Call():

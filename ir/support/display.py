@@ -27,7 +27,7 @@ _TOKENS = [
     (r'"blockIdx\.[xyz]"', badge("#f08c00")),
     (r'"threadIdx\.[xyz]"', badge("#e64980")),
     (r'"shared"', badge("#15aabf")),
-    (r'"local"', badge("#4c8bf5")),
+    (r'"(?:local|warp)"', badge("#4c8bf5")),
     (r'"global"', badge("#888888")),
     (r"\b(?:def|for|in|if|else|and|or|not|is|with|assert|pass)\b", "color:#3f83e0;font-weight:600"),
     (r"\b(?:Out|bool|(?:u?int|b?float)\d+)\b", "color:#12948a"),

@@ -30,7 +30,7 @@ _MAX_ALIGNMENT = 1 << 16
 class MemorySteps(ScheduleBase):
     @primitive
     def cache_read(self, block: BlockLike, tensor: BlockLike, memory: str, dtype: object = None) -> BlockHandle:
-        """Makes a block read a copy of `tensor` in "global", "shared" or "local" memory. Returns the copying block.
+        """Makes a block read a copy of `tensor` in a `memory`, as for `set_buffer`. Returns the copying block.
 
         With `dtype`, the copy is stored in that type, which must hold every value exactly. The block's own conversion
         to that type then goes, so a half or an int8 is widened once, while it is packed.
@@ -73,7 +73,7 @@ class MemorySteps(ScheduleBase):
 
     @primitive
     def cache_write(self, block: BlockLike, memory: str) -> BlockHandle:
-        """Makes a block compute into a temporary in "global", "shared" or "local" memory.
+        """Makes a block compute into a temporary in a `memory`, as for `set_buffer`.
 
         Returns the new block that copies it to the tensor. A reduction's temporary has the type of its accumulator.
         A recurrence reads its earlier elements from the temporary too. Each part of a tuple gets a temporary and a
@@ -120,10 +120,11 @@ class MemorySteps(ScheduleBase):
 
     @primitive
     def set_buffer(self, block: BlockLike, memory: str) -> None:
-        """Puts a temporary in "global", "shared" or "local" memory.
+        """Puts a temporary in "global", "shared", "local" or "warp" memory.
 
-        On the GPU, shared memory is common to the threads of a block, and local memory is private to a thread. On the
-        CPU the three are the same: a temporary's size and the loop that holds it decide where it goes.
+        On the GPU, shared memory is common to the threads of a block, and local memory is private to a thread. A tile
+        in warp memory is spread over the registers of a warp, so each element must be used by one thread alone. On the
+        CPU they are all the same: a temporary's size and the loop that holds it decide where it goes.
 
         Before:
 
@@ -142,8 +143,10 @@ class MemorySteps(ScheduleBase):
         site, scope = self._site(block), _memory(memory)
         if scope != "global" and len(self._tree.writers(site.block.buffer)) > 1:
             raise Refusal(f"{site.name} is part of a scatter, whose buffer stays in global memory")
-        if scope != "shared" and self.module.storage_of(site.block.buffer).double:
-            raise Refusal(f"{site.name} is double-buffered, which needs shared memory")
+        storage = self.module.storage_of(site.block.buffer)
+        if scope != "shared" and (storage.is_filled_early or storage.swizzled):
+            how = "double-buffered" if storage.double else "pipelined" if storage.stages else "swizzled"
+            raise Refusal(f"{site.name} is {how}, which needs shared memory")
         if scope != "global" or not self._tree.is_output(site.block.buffer):
             self._commit(storage=with_storage(self._tree, site, memory=scope))
 
@@ -199,26 +202,6 @@ class MemorySteps(ScheduleBase):
         others = tuple(each for each in storage.alignments if each[0] != position)
         alignment = position, factor, whole_number(offset, "the offset", 0, _MAX_ALIGNMENT) % factor
         self._commit(storage=with_storage(self._tree, site, needs_own_layout=True, alignments=(*others, alignment)))
-
-    @primitive
-    def double_buffer(self, block: BlockLike) -> None:
-        """Fetches the next iteration's shared tile while the current one is in use. This doubles the tile's memory.
-
-        The tile must be computed at a serial loop, from memory that the loop does not write.
-
-        Before:
-
-            A_shared = alloc(float32[32], "shared")
-
-        After `double_buffer("A_shared")`:
-
-            A_shared = alloc(float32[32], "shared", double=True)
-        """
-        site = self._site(block)
-        if not self.module.target.is_gpu or self.module.storage_of(site.block.buffer).memory != "shared":
-            advice = 'Make one with cache_read(block, tensor, "shared"), in a module for "cuda".'
-            raise Refusal(f"{site.name} is not a tile in a GPU's shared memory", advice)
-        self._commit(storage=with_storage(self._tree, site, double=True))
 
 
 def _memory(memory: object) -> Memory:

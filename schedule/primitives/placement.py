@@ -127,7 +127,8 @@ class PlacementSteps(ScheduleBase):
 
     def _can_carry(self, site: Site) -> bool:
         storage = self.module.storage_of(site.block.buffer)
-        return len(self._tree.writers(site.block.buffer)) == 1 and storage.window is None and not storage.double
+        is_plain = storage.window is None and not storage.is_filled_early
+        return len(self._tree.writers(site.block.buffer)) == 1 and is_plain
 
     @primitive
     def simple_compute_at(self, block: BlockLike, loop: Loop) -> None:

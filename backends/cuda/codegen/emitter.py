@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 
 from cinnpy.backends.cuda import limits
 from cinnpy.backends.cuda.codegen.expressions import ExpressionWriter, is_scalar
+from cinnpy.backends.cuda.codegen.instructions import function_for
 from cinnpy.backends.cuda.codegen.names import CNames
 from cinnpy.backends.cuda.codegen.plan import AXES, KernelLaunchPlan, LaunchPlan, Variant
 from cinnpy.backends.cuda.codegen.prelude import C_TYPES, prelude_for, storage_type
 from cinnpy.backends.cuda.codegen.reductions import Shuffle, expand_reductions
-from cinnpy.backends.cuda.codegen.vectors import Vectorizer, VectorMove
+from cinnpy.backends.cuda.codegen.vectors import AsyncCopy, Vectorizer, VectorMove
 from cinnpy.backends.cuda.codegen.widths import Widths
 from cinnpy.ir.arith.magnitudes import whole_terms
 from cinnpy.ir.errors import ScheduleError
@@ -25,13 +27,16 @@ from cinnpy.ir.nodes.stmt import (
     BLOCK_AXES,
     GPU_VARS,
     Allocate,
+    AwaitCopies,
     Barrier,
     Body,
     Call,
     Check,
+    CommitCopies,
     For,
     If,
     IfDistinct,
+    Issue,
     Prefetch,
     Stmt,
     Store,
@@ -52,7 +57,8 @@ _MAX_LINE_LENGTH = 120
 def emit(program: Program, variant: Variant) -> LaunchPlan:
     unit = _Unit(program, variant)
     writers = [_KernelWriter(unit, nest) for nest in program.nests]
-    code = "\n\n".join(writer.text() for writer in writers) + "\n"
+    kernels = "\n\n".join(writer.text() for writer in writers) + "\n"
+    code = "\n".join([*itertools.starmap(function_for, unit.instructions.items()), kernels])
     return LaunchPlan(
         prelude_for(code) + code,
         tuple(writer.plan() for writer in writers),
@@ -90,6 +96,15 @@ class _Unit:
             self.widths.enter(var, ZERO, plain(extent))
         trusted = {x for x, slot in self.slots.items() if isinstance(x, Buffer) and slot not in variant.unaligned}
         self.vectorizer = Vectorizer(signature.scalars, trusted)
+        issues = [stmt for nest in program.nests for stmt in walk(nest.body) if isinstance(stmt, Issue)]
+        self.instructions = {x: self.names.fresh(x.name) for x in dict.fromkeys(stmt.intrinsic for stmt in issues)}
+        # An operand that its instruction reads from shared memory is staged as an address.
+        self.addresses = {
+            staged.buffer: (stmt.intrinsic.name, register.slots * staged.buffer.dtype.itemsize)
+            for stmt in issues
+            for register, staged in stmt.registers
+            if register.memory == "shared"
+        }
 
     def may_alias(self, a: Buffer, b: Buffer) -> bool:
         pairs = self.program.may_alias if self.variant.aliased else ()
@@ -240,13 +255,14 @@ class _KernelWriter:
         return self._exprs.texts(expr)[0]
 
     def _element(self, place: Load) -> str:
-        return self._exprs.element(place.buffer, self._text(place.indices[0]))
+        return self._exprs.place(place)[0]
 
     def _write(self, body: Body) -> None:
         for stmt in body:
             self._statement(stmt)
 
     def _statement(self, stmt: Stmt) -> None:
+        addresses = self._unit.addresses
         match stmt:
             case For():
                 self._loop(stmt)
@@ -261,18 +277,34 @@ class _KernelWriter:
                 with self._braces(f"if ({self._labels[source]} != {self._labels[destination]})"):
                     self._write(body)
             case Allocate(buffers, body):
-                for buffer in buffers:
-                    if buffer.memory != "shared":
-                        name = self._labels[buffer] = self._names.fresh(buffer.name)
-                        self._line(
-                            f"{storage_type(buffer.dtype)} {name}{f'[{_count(buffer)}]' * (not is_scalar(buffer))};"
-                        )
+                for buffer in [x for x in buffers if x.memory != "shared"]:
+                    name = self._labels[buffer] = self._names.fresh(buffer.name)
+                    c_type, count = storage_type(buffer.dtype), f"[{_count(buffer)}]" * (not is_scalar(buffer))
+                    self._line(f"const {c_type}* {name};" if buffer in addresses else f"{c_type} {name}{count};")
                 self._write(body)
+            case VectorMove(cell, memory, width) if cell.buffer in addresses and width == addresses[cell.buffer][1]:
+                self._line(f"{self._labels[cell.buffer]} = &{self._element(memory)};")
+            case Store(cell) | VectorMove(cell) if cell.buffer in addresses:
+                instruction, width = addresses[cell.buffer]
+                raise ScheduleError(
+                    f"build: {instruction} reads {width} adjacent bytes of shared memory for each thread, and these "
+                    f"cannot be shown to be adjacent and aligned. Make the tile's rows a multiple of {width} bytes, "
+                    "with storage_align if need be, or leave out that tensorize."
+                )
+            case Issue(intrinsic, operands, result):
+                passed = ", ".join("&" * is_scalar(x.buffer) + self._labels[x.buffer] for x in (*operands, result))
+                self._line(f"{self._unit.instructions[intrinsic]}({passed});")
+            case AsyncCopy(shared, source, width, count):
+                origin, size = self._exprs.place(source, count * source.dtype.itemsize)
+                self._line(f"copy_async<{width}>(&{self._element(shared)}, &{origin}, {size});")
+            case CommitCopies():
+                self._line("commit_copies();")
+            case AwaitCopies(pending):
+                self._line(f"await_copies<{pending}>();")
             case Store(place, value) if stmt.atomic and place.buffer.memory != "local":
                 self._atomic_add(place, value)
             case Store(place, value):
-                position, text = self._exprs.texts(place.indices[0], _added(place, value) if stmt.atomic else value)
-                self._line(f"{self._exprs.element(place.buffer, position)} = {text};")
+                self._line("{} = {};".format(*self._exprs.place(place, _added(place, value) if stmt.atomic else value)))
             case VectorMove(registers, memory, 16, False) if memory.buffer.memory == "shared":
                 self._line(f"load_shared(&{self._element(registers)}, &{self._element(memory)});")
             case VectorMove(registers, memory, width, is_store):
@@ -311,8 +343,8 @@ class _KernelWriter:
 
     def _atomic_add(self, place: Load, value: Expr) -> None:
         dtype = place.dtype
-        position, addend = self._exprs.texts(place.indices[0], value)
-        address = f"&{self._exprs.element(place.buffer, position)}"
+        element, addend = self._exprs.place(place, value)
+        address = f"&{element}"
         if dtype is INT64:
             self._line(f"atomicAdd((u64*){address}, (u64)({addend}));")
         elif dtype.bits >= 32:

@@ -38,6 +38,12 @@ _INTEGER_FUNCTIONS = {
     "right_shift": "shift_right",
 }
 _INDEX_FUNCTIONS = {"min": "least", "max": "greatest", "floordiv": "floor_div", "mod": "floor_mod"}
+_HALF_CONVERSIONS = {
+    (DType.float16, FLOAT32): "half_to_float",
+    (FLOAT32, DType.float16): "float_to_half",
+    (FLOAT32, DType.bfloat16): "float_to_bfloat",
+}
+_CHUNK, _BANKS, _SWIZZLED_ROWS = 16, 128, 8  # bytes, bytes, and the rows after which the pattern repeats
 # A longer expression is assigned to a temporary, which also keeps the C compiler's recursion shallow.
 _MAX_INLINE_LENGTH = 100
 
@@ -62,7 +68,7 @@ class ExpressionWriter:
         self._names = names
         self._widths = widths
         self._emit = emit
-        self._comparisons = Rewriter(_as_comparison)
+        self._prepared = Rewriter(lambda node: _split_for_swizzle(_as_comparison(node)))
 
     def type_of(self, node: Expr) -> str:
         return "int" if self._widths.is_narrow(node) else C_TYPES[node.dtype]
@@ -71,7 +77,7 @@ class ExpressionWriter:
         return [code.text for code in self.codes(roots)]
 
     def codes(self, roots: Sequence[Expr]) -> list[Code]:
-        roots = [self._comparisons(root) for root in roots]
+        roots = [self._prepared(root) for root in roots]
         nodes = list(postorder(roots))
         uses = Counter([*roots, *[operand for node in nodes for operand in node.operands]])
         done: dict[Expr, Code] = {}
@@ -85,8 +91,20 @@ class ExpressionWriter:
             done[node] = code
         return [done[root] for root in roots]
 
-    def element(self, buffer: Buffer, position: str) -> str:
-        return self.labels[buffer] if is_scalar(buffer) else f"{self.labels[buffer]}[{position}]"
+    def place(self, place: Load, *others: Expr) -> list[str]:
+        """The element as an lvalue, and then the texts of `others`."""
+        indices = _split_for_swizzle(Load(place.buffer, place.indices)).operands
+        codes = self.codes([*indices, *others])
+        return [self._element(place.buffer, codes).text, *[code.text for code in codes[len(indices) :]]]
+
+    def _element(self, buffer: Buffer, indices: Sequence[Code]) -> Code:
+        position = indices[0]
+        if buffer.swizzle:
+            chunk, row = _CHUNK // buffer.dtype.itemsize, buffer.swizzle * buffer.dtype.itemsize
+            shift, mask = (max(row, _BANKS) // _CHUNK).bit_length() - 1, (min(row, _BANKS) // _CHUNK - 1) * chunk
+            swizzled = _call(f"swizzle<{shift}, {mask}>", indices[1])
+            position = swizzled if position.text == "0" else _binary(position, "+", swizzled)
+        return Code(self.labels[buffer] if is_scalar(buffer) else f"{self.labels[buffer]}[{position.text}]")
 
     def _code(self, node: Expr, operands: list[Code]) -> Code:
         match node:
@@ -95,7 +113,7 @@ class ExpressionWriter:
             case Const():
                 return _literal(node)
             case Load(buffer):
-                value = Code(self.element(buffer, operands[0].text))
+                value = self._element(buffer, operands)
                 value = _binary(value, "!=", Code("0")) if buffer.dtype is BOOL else value
                 return value if node.mask is None else _choice(operands[-1], value, _literal(Const(0, buffer.dtype)))
             case Select():
@@ -125,6 +143,15 @@ class ExpressionWriter:
 
 def is_scalar(buffer: Buffer) -> bool:
     return buffer.memory == "local" and buffer.size is ONE
+
+
+def _split_for_swizzle(node: Expr) -> Expr:
+    """Whole periods of the pattern become an index of their own, so that they can be an instruction's offset."""
+    if not (isinstance(node, Load) and node.buffer.swizzle and len(node.indices) == 1):
+        return node
+    period = _SWIZZLED_ROWS * node.buffer.swizzle
+    periods, rest = index.divide_terms(node.indices[0], period)
+    return Load(node.buffer, (periods * period, rest), node.mask)
 
 
 def _as_comparison(node: Expr) -> Expr:
@@ -225,8 +252,7 @@ def _converted(node: Cast, operand: Code) -> Code:
         is_arithmetic = any(side.is_float and not side.is_half for side in (source, dtype))
         return _call(f"bit_cast<{c_type}>", operand) if is_arithmetic else _cast(c_type, operand)
     if source.is_half or dtype.is_half:
-        assert {source, dtype} == {DType.float16, FLOAT32}, "other conversions of half types are expanded"
-        return _call("half_to_float" if source.is_half else "float_to_half", operand)
+        return _call(_HALF_CONVERSIONS[source, dtype], operand)  # the others are expanded
     if source.is_float and dtype.is_integer:
         return _call(f"saturate<{c_type}>", operand, *[_literal(Const(limit, dtype)) for limit in dtype.limits])
     return _cast(c_type, operand)

@@ -48,6 +48,12 @@ __device__ inline f16 float_to_half(float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
   return y;
 }""",
+    "float_to_bfloat": """
+__device__ inline bf16 float_to_bfloat(float x) {
+  bf16 y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+}""",
     **{
         f"{name}imumf": f"""
 __device__ inline float {name}imumf(float a, float b) {{  // passes NaN on, and orders -0 below +0
@@ -75,6 +81,26 @@ template <class T> __device__ inline void load_shared(T* registers, const T* mem
                : "memory");
   memcpy(registers, &word, sizeof word);
 }""",
+    "copy_async": """
+// Starts a copy of the first `size` of `width` bytes, and fills the rest with zeros.
+template <int width> __device__ inline void copy_async(void* shared, const void* global, int size) {
+  const u32 to = (u32)__cvta_generic_to_shared(shared);
+  const u64 from = __cvta_generic_to_global(global);
+  if constexpr (width == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(size) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :
+                 : "r"(to), "l"(from), "n"(width), "r"(size)
+                 : "memory");
+  }
+}""",
+    "commit_copies": """
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }""",
+    "await_copies": """
+template <int pending> __device__ inline void await_copies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(pending) : "memory");
+}""",
 }
 
 # Each may use those before it.
@@ -85,6 +111,8 @@ template <class To, class From> __device__ inline To bit_cast(From x) {
   memcpy(&y, &x, sizeof y);
   return y;
 }""",
+    "swizzle": """
+template <int shift, int mask> __device__ inline int swizzle(int x) { return x ^ (x >> shift & mask); }""",
     "least": """
 template <class T> __device__ inline T least(T a, T b) { return a < b ? a : b; }""",
     "greatest": """

@@ -11,11 +11,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cinnpy.backends.cuda.limits import MAX_THREADS_PER_BLOCK, WARP
+from cinnpy.backends.cuda.limits import MAX_THREADS_PER_BLOCK
 from cinnpy.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Const, Expr, Load, Var, index
 from cinnpy.ir.expr.dtypes import DType
 from cinnpy.ir.expr.operators import all_of, select
 from cinnpy.ir.expr.walk import substituter
+from cinnpy.ir.nodes.fragment import WARP
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, Allocate, Barrier, Body, For, Stmt, Store, ThreadReduce, guarded
 
 _FEW_PARTS = 8  # up to this many, reading them all in each thread beats splitting them and shuffling

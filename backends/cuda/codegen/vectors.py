@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from cinnpy.ir.expr import TRUE, Buffer, Const, Expr, Load, NonNegative, Var, index
-from cinnpy.ir.expr.operators import all_of, conjuncts
+from cinnpy.ir.analysis.accesses import copied
+from cinnpy.ir.expr import ONE, TRUE, ZERO, Buffer, Const, Expr, Load, NonNegative, Var, index
+from cinnpy.ir.expr.operators import all_of, conjuncts, select
 from cinnpy.ir.expr.walk import Rewriter, loads, substitute
 from cinnpy.ir.nodes.stmt import Allocate, Barrier, Body, For, If, Stmt, Store, ThreadReduce, guarded, transform, walk
 
@@ -27,6 +28,20 @@ class VectorMove(Stmt):
         return self.registers, self.memory
 
 
+@dataclass(frozen=True, eq=False)
+class AsyncCopy(Stmt):
+    """Starts to fill `width` aligned bytes at `shared`, with `count` elements from `source` and then zeros."""
+
+    shared: Load
+    source: Load
+    width: int
+    count: Expr
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.shared, self.source, self.count
+
+
 class Vectorizer:
     """Vectorizes loops. It may assume that the global buffers in `trusted` are aligned.
 
@@ -40,7 +55,7 @@ class Vectorizer:
         self._trusted = trusted
 
     def __call__(self, body: Body) -> Body:
-        return transform(body, self._loop)
+        return transform(transform(body, self._loop), _single_copy)
 
     def _loop(self, loop: Stmt) -> Body:
         if not isinstance(loop, For) or loop.kind != "vectorize":
@@ -72,6 +87,8 @@ class Vectorizer:
         return None
 
     def _store(self, store: Store, lanes: For) -> Body | None:
+        if store.asynchronous and (copies := self._async_copies(store, lanes)):
+            return copies
         place, value = store.place, store.value
         if isinstance(value, Load) and value.mask is None:
             for registers, memory in ((place, value), (value, place)):
@@ -99,25 +116,39 @@ class Vectorizer:
 
     def _moves(self, registers: Load, memory: Load, lanes: For, is_store: bool) -> Body:
         """The widest moves that cover all lanes, or none."""
+        width = self._width(memory, lanes)
+        starts = _starts(memory, lanes, width)
+        return tuple(VectorMove(_at(registers, lanes, i), _at(memory, lanes, i), width, is_store) for i in starts)
+
+    def _async_copies(self, store: Store, lanes: For) -> Body:
+        source, condition = copied(store.value) or (store.place, TRUE)
+        if source.buffer.memory != "global" or _leading_lanes(condition, lanes, 0, 1) is None:
+            return ()
+        width = self._width(source, lanes, self._width(store.place, lanes))
+        step = width // source.dtype.itemsize
+        return tuple(
+            AsyncCopy(_at(store.place, lanes, i), _at(source, lanes, i), width, count)
+            for i in _starts(source, lanes, width)
+            if (count := _leading_lanes(condition, lanes, i, step))
+        )
+
+    def _width(self, memory: Load, lanes: For, limit: int = _WIDTHS[0]) -> int:
+        """The bytes of the widest aligned accesses that cover all lanes, or 0."""
         buffer, count = memory.buffer, index.as_int(lanes.extent) or 1
         if buffer.memory == "local" or not _is_consecutive(memory.indices[0], lanes.var):
-            return ()
+            return 0
         if buffer.memory == "global" and buffer not in self._trusted:
-            return ()
-
-        def at(place: Load, lane: int) -> Load:
-            return Load(place.buffer, (substitute(place.indices[0], {lanes.var: lanes.start + lane}),))
-
-        for width in _WIDTHS:
-            step = width // buffer.dtype.itemsize
-            zeros = self._alignment(at(memory, 0).indices[0], step) if step > 1 and count % step == 0 else None
+            return 0
+        for width in [x for x in _WIDTHS if x <= limit]:
+            step, first = width // buffer.dtype.itemsize, _at(memory, lanes, 0).indices[0]
+            zeros = self._alignment(first, step) if step > 1 and count % step == 0 else None
             if zeros is None or (zeros and buffer.memory == "shared"):
                 continue
             if buffer.memory == "global":
                 widest, earlier = self.assumed.get(buffer, (0, ()))
                 self.assumed[buffer] = max(width, widest), tuple(dict.fromkeys([*earlier, *zeros]))
-            return tuple(VectorMove(at(registers, i), at(memory, i), width, is_store) for i in range(0, count, step))
-        return ()
+            return width
+        return 0
 
     def _alignment(self, position: Expr, step: int) -> list[Expr] | None:
         """Expressions of sizes which, if all 0, make `position` a multiple of `step`."""
@@ -130,6 +161,38 @@ class Vectorizer:
                     return None
                 zeros.append(index.product(sizes) * weight % step)
         return None if offset % step else zeros
+
+
+def _at(place: Load, lanes: For, lane: int) -> Load:
+    return Load(place.buffer, (substitute(place.indices[0], {lanes.var: lanes.start + lane}),))
+
+
+def _starts(memory: Load, lanes: For, width: int) -> Sequence[int]:
+    return range(0, index.as_int(lanes.extent) or 1, width // memory.dtype.itemsize) if width else ()
+
+
+def _single_copy(stmt: Stmt) -> Body:
+    """An asynchronous store that is in no vector. One of under 4 bytes stays, and lands at once."""
+    found = copied(stmt.value) if isinstance(stmt, Store) and stmt.asynchronous else None
+    if not (isinstance(stmt, Store) and found and found[0].buffer.memory == "global" and found[0].dtype.bits >= 32):
+        return (stmt,)
+    return (AsyncCopy(stmt.place, found[0], found[0].dtype.itemsize, select(found[1], ONE, ZERO)),)
+
+
+def _leading_lanes(condition: Expr, lanes: For, first: int, limit: int) -> Expr | None:
+    """In how many of `limit` lanes from `first` the condition holds. None unless those come before all the others."""
+    count, uniform = index.of(limit), list[Expr]()
+    for part in conjuncts(condition):
+        if lanes.var not in part.free:
+            uniform.append(part)
+        elif isinstance(part, NonNegative) and lanes.var not in (part.value + lanes.var).free:
+            ends = [substitute(part, {lanes.var: lanes.start + first + k}) for k in (0, limit - 1)]
+            left = substitute(part.value, {lanes.var: lanes.start + first}) + 1
+            uniform += ends[:1]
+            count = count if ends[0] is ends[1] else index.minimum(count, left)
+        else:
+            return None
+    return select(all_of(uniform), count, ZERO)
 
 
 def _lane_loop(lanes: For, *body: Stmt) -> Body:

@@ -20,6 +20,12 @@ const int POISON = 0xff;  // NaN in every floating-point type
 
 enum State { AT_SHUFFLE, AT_BARRIER, DONE };
 
+struct Copy {
+  void* shared;
+  const void* global;
+  int width, size, group;
+};
+
 struct Fiber {
   jmp_buf resume;
   char* stack;
@@ -30,6 +36,8 @@ struct Fiber {
   int line, distance;
   unsigned members;
   unsigned long long sent, received;
+  Copy* copies;  // those in flight, oldest first
+  int in_flight, capacity, groups;
 };
 
 Fiber fibers[MOST_THREADS];
@@ -63,6 +71,7 @@ void serve() {
     current->parked = true;
     suspend(DONE, 0);
     current->parked = false;
+    current->in_flight = current->groups = 0;
     kernel(parameters);
   }
 }
@@ -70,6 +79,7 @@ void serve() {
 __attribute__((noinline)) bool prepare(Fiber* fiber, size_t room) {
   if (fiber->parked && fiber->room >= room) return true;
   if (fiber->stack) munmap(fiber->stack, GUARD + fiber->room);
+  free(fiber->copies);
   *fiber = Fiber();
   void* stack = mmap(0, GUARD + room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (stack == MAP_FAILED) return false;
@@ -102,6 +112,27 @@ void misaligned(int width) {
   suspend(DONE, 0);
 }
 
+// A copy may land at any time until it is awaited, so its place holds neither the old bytes nor the new.
+void copy_async(void* shared, const void* global, int width, int size) {
+  if (current->in_flight == current->capacity) {
+    current->capacity = 2 * current->capacity + 16;
+    current->copies = (Copy*)realloc(current->copies, current->capacity * sizeof(Copy));
+  }
+  current->copies[current->in_flight++] = {memset(shared, POISON, width), global, width, size, current->groups};
+}
+
+void commit_copies() { ++current->groups; }
+
+void await_copies(int pending) {
+  Copy *copy = current->copies, *end = copy + current->in_flight;
+  for (; copy < end && copy->group < current->groups - pending; ++copy) {
+    memset(copy->shared, 0, copy->width);
+    if (copy->size) memcpy(copy->shared, copy->global, copy->size);
+  }
+  current->in_flight = end - copy;
+  if (copy < end) memmove(current->copies, copy, current->in_flight * sizeof(Copy));
+}
+
 float half_to_float(unsigned short bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
   const float finite = exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24);
@@ -118,7 +149,8 @@ unsigned short float_to_half(float value) {
   return sign | (((exponent + 14) << 10) + (int)rintf(ldexpf(magnitude, 10 - exponent)));
 }
 
-emulator::Host host = {{}, {}, 0, barrier, shuffle, misaligned, half_to_float, float_to_half};
+emulator::Host host = {
+    {}, {}, 0, 0, barrier, shuffle, misaligned, half_to_float, float_to_half, copy_async, commit_copies, await_copies};
 
 // Runs a warp until each of its threads is done or at a barrier.
 void run_warp(Fiber* lanes, int count, bool backwards) {
@@ -127,18 +159,21 @@ void run_warp(Fiber* lanes, int count, bool backwards) {
     for (int turn = 0; turn < count && !*fault; ++turn) {
       Fiber* fiber = &lanes[backwards ? count - 1 - turn : turn];
       host.thread = fiber->position;
+      host.lane = fiber - lanes;
       resume(fiber);
       if (fiber->state == AT_SHUFFLE) shuffler = fiber;
     }
     if (!shuffler || *fault) return;
     for (int lane = 0; lane < count; ++lane) {
       Fiber& fiber = lanes[lane];
-      const int source = lane ^ fiber.distance;
+      const bool is_instruction = shuffler->distance < 0;  // which needs the whole warp, and moves nothing here
+      const int source = is_instruction ? WARP - 1 : lane ^ fiber.distance;
+      const char* what = is_instruction ? "instruction" : "shuffle";
       if (fiber.state != AT_SHUFFLE || fiber.line != shuffler->line || fiber.members != shuffler->members) {
-        return report("only some threads of a warp reach the shuffle on line %d", shuffler->line);
+        return report("only some threads of a warp reach the %s on line %d", what, shuffler->line);
       }
       if (source >= count || !(fiber.members >> lane & 1)) {
-        return report("the shuffle on line %d involves a lane that takes no part", fiber.line);
+        return report("the %s on line %d involves a lane that takes no part", what, fiber.line);
       }
       fiber.received = lanes[source].sent;
     }

@@ -9,12 +9,16 @@ struct Position {
 // The scheduler's side, in scheduler.cpp.
 struct Host {
   Position thread, block;
+  int lane;
   unsigned char* dynamic_shared;
   void (*barrier)(int line);
   unsigned long long (*shuffle)(int line, unsigned members, unsigned long long value, int distance);
   void (*misaligned)(int width);
   float (*half_to_float)(unsigned short);
   unsigned short (*float_to_half)(float);
+  void (*copy_async)(void* shared, const void* global, int width, int size);
+  void (*commit_copies)();
+  void (*await_copies)(int pending);
 };
 
 }  // namespace emulator
@@ -62,6 +66,11 @@ template <class T> T shuffle(int line, unsigned members, T value, int distance) 
   return value;
 }
 
+inline int lane() { return host->lane; }
+
+// Waits for all the threads of the warp.
+inline void meet(int line) { host->shuffle(line, ~0u, 0, -1); }
+
 }  // namespace emulator
 
 struct uint2 {
@@ -80,6 +89,18 @@ template <class Word> Word* aligned_as(const void* place) {
 }
 
 inline void load_shared(void* registers, const void* memory) { memcpy(registers, aligned_as<uint4>(memory), 16); }
+
+template <int width> void copy_async(void* shared, const void* global, int size) {
+  emulator::host->copy_async(aligned_as<char[width]>(shared), size ? aligned_as<char[width]>(global) : 0, width, size);
+}
+inline void commit_copies() { emulator::host->commit_copies(); }
+template <int pending> void await_copies() { emulator::host->await_copies(pending); }
+
+inline unsigned short float_to_bfloat(float x) {
+  unsigned bits;
+  memcpy(&bits, &x, sizeof bits);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 
 // Only one fiber runs at a time.
 template <class T, class Value> void atomicAdd(T* place, Value value) { *place += value; }

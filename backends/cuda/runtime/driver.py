@@ -236,3 +236,11 @@ class LoadedModule:
                 call("cuFuncSetAttribute", function, limit, max_shared)
             self._functions[symbol] = function
         return self._functions[symbol]
+
+
+def current_arch() -> str | None:
+    """That of the current GPU, if there is one."""
+    try:
+        return arch_of(current_ordinal())
+    except BackendError:
+        return None

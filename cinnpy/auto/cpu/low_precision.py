@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from cinnpy.auto.context import Inapplicable, ScheduleContext, ceil_div
 from cinnpy.auto.cpu.describing import Conversion, LoopNest
-from cinnpy.auto.structure import factors, largest_read, main_load
+from cinnpy.auto.structure import largest_read, main_load
 from cinnpy.cost.caches import LINE
 from cinnpy.cost.nests import Access
 from cinnpy.cost.points import arithmetic_cost
@@ -26,6 +26,7 @@ from cinnpy.ir.nodes.block import Axis
 from cinnpy.ir.nodes.intrinsic import Intrinsic
 from cinnpy.ir.planning.matching import Mismatch, operands_for, values_for
 from cinnpy.schedule.handles import Loop
+from cinnpy.schedule.primitives.matmuls import factors
 from cinnpy.vetting import library, missing_features, vet
 
 _PASS_TERMS = 1 << 14  # no pass of a blocked sum is longer

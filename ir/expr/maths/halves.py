@@ -14,6 +14,8 @@ def convert(x: Term, dtype: DType) -> Term | None:
         return None
     if x.dtype is DType.bfloat16:
         return (x.bitcast(DType.uint16).cast(DType.uint32) << 16).bitcast(FLOAT32).cast(dtype)
+    if x.dtype is FLOAT32 and x.prefers_libm:  # the GPU has an instruction
+        return None
     if x.dtype is FLOAT32:
         bits = x.bitcast(DType.uint32)
         nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16

@@ -122,6 +122,7 @@ class _BarrierPlacer:
         own = _Summary(accesses, accesses)
         match stmt:
             case Barrier():
+                _refuse_if_divergent(scope, "The threads of a block fill a pipeline's tiles")
                 return stmt, _BARRIER
             case ThreadReduce():
                 _refuse_if_divergent(scope, f"The threads of a block combine {stmt.cells[0].buffer.name}")

@@ -24,6 +24,8 @@ def check_gpu(plan: StoragePlan, blocks: Iterable[str] | None = None) -> None:
         _check_bound(plan, kernel)
         for site in kernel.sites:
             _check_loops(plan, site)
+            _check_warps(plan, kernel, site)
+            _check_swizzle(plan, site)
             for buffer in site.block.buffers:
                 _check_visible(plan, site, buffer)
             _check_carried(plan, site)
@@ -77,6 +79,28 @@ def _check_loops(plan: StoragePlan, site: Site) -> None:
             if loop.kind == "vectorize":
                 problem = f"{site.name} is computed for each lane of {loop.var.name}, but is not in registers"
                 _refuse(plan, site, loop.var, problem, "Compute it at a loop further out.")
+
+
+def _check_warps(plan: StoragePlan, kernel: KernelPlan, site: Site) -> None:
+    memory, is_warp_wide = plan.memory(site.block.buffer), kernel.is_warp_wide(site)
+    if (is_warp_wide or memory == "warp") and not kernel.lanes:
+        problem = f"{site.name} needs whole warps, but threadIdx.x has {kernel.launch[THREAD_AXES[0]]} threads"
+        advice = "Give threadIdx.x 32 threads, or threadIdx.x and threadIdx.y 32 together, and the warps the next axis."
+        _refuse(plan, site, site.name, problem, advice)
+    for loop in site.loops if is_warp_wide else ():
+        if loop.kind in kernel.lanes:
+            problem = f"the threads of a warp run {site.name} together, so {loop.var.name} cannot be shared among them"
+            _refuse(plan, site, loop.var, problem, 'Bind it to "threadIdx.y", which counts the warps.')
+    if is_warp_wide and memory == "local":
+        problem = f'each thread gets only its share of the results of {site.name}, which is in "local" memory'
+        _refuse(plan, site, site.name, problem, f'Use set_buffer("{site.name}", "warp").')
+
+
+def _check_swizzle(plan: StoragePlan, site: Site) -> None:
+    tile = plan.placements[site.block.buffer].buffer if site.block.buffer in plan.placements else site.block.buffer
+    if tile.swizzle and (tile.swizzle.bit_count() > 1 or tile.swizzle * tile.dtype.itemsize < 32):
+        problem = f"{site.name} is swizzled, but its rows of {tile.shape[-1]} are no power of two of 32 bytes or more"
+        _refuse(plan, site, site.name, problem, "Pad them with storage_align instead.")
 
 
 def _check_carried(plan: StoragePlan, site: Site) -> None:

@@ -23,7 +23,8 @@ def _reuse(nest: Nest) -> Nest:
     spans = _live_ranges(nest.body)
     slots: list[list[Buffer]] = []
     for buffer in sorted(spans, key=spans.__getitem__):
-        free = [slot for slot in slots if slot[0].dtype is buffer.dtype and spans[slot[-1]][1] < spans[buffer][0]]
+        alike = [slot for slot in slots if (slot[0].dtype, slot[0].swizzle) == (buffer.dtype, buffer.swizzle)]
+        free = [slot for slot in alike if spans[slot[-1]][1] < spans[buffer][0]]
         if free:
             min(free, key=lambda slot: _size_difference(slot, buffer)).append(buffer)
         else:
@@ -61,7 +62,7 @@ def _slot_size(slot: list[Buffer]) -> Expr:
 
 def _merge(slot: list[Buffer]) -> Buffer:
     name = "_then_".join(buffer.name for buffer in slot[:2])
-    return Buffer(name, (_slot_size(slot),), slot[0].dtype, memory="shared")
+    return Buffer(name, (_slot_size(slot),), slot[0].dtype, memory="shared", swizzle=slot[0].swizzle)
 
 
 def _live_ranges(body: Body) -> dict[Buffer, LiveRange]:

@@ -83,7 +83,9 @@ def lower_reduction(plan: StoragePlan, site: Site, match: Match | None) -> Lower
         dtypes, identity = (counter, dtypes[1]), (Const(0, counter), identity[1])
         values = (cast(loop.var, counter), values[1])
     cells = _accumulators(plan, site, tile, dtypes, required=bool(across), prefers_own=match is not None)
-    if match is not None:  # the results are set and stored in vectors, as the instruction holds them
+    if (
+        match is not None and not match.intrinsic.cuda
+    ):  # the results are set and stored in vectors, as the instruction holds them
         tile = [replace(x, kind="vectorize" if x is tile[-1] else "unroll") if x in match.nest else x for x in tile]
     if cells is None:
         before = _cloned(tile, guarded(exists, _stores(places, identity)))

@@ -20,8 +20,11 @@ from cinnpy.ir.passes.lowering.accumulators import (
     written_places,
 )
 from cinnpy.ir.passes.lowering.instructions import LoweredInstruction
+from cinnpy.ir.passes.lowering.warp_instructions import LoweredWarpInstruction
 from cinnpy.ir.planning.demand import demands
+from cinnpy.ir.planning.gpu import lane_of
 from cinnpy.ir.planning.storage import StoragePlan
+from cinnpy.ir.planning.tensorizing import Match
 
 
 def expand_blocks(plan: StoragePlan) -> Program:
@@ -68,12 +71,16 @@ class _Expander:
             if old.dtype is new.dtype and old.strides is None and _may_be_equal(old.shape, new.shape)
             if not self._tree.is_shared_storage(new) and clobbered_reader(self._tree, old, new, plan.step) is None
         )
-        matches = {match.site.name: match for match in plan.matches.values()}
-        for site in self._tree.sites.values():
+        self._instructions = {var: _lowered(plan, match) for var, match in plan.matches.items()}
+        matches = {x.own.site.name: (var, x.own) for var, x in self._instructions.items()}
+        self._sites = {**self._tree.sites, **{name: match.site for name, (_, match) in matches.items()}}
+        for site in self._sites.values():
             if site.block.has_accumulator:
-                self.reductions[site.name] = reduction = lower_reduction(plan, site, matches.get(site.name))
-                if loop := first_reduction_loop(site, matches.get(site.name)):
-                    self._starting.setdefault(loop.var, []).append(reduction)
+                top, match = matches.get(site.name, (None, None))
+                self.reductions[site.name] = reduction = lower_reduction(plan, site, match)
+                if loop := first_reduction_loop(site, match):
+                    var = top if top and match and loop in match.nest else loop.var
+                    self._starting.setdefault(var, []).append(reduction)
         self._staging: list[Buffer] = []  # of the instructions in the thread's code that is being expanded
 
     def nests(self, nests: Body) -> Body:
@@ -100,12 +107,14 @@ class _Expander:
         return (Allocate(own, body),) if own else body
 
     def _loop(self, loop: For) -> Body:
-        if (match := self._plan.matches.get(loop.var)) is None:
+        if (instruction := self._instructions.get(loop.var)) is None:
             return (replace(loop, body=(self._on_one_thread if loop.kind == "parallel" else self._body)(loop.body)),)
-        block, instruction = match.site.block, LoweredInstruction(match)
+        block = instruction.own.site.block
         self._staging += instruction.buffers
         place = self.reductions[block.name].running if block.reducer else written_places(block)[0]
-        return instruction.replacing(self._stmt(block), place, place.buffer is not block.buffer)
+        _, threads = predicated_block(self._plan, instruction.own.site)
+        body = instruction.replacing(self._stmt(block), place, place.buffer is not block.buffer)
+        return guarded(all_of(threads.values()), body)
 
     def _stmt(self, stmt: Stmt) -> Body:
         if isinstance(stmt, For):
@@ -114,7 +123,7 @@ class _Expander:
                 body = reduction.around(body)
             return guarded(self._demands.get(stmt, TRUE), body)
         assert isinstance(stmt, Block)
-        site = self._tree.sites[stmt.name]
+        site = self._sites[stmt.name]
         if stmt.name in self.reductions:
             reduction = self.reductions[stmt.name]
             return reduction.update if site.loops_feeding("reduce", "ordered") else reduction.around(reduction.update)
@@ -127,6 +136,12 @@ class _Expander:
             value = apply("add", place, value)
         store = guarded(block.bind(block.condition or TRUE), (Store(place, value, is_atomic),))
         return guarded(all_of([*threads.values(), *guards(block)]), store)
+
+
+def _lowered(plan: StoragePlan, match: Match) -> LoweredInstruction:
+    if not match.intrinsic.cuda:
+        return LoweredInstruction(match)
+    return LoweredWarpInstruction(match, lane_of(plan.kernel_of[match.site.name].launch))
 
 
 def _may_be_equal(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> bool:

@@ -25,7 +25,8 @@ from cinnpy.ir.planning.tensorizing import Match
 
 class LoweredInstruction:
     def __init__(self, match: Match) -> None:
-        self._match, self._intrinsic = match, match.intrinsic
+        self._match = self.own = match
+        self._intrinsic = match.intrinsic
         self._is_padded = match.whole is None
         # An operand is staged once for all the lanes in which it is the same, unless a guard tells them apart.
         cut = free_vars(match.term_guards if self._is_padded else ())
@@ -44,13 +45,16 @@ class LoweredInstruction:
         match = self._match
         every = match.element_guards + match.term_guards if self._is_padded else ()
         of_result = match.element_guards if self._is_padded and not is_private else ()
-        body = [x for pair in zip(self._operands, match.operands, strict=True) for x in self._filled(*pair, every)]
+        operands = zip(self._intrinsic.operands, self._operands, match.operands, strict=True)
+        # The instruction reads shared memory itself, so no barrier may come between that operand and it.
+        last = sorted(operands, key=lambda operand: operand[0].memory == "shared")
+        body = [x for _, staged, value in last for x in self._filled(staged, value, every)]
         body += self._filled(self._result, place, of_result) if self._intrinsic.reducer else ()
         body.append(Issue(self._intrinsic, self._operands, self._result))
         body.append(self._over(self._result, of_result, lambda cell: Store(place, cell)))
         if match.whole is None:
             return guarded(substitute(all_of(every), dict.fromkeys(match.axes, ZERO)), tuple(body))
-        for loop in reversed(match.nest):
+        for loop in reversed(self.own.nest):
             plain = (replace(loop, body=plain),)
         return guarded(match.whole, tuple(body), plain)
 
@@ -64,7 +68,7 @@ class LoweredInstruction:
         own = [self._match.axes[k] for k in staged.axes]
         return all_of(guard for guard in guards if not guard.free.isdisjoint(own))
 
-    def _over(self, staged: Staged, guards: Sequence[Expr], store: Callable[[Load], Stmt]) -> For:
+    def _over(self, staged: Staged, guards: Sequence[Expr], store: Callable[[Load], Stmt]) -> Stmt:
         """A vector loop over the staged elements. The instruction's other axes are at their first point."""
         lane, stride = Var("lane"), 1
         point: dict[Var, Expr] = dict.fromkeys(self._match.axes, ZERO)

@@ -1,7 +1,7 @@
 """Expands operators into what back ends emit: primitives and libm calls, none of them on a half type.
 
-Half types remain in loads, stores, selects, constants, bit casts, and casts between float16 and float32. An expansion
-may drop an operand or select between its uses, so `mask_loads` and `check_faults` must run first.
+Half types remain in loads, stores, selects, constants, bit casts, and casts between float16 and float32, or on the GPU
+to bfloat16. An expansion may drop an operand or select between its uses, so `mask_loads` and `check_faults` come first.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def legalizer(prefers_libm: bool) -> Rewriter:
                 first, *rest = [ExpandedTerm(operand, prefers_libm) for operand in operands]
                 return first.apply(name, *rest).node
             case Cast(value) if not node.bits:
-                return ExpandedTerm(value).cast(node.dtype).node
+                return ExpandedTerm(value, prefers_libm).cast(node.dtype).node
         return node
 
     return Rewriter(expand)

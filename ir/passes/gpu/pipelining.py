@@ -1,4 +1,4 @@
-"""Fetches the next iteration's shared tiles while this iteration's are in use.
+"""Fetches later iterations' shared tiles while this iteration's are in use. `double_buffer` goes through registers:
 
     for k in range(n):              tile[0] = fetch(0)
       tile = fetch(k)               for k in range(n):
@@ -6,7 +6,17 @@
                                       use(tile[k % 2])
                                       if k + 1 < n: tile[1 - k % 2] = registers
 
-Nothing waits for the loads until `use` is done, and one barrier in each iteration is enough.
+Nothing waits for the loads until `use` is done, and one barrier in each iteration is enough. `pipeline_copies`
+copies asynchronously into a ring, here of 3 stages:
+
+    for k in range(2): tile[k] <- fetch(k); commit
+    for k in range(n):
+      await all groups but 1; barrier
+      if k + 2 < n: tile[(k + 2) % 3] <- fetch(k + 2)
+      commit
+      use(tile[k % 3])
+
+The barrier shows every thread's copies to the others, and ends their use of the stage that is refilled next.
 """
 
 from __future__ import annotations
@@ -16,13 +26,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from cinnpy.ir.errors import ScheduleError
-from cinnpy.ir.expr import Buffer, Const, Expr, Load, index
+from cinnpy.ir.expr import Buffer, Const, Expr, Load, Var, index
 from cinnpy.ir.expr.operators import all_of
 from cinnpy.ir.expr.walk import load_rewriter, loads, substituter
 from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.nodes.stmt import (
     Allocate,
+    AwaitCopies,
+    Barrier,
     Body,
+    CommitCopies,
     For,
     If,
     Stmt,
@@ -39,26 +52,55 @@ _MAX_STAGED = 64
 
 
 def double_buffer(program: Program) -> Program:
-    nests = tuple(replace(nest, body=transform(nest.body, _pipeline)) for nest in program.nests)
-    return replace(program, nests=nests)
+    return program.with_bodies(lambda body, _: transform(body, _double_buffered))
 
 
-def _pipeline(loop: Stmt) -> Body:
-    if not isinstance(loop, For) or not (tiles := list(_double_tiles(loop.body))):
-        return (loop,)
-    halves = {tile: replace(tile, shape=(Const(2), *tile.shape), double=False) for tile in tiles}
+def pipeline_copies(program: Program) -> Program:
+    return program.with_bodies(lambda body, _: transform(body, _pipelined))
+
+
+def _separated(loop: For, tiles: list[Buffer], copies: int, step: str) -> tuple[dict[Buffer, Buffer], Body, Body]:
+    """A ring for each tile, the part of the loop's body that fills the tiles, and the rest."""
+    rings = {tile: replace(tile, shape=(Const(copies), *tile.shape), double=False, stages=0) for tile in tiles}
 
     def fills(stmt: Stmt) -> bool:
-        return isinstance(stmt, Store) and stmt.place.buffer in halves
+        return isinstance(stmt, Store) and stmt.place.buffer in rings
 
     fill = _filtered(loop.body, fills, lambda buffer: False)
-    use = _filtered(loop.body, lambda stmt: not fills(stmt), lambda buffer: buffer not in halves)
-    _check_independent(fill, loop)
+    _check_independent(fill, loop, step)
+    return rings, fill, _filtered(loop.body, lambda stmt: not fills(stmt), lambda buffer: buffer not in rings)
 
+
+def _pipelined(loop: Stmt) -> Body:
+    if not isinstance(loop, For) or not (tiles := [x for x in _allocated(loop.body) if x.stages]):
+        return (loop,)
+    stages = max(tile.stages for tile in tiles)
+    rings, fill, use = _separated(loop, tiles, stages, "pipeline")
+    if any(isinstance(stmt, CommitCopies) for stmt in walk(use)):  # a thread's groups are awaited in one order
+        raise ScheduleError(
+            f"pipeline({tiles[0].name}): the loop {loop.var.name} has another pipeline inside it. Keep one of the two."
+        )
+    fill = transform(fill, lambda stmt: (replace(stmt, asynchronous=True) if isinstance(stmt, Store) else stmt,))
+
+    def started(step: Expr) -> Body:
+        copies = _in_stage(map_exprs(fill, substituter({loop.var: step})), rings, step % stages)
+        return *guarded(index.less(step, loop.stop), copies), CommitCopies()
+
+    early = Var(loop.var.name)
+    prologue = For(early, loop.start + (stages - 1), started(early), "unroll", loop.start)
+    use = _in_stage(use, rings, loop.var % stages)
+    body = AwaitCopies(stages - 2), Barrier(), *started(loop.var + (stages - 1)), *use
+    return (Allocate(tuple(rings.values()), (prologue, replace(loop, body=body))),)
+
+
+def _double_buffered(loop: Stmt) -> Body:
+    if not isinstance(loop, For) or not (tiles := [x for x in _allocated(loop.body) if x.double]):
+        return (loop,)
+    halves, fill, use = _separated(loop, tiles, 2, "double_buffer")
     half = loop.var % 2
-    first = map_exprs(_in_half(fill, halves, half), substituter({loop.var: loop.start}))
-    following = _in_half(map_exprs(fill, substituter({loop.var: loop.var + 1})), halves, 1 - half)
-    use = _in_half(use, halves, half)
+    first = map_exprs(_in_stage(fill, halves, half), substituter({loop.var: loop.start}))
+    following = _in_stage(map_exprs(fill, substituter({loop.var: loop.var + 1})), halves, 1 - half)
+    use = _in_stage(use, halves, half)
     has_next = index.less(loop.var + 1, loop.stop)
     if _fits_registers(following):
         registers: list[Buffer] = []
@@ -70,11 +112,11 @@ def _pipeline(loop: Stmt) -> Body:
     return (Allocate(tuple(halves.values()), pipelined),)
 
 
-def _double_tiles(body: Body) -> Iterator[Buffer]:
+def _allocated(body: Body) -> Iterator[Buffer]:
     for stmt in body:
         if isinstance(stmt, Allocate):
-            yield from (buffer for buffer in stmt.buffers if buffer.double)
-            yield from _double_tiles(stmt.body)
+            yield from stmt.buffers
+            yield from _allocated(stmt.body)
 
 
 def _filtered(body: Body, keeps: Callable[[Stmt], bool], allocates: Callable[[Buffer], bool]) -> Body:
@@ -89,7 +131,7 @@ def _filtered(body: Body, keeps: Callable[[Stmt], bool], allocates: Callable[[Bu
     return transform(body, rule)
 
 
-def _check_independent(fill: Body, loop: For) -> None:
+def _check_independent(fill: Body, loop: For, step: str) -> None:
     read: list[Expr] = []
     for stmt in walk(fill):
         read += (*stmt.place.operands, stmt.value) if isinstance(stmt, Store) else stmt.exprs
@@ -98,15 +140,15 @@ def _check_independent(fill: Body, loop: For) -> None:
         if load.buffer in written:
             tile = buffers_written(fill)[0].name
             raise ScheduleError(
-                f"double_buffer({tile}): filling {tile} reads {load.buffer.name}, which the loop {loop.var.name} "
+                f"{step}({tile}): filling {tile} reads {load.buffer.name}, which the loop {loop.var.name} "
                 f"writes, so it cannot be done an iteration early. Fill {tile} straight from memory that the loop only "
-                "reads, or leave out double_buffer."
+                f"reads, or leave out {step}."
             )
 
 
-def _in_half(body: Body, halves: Mapping[Buffer, Buffer], half: Expr) -> Body:
+def _in_stage(body: Body, rings: Mapping[Buffer, Buffer], stage: Expr) -> Body:
     def rule(load: Load) -> Expr:
-        return Load(halves[load.buffer], (half, *load.indices), load.mask) if load.buffer in halves else load
+        return Load(rings[load.buffer], (stage, *load.indices), load.mask) if load.buffer in rings else load
 
     return map_exprs(body, load_rewriter(rule))
 
