@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint accuracy clean
-.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-opinfo bench survey survey-candidates bench-carried bench-quantized bench-models bench-gpu
+.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-opinfo bench survey survey-candidates bench-carried bench-quantized bench-models bench-gpu bench-launch gpu-report
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -95,6 +95,13 @@ bench-models: .venv/bench
 
 bench-gpu: .venv/test
 	$(BIN)/python benchmarks/gpu.py
+
+bench-launch: .venv/test
+	$(BIN)/python benchmarks/launch.py
+
+# ONLY="7 attention" picks cases by number or kind.
+gpu-report: .venv/test
+	$(BIN)/python benchmarks/gpu_report.py --seed $(SEED) --count $(or $(COUNT),100) $(ARGS) $(ONLY)
 
 accuracy: .venv/bench
 	$(BIN)/python benchmarks/accuracy.py --step 37

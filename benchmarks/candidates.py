@@ -5,10 +5,10 @@ import statistics
 from functools import partial
 from unittest import mock
 
-from drawn_work import drawn_case
+from drawn_work import drawn_case, function_of
 from harness import table
 from run import describe_machine, restart_for_benchmarks
-from survey import function_of, turn
+from survey import turn
 
 import cinnpy as cn
 from cinnpy.auto import Choices

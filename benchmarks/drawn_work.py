@@ -6,8 +6,14 @@ from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
+import scipy.special
 import torch
 
+import cinnpy as cn
+from cinnpy.ops import convolutions
+
+_NAMES = {"cn": cn, "ops": cn.ops, "np": np, "special": scipy.special, "torch": torch, "F": torch.nn.functional}
+_NAMES["conv2d_weight"] = convolutions.conv2d_weight
 _FLOATS = {"float32": 10, "float64": 3, "float16": 1.5, "bfloat16": 1.5}
 _TYPES = _FLOATS | {"uint8": 2, "int32": 2}
 _LAYOUTS = {"dense": 10, "fortran": 2, "transposed": 2, "cropped": 2, "stepped": 2, "broadcast": 1}
@@ -77,6 +83,10 @@ class Case:
     def __str__(self):
         shown = "; ".join(map(str, self.operands[:3]))
         return f"{self.ours} of {shown}{f' and {len(self.operands) - 3} more' if self.operands[3:] else ''}"
+
+
+def function_of(text):
+    return eval(f"lambda *x: (lambda a, b=None, c=None, *_: {text})(*x)", dict(_NAMES))
 
 
 def drawn_case(seed, number, scale=1):

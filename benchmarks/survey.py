@@ -9,17 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
-import scipy.special
-import torch
-from drawn_work import drawn_case
+from drawn_work import drawn_case, function_of
 from harness import ms, table
 from run import describe_machine, restart_for_benchmarks
 
 import cinnpy as cn
-from cinnpy.ops import convolutions
 
-_NAMES = {"cn": cn, "ops": cn.ops, "np": np, "special": scipy.special, "torch": torch, "F": torch.nn.functional}
-_NAMES["conv2d_weight"] = convolutions.conv2d_weight
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _BATCH, _ROUNDS = 10, 3
 _TURN_SECONDS, _PAUSE_SECONDS = 0.012, 0.12
@@ -44,10 +39,6 @@ class Entry:
     @property
     def ratio(self):
         return self.seconds(self.peer) / self.seconds("cinnpy")
-
-
-def function_of(text):
-    return eval(f"lambda *x: (lambda a, b=None, c=None, *_: {text})(*x)", dict(_NAMES))
 
 
 def prepared(number, case, earlier=0):

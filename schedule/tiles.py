@@ -188,11 +188,13 @@ def tiles_for(
     return Tiler(block, spaces, new_var).for_readers()
 
 
-def whole_nest(block: Block, new_var: NewVar) -> Stmt:
-    """A nest with one loop for each axis."""
-    loops = {new_var(axis.var.name): axis.extent for axis in block.axes}
-    bindings = tuple(axis.at(var, axis.extent) for axis, var in zip(block.axes, loops, strict=True))
-    return nested(loops, replace(block, bindings=bindings))
+def whole_nest(block: Block, new_var: NewVar, bound: Mapping[Var, Expr] | None = None) -> Stmt:
+    """A nest with one loop for each axis that is not `bound` to an outer one."""
+    point = dict(bound or {})
+    own = {new_var(axis.var.name): axis for axis in block.axes if axis.var not in point}
+    point |= {axis.var: axis.at(var, axis.extent) for var, axis in own.items()}
+    bindings = tuple(point[axis.var] for axis in block.axes)
+    return nested({var: axis.extent for var, axis in own.items()}, replace(block, bindings=bindings))
 
 
 def right_after(tree: Tree, site: Site, follower: Block, new_var: NewVar) -> tuple[Stmt, Stmt]:

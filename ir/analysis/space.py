@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.arith.ranges import Ranges
-from cinnpy.ir.arith.simplify import simplify
+from cinnpy.ir.arith.simplify import rejoined, simplify
 from cinnpy.ir.expr import ZERO, Buffer, Expr, FusedIndex, IndexOp, Load, SkewIndex, SplitIndex, Var, index
 from cinnpy.ir.expr.paths import ALWAYS, Reach, reach
 from cinnpy.ir.expr.walk import Rewriter, free_vars, postorder, split_guards, stepping_vars, substituter
@@ -138,8 +138,12 @@ class Space:
         if block.updates_in_place:
             found[Load(block.buffer, block.indices)] = ALWAYS
         digits = Rewriter(_digit_of_split)
+
+        def bound(value: Expr) -> Expr:
+            return rejoined(digits(block.bind(self._without_idle_clamps(value))))
+
         return [
-            (tuple(digits(block.bind(self._without_idle_clamps(x))) for x in load.indices), block.bind(when.condition))
+            (tuple(map(bound, load.indices)), block.bind(when.condition))
             for load, when in found.items()
             if load.buffer in buffers
         ]

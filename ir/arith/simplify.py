@@ -152,6 +152,12 @@ def _merged_quotients(whole: Expr, divisor: Expr) -> Iterator[Expr]:
                 yield ((whole - atom) * first + inner) // (divisor * first)
 
 
+def rejoined(value: Expr) -> Expr:
+    """The variable of a fused loop, where `value` is the row-major position of the loops that were fused."""
+    is_fused = isinstance(value, Sum) and any(isinstance(atom, FusedIndex) for atom in value.operands)
+    return recombined(value, Ranges()) if is_fused else value
+
+
 def unfusing_rule(node: Expr) -> Expr:
     node = plain_rule(node) if isinstance(node, SplitIndex) else node
     is_linear = not isinstance(node, Sum) or all(isinstance(atom, Var) for atom in node.operands)

@@ -11,7 +11,7 @@ from cinnpy.ir.analysis.aliasing import homes
 from cinnpy.ir.analysis.region import Span, invariant_bound, span
 from cinnpy.ir.analysis.space import Space
 from cinnpy.ir.analysis.tree import Path, Site, Tree, common_depth
-from cinnpy.ir.arith.simplify import simplify
+from cinnpy.ir.arith.simplify import rejoined, simplify
 from cinnpy.ir.expr import ZERO, Buffer, Expr, Load, Memory, Var, index
 from cinnpy.ir.expr.walk import substituter
 from cinnpy.ir.nodes.module import Layout, Module
@@ -39,7 +39,7 @@ class Placement:
     ring: tuple[int, int] | None = None  # the axis of the layout that is folded, and the steps that it keeps
 
     def place(self, load: Load) -> Load:
-        at = substituter(dict(zip(self.axes, load.indices, strict=True)))
+        at = substituter(dict(zip(self.axes, map(rejoined, load.indices), strict=True)))
         return Load(self.buffer, tuple(map(at, self.indices)), load.mask)
 
 

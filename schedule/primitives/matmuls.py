@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cinnpy.ir.analysis.accesses import row_major
+from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.expr import ONE, TRUE, ZERO, Buffer, Cast, Const, Expr, Load, Op, Select, Var, index
 from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.formula import Formula
@@ -13,7 +14,7 @@ from cinnpy.ir.expr.reducers import Reducer
 from cinnpy.ir.expr.walk import substitute
 from cinnpy.ir.nodes.block import Axis, Block, BlockKind
 from cinnpy.schedule.base import ScheduleBase, primitive
-from cinnpy.schedule.editing import edited, replaced_by
+from cinnpy.schedule.editing import branch, edited, replaced_by
 from cinnpy.schedule.handles import BlockHandle, BlockLike
 from cinnpy.schedule.refusal import Refusal, whole_number
 from cinnpy.schedule.tiles import whole_nest
@@ -27,9 +28,9 @@ class MatmulSteps(ScheduleBase):
         """Rewrites a sum of products, such as a convolution, as a matrix product with no edges.
 
         Its rows `i` are the axes that only one operand uses, fused. Its columns `j` are those that only the other uses,
-        which include the last. The reduction axes become its terms `r`. The three are padded with zeros to `multiples`.
-        Returns the blocks `_left` and `_right`, which gather the operands, and `_product`. Each starts with the axes
-        that are neither rows nor columns. The original block is left to copy its elements from the product.
+        which include the last. The reduction axes become its terms `r`, in the order of their loops. The three are
+        padded with zeros to `multiples`. Returns the blocks `_left` and `_right`, which gather the operands, and
+        `_product`. Each starts with its other axes. The original block is left to copy its elements from the product.
 
         Before:
 
@@ -61,18 +62,25 @@ class MatmulSteps(ScheduleBase):
         own = {axis.var for axis in old.axes}
         if old.where is not TRUE or any(axis.extent.has_load or axis.extent.free & own for axis in old.axes):
             raise Refusal(f"{site.name} does not have the same terms for each element", culprit=site.name)
-        if self._tree.own_depth(site) or any(loop.kind != "serial" for loop in site.loops):
-            raise Refusal(f"the loops of {site.name} are marked, or shared with other blocks", "Call as_matmul first.")
+        depth = self._tree.own_depth(site)
+        loops = {loop.var: loop.stop for loop in site.loops if loop.kind == "serial"}
+        if set(old.bindings) != {x.var for x in site.loops} or [*map(loops.get, old.bindings)] != [
+            x.extent for x in old.axes
+        ]:
+            raise Refusal(f"the loops of {site.name} are no longer one for each axis", "Call as_matmul first.")
+        if any(loop in site.loops[:depth] for loop in site.loops_feeding("reduce")):
+            raise Refusal(f"other blocks share a reduction loop of {site.name}", "Call as_matmul first.")
         if not isinstance(multiples, Sequence) or len(multiples) != 3:
             raise Refusal(f"expected three multiples, for the rows, the columns and the terms, but got {multiples!r}")
         units = [whole_number(x, "a multiple", 1, _MAX_MULTIPLE) for x in multiples]
 
-        sides, batch, *groups = matrix_axes(old, sides)
+        shared = {x.var: at for x, at in zip(old.axes, old.bindings, strict=True) if at in [*loops][:depth]}
+        sides, batch, *groups = matrix_axes(site, sides, depth)
         rows, columns, terms = (_Fused(*each) for each in zip("ijr", groups, units, strict=True))
         blocks, operands = [], []
         for role, value, fused in zip(("left", "right"), sides, (rows, columns), strict=True):
-            stored, dtype = _before_widening(value), value.dtype
-            kept = [axis for axis in batch if axis.var in value.free]
+            stored, dtype = before_widening(value), value.dtype
+            kept = [axis for axis in batch if axis.var in value.free or axis.var in shared]
             element = substitute(stored, fused.point | terms.point)
             # Its indices were proved in range only for a product that has elements.
             others = [index.less(0, x.extent) for x in old.axes_of("spatial") if x.var not in value.free]
@@ -87,8 +95,8 @@ class MatmulSteps(ScheduleBase):
         spatial = tuple(old.axes_of("spatial"))
         formula = Formula.of(*old.indices, *old.reducer.final((total,), (old.buffer.dtype,)))
         blocks.append(Block(old.name, "assign", spatial, old.indices, old.buffers, formula))
-        nests = [whole_nest(each, self._new_var) for each in blocks]
-        self._commit(edited(self._tree, [site.nest], [(site.nest, replaced_by(*nests))]), [x.name for x in blocks])
+        edit = branch(site, depth), replaced_by(*[whole_nest(each, self._new_var, shared) for each in blocks])
+        self._commit(edited(self._tree, [site.nest], [edit]), [each.name for each in blocks])
         return [BlockHandle(each.name) for each in blocks[:3]]
 
 
@@ -101,14 +109,22 @@ def factors(block: Block) -> tuple[Expr, Expr] | None:
 
 
 def matrix_axes(
-    block: Block, sides: tuple[Expr, Expr]
+    site: Site, sides: tuple[Expr, Expr], depth: int
 ) -> tuple[tuple[Expr, Expr], list[Axis], list[Axis], list[Axis], list[Axis]]:
-    """The left and the right operand, and then the axes of the batch, the rows, the columns and the terms."""
-    spatial = block.axes_of("spatial")
-    own = [x for x in spatial if (x.var in sides[0].free) != (x.var in sides[1].free)]
+    """The left and the right operand, and then the axes of the batch, the rows, the columns and the terms.
+
+    The block has a loop for each axis. Those of the outermost `depth` are part of the batch.
+    """
+    block, order = site.block, {loop.var: k for k, loop in enumerate(site.loops)}
+    places = {
+        x: max(map(order.__getitem__, at.free & order.keys()), default=-1)
+        for x, at in zip(block.axes, block.bindings, strict=True)
+    }
+    spatial, terms = block.axes_of("spatial"), sorted(block.axes_of("reduce"), key=places.__getitem__)
+    own = [x for x in spatial if (x.var in sides[0].free) != (x.var in sides[1].free) and places[x] >= depth]
     left, right = sides[::-1] if own and own[-1].var in sides[0].free else sides
     rows, columns = ([x for x in own if x.var in side.free] for side in (left, right))
-    return (left, right), [x for x in spatial if x not in own], rows, columns, block.axes_of("reduce")
+    return (left, right), [x for x in spatial if x not in own], rows, columns, terms
 
 
 class _Fused:
@@ -127,13 +143,13 @@ class _Fused:
             self.point[axis.var], rest = (rest, ZERO) if is_first else (rest % extent, rest // extent)
 
 
-def _before_widening(value: Expr) -> Expr:
+def before_widening(value: Expr) -> Expr:
     """A narrow operand stays narrow until it is multiplied. Zero converts to zero."""
     match value:
         case Cast(source) if not value.bits and source.dtype.bits < value.dtype.bits and source.dtype is not BOOL:
             return source
         case Select(condition, then, otherwise) if otherwise is Const(0, value.dtype):
-            narrow = _before_widening(then)
+            narrow = before_widening(then)
             return select(condition, narrow, Const(0, narrow.dtype))
     return value
 

@@ -100,9 +100,7 @@ class ExpressionWriter:
     def _element(self, buffer: Buffer, indices: Sequence[Code]) -> Code:
         position = indices[0]
         if buffer.swizzle:
-            chunk, row = _CHUNK // buffer.dtype.itemsize, buffer.swizzle * buffer.dtype.itemsize
-            shift, mask = (max(row, _BANKS) // _CHUNK).bit_length() - 1, (min(row, _BANKS) // _CHUNK - 1) * chunk
-            swizzled = _call(f"swizzle<{shift}, {mask}>", indices[1])
+            swizzled = _call("swizzle<{}, {}>".format(*swizzle_of(buffer)), indices[1])
             position = swizzled if position.text == "0" else _binary(position, "+", swizzled)
         return Code(self.labels[buffer] if is_scalar(buffer) else f"{self.labels[buffer]}[{position.text}]")
 
@@ -143,6 +141,12 @@ class ExpressionWriter:
 
 def is_scalar(buffer: Buffer) -> bool:
     return buffer.memory == "local" and buffer.size is ONE
+
+
+def swizzle_of(buffer: Buffer) -> tuple[int, int]:
+    """The `shift` and `mask` with which the element at `x` is stored at `x ^ (x >> shift & mask)`."""
+    chunk, row = _CHUNK // buffer.dtype.itemsize, buffer.swizzle * buffer.dtype.itemsize
+    return (max(row, _BANKS) // _CHUNK).bit_length() - 1, (min(row, _BANKS) // _CHUNK - 1) * chunk
 
 
 def _split_for_swizzle(node: Expr) -> Expr:

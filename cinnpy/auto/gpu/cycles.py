@@ -6,8 +6,9 @@ import math
 
 from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext
 from cinnpy.auto.cycles import Cycle, distribute_step, hoist, loop_of, make_wavefront
-from cinnpy.auto.gpu.thread_mapping import THREADS, WARP, bind_terms, distribute
+from cinnpy.auto.gpu.thread_mapping import THREADS, bind_terms, distribute
 from cinnpy.auto.structure import as_contraction
+from cinnpy.ir.nodes.fragment import WARP
 
 _MAX_PER_THREAD = 64  # points of one step
 _MAX_PER_BLOCK = 1 << 15

@@ -10,7 +10,7 @@ from typing import TypeVar
 from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, ceil_div, handles
 from cinnpy.auto.cycles import Cycle, cycles_among, distribute_step
 from cinnpy.auto.gpu import contractions, cycles
-from cinnpy.auto.gpu.thread_mapping import THREADS, VECTOR_BYTES, WARP, bind_terms, distribute
+from cinnpy.auto.gpu.thread_mapping import BLOCKS_TO_FILL_GPU, THREADS, VECTOR_BYTES, bind_terms, distribute
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
 from cinnpy.auto.structure import (
@@ -23,12 +23,12 @@ from cinnpy.auto.structure import (
 )
 from cinnpy.auto.tiling import fuse_members, tile_root
 from cinnpy.ir.expr import Const, Load
+from cinnpy.ir.nodes.fragment import WARP
 from cinnpy.ir.passes.gpu.check_gpu import check_gpu
 from cinnpy.ir.planning.gpu import bound_loops
 from cinnpy.ir.planning.storage import StoragePlan
 from cinnpy.schedule.handles import Loop
 
-_BLOCKS_TO_FILL_GPU = 128  # about one for each multiprocessor
 _THREADS_TO_FILL_GPU = 1 << 15
 _CHUNK = 8192  # elements that one block sums in the first stage of a long reduction
 _TILE = 32
@@ -128,7 +128,7 @@ def _split_long_reduction(ctx: ScheduleContext, name: str) -> None:
     terms, results = math.prod(each.size for each in reducing), ctx.results(block)
     is_row = _is_row_reduction(ctx, name)
     has_unknown_length = results == 1 and any(ctx.is_unknown(each.axis.extent) for each in reducing)
-    if is_row and (has_unknown_length or (results < _BLOCKS_TO_FILL_GPU and terms > 2 * _CHUNK)):
+    if is_row and (has_unknown_length or (results < BLOCKS_TO_FILL_GPU and terms > 2 * _CHUNK)):
         ctx.s.rfactor(ctx.s.split(ctx.fused(reducing).loop, [-1, _CHUNK])[0], -1)
     elif not is_row and results < _THREADS_TO_FILL_GPU and terms >= 256:
         rows = max(ceil_div(terms * results, 4 * _THREADS_TO_FILL_GPU), math.isqrt(terms))
