@@ -45,8 +45,16 @@ class Binary(NamedTuple):
 
 
 def compile_source(source: str, arch: str) -> Binary:
-    cubin, ptx, log = cached(["nvrtc", _load()[1], arch, source], lambda: _compile(source, arch))
+    cubin, ptx, log = cached(["nvrtc", _load()[1], arch, source], lambda: _with_few_spills(source, arch))
     return Binary(cubin, ptx.decode(), log.decode(errors="replace"))
+
+
+def _with_few_spills(source: str, arch: str) -> list[bytes]:
+    """The assembler spills a little to fit more blocks on a multiprocessor, unless it is told that one will do."""
+    compiled = _compile(source, arch)
+    if re.search(rb"\b[1-9]\d* bytes spill stores", compiled[-1]):
+        return _compile(source, arch, "--ptxas-options=--minnctapersm=1")
+    return compiled
 
 
 def version() -> str:
@@ -82,10 +90,10 @@ def _output(program: object, kind: str) -> bytes:
 
 
 @critical_section()
-def _compile(source: str, arch: str) -> list[bytes]:
+def _compile(source: str, arch: str, *more: str) -> list[bytes]:
     nvrtc = _load()[0]
     # With a driver present NVRTC keeps a cache of its own, and a hit there has no report of registers.
-    options = [option.encode() for option in (f"--gpu-architecture={arch}", "--no-cache", *_OPTIONS)]
+    options = [option.encode() for option in (f"--gpu-architecture={arch}", "--no-cache", *_OPTIONS, *more)]
     program = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

@@ -74,15 +74,14 @@ class _Collector:
         self._members = {
             root: Member(root, tuple(Follows(k) if x.kind == "spatial" else None for k, x in enumerate(axes)))
         }
-        # A GPU block, or a tile with a contraction in it, takes whole rows.
-        self._needs_rows = cross_contractions or ctx.s.module.target.is_gpu
         tiled = self._kept(range(len(axes)), lambda k: axes[k].kind == "spatial")
         self._group = Group(axes, [], tiled, root if as_contraction(ctx, block) else None)
         self._queue: list[tuple[bool, int, int, str]] = []
         self._seen = {root}
 
     def _kept(self, axes: Iterable[int], can_tile: Callable[[int], bool]) -> list[int]:
-        return list(itertools.takewhile(can_tile, axes) if self._needs_rows else filter(can_tile, axes))
+        """A tile with a contraction in it takes whole rows."""
+        return list(itertools.takewhile(can_tile, axes) if self._cross_contractions else filter(can_tile, axes))
 
     def collect(self) -> Group:
         tree, group = self._ctx.tree, self._group
@@ -153,6 +152,10 @@ class _Collector:
         if has_halo and ctx.tree.is_output(site.block.buffer):
             return False
         if as_contraction(ctx, site.block) is None:
+            own = zip(ctx.in_one_step(site.block.stored_axes), member.dims, strict=True)
+            is_many = site.block.is_reduction and any(dim is None and ctx.size(axis.extent) > 1 for axis, dim in own)
+            if is_many and ctx.s.module.target.is_gpu:
+                return False  # one team of threads would do what the whole GPU could
             if tiled != group.tiled and not _is_or_follows_reduction(ctx, site):
                 return False  # a small broadcast operand is not worth restricting the tiling
             is_epilogue = tiled == group.tiled and site.block.is_elementwise

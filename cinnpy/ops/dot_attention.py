@@ -185,9 +185,12 @@ class Attention(Definition):
 
             kept = self.stage(shape, dropped, "dropout")
 
+        # As in PyTorch's fused kernels, halves are multiplied by halves, which lets instructions for those do it.
+        shares = kept if kept.dtype == value.dtype else self.stage(shape, lambda *at: cast(kept[at], value.dtype), "half")
+
         def mix(*at: Value) -> Value:
             feature = keys.or_else(j, value[*self._head(value, at), keys.position(j), at[-1]], 0)
-            return reduce_sum(kept[*at[:-1], j] * feature, j)
+            return reduce_sum(shares[*at[:-1], j] * feature, j, dtype=self._work)
 
         total = self.stage(self._rows, lambda *row: reduce_sum(weights[*row, j], j), "sum")
         return total, self.stage(self._result, mix, "mix")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.expr import (
     FALSE,
     TRUE,
     ZERO,
+    Buffer,
     Const,
     Expr,
     FusedIndex,
@@ -25,8 +27,12 @@ from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.walk import Rewriter, plain_rule
 
 
-def simplifier(ranges: Ranges) -> Rewriter:
-    return Rewriter(lambda node: _simplify_node(node, ranges), memory=ranges.simplified)
+def simplifier(ranges: Ranges, kept: Collection[Buffer] = ()) -> Rewriter:
+    """It leaves alone the accesses to the buffers `kept`."""
+    rule = partial(_simplify_node, ranges=ranges)
+    if kept:
+        return Rewriter(rule, keep=lambda node: isinstance(node, Load) and node.buffer in kept)
+    return Rewriter(rule, memory=ranges.simplified)
 
 
 def simplify(value: Expr, ranges: Ranges) -> Expr:

@@ -16,7 +16,7 @@ from cinnpy.ir.passes.gpu.reuse_shared import reuse_shared
 from cinnpy.ir.passes.loops.hoist_checks import hoist_checks
 from cinnpy.ir.passes.loops.merge_guards import merge_guards
 from cinnpy.ir.passes.loops.partition_loops import partition_loops
-from cinnpy.ir.passes.loops.simplify_indices import choose_divisions, simplify_indices
+from cinnpy.ir.passes.loops.simplify_indices import choose_divisions, simplify_for_threads, simplify_indices
 from cinnpy.ir.passes.loops.split_on_where import split_on_where
 from cinnpy.ir.passes.loops.tighten_loops import tighten_loops
 from cinnpy.ir.passes.loops.unroll_loops import unroll_loops
@@ -44,19 +44,18 @@ PASSES: list[tuple[Callable[[Program], Program], tuple[str, ...]]] = [
     (check_faults, BOTH),
     (widen_lanes, BOTH),
     (hoist_checks, CPU),
-    (simplify_indices, GPU),
+    (simplify_for_threads, GPU),
     (double_buffer, GPU),
     (pipeline_copies, GPU),
     (reuse_shared, GPU),
     (place_barriers, GPU),
     (mask_loads, BOTH),
-    (flatten_indices, CPU),
-    (simplify_indices, CPU),
+    (flatten_indices, BOTH),
+    (simplify_indices, BOTH),
     (tighten_loops, CPU),
     (simplify_indices, CPU),
     (split_on_where, BOTH),
     (partition_loops, BOTH),
-    (flatten_indices, GPU),
     (merge_guards, BOTH),
     (unroll_loops, CPU),
     (simplify_indices, BOTH),

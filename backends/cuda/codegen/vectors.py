@@ -58,7 +58,7 @@ class Vectorizer:
         return transform(transform(body, self._loop), _single_copy)
 
     def _loop(self, loop: Stmt) -> Body:
-        if not isinstance(loop, For) or loop.kind != "vectorize":
+        if not isinstance(loop, For) or not (loop.kind == "vectorize" or _only_accumulates(loop)):
             return (loop,)
         lanes = replace(loop, kind="unroll")
         if any(isinstance(stmt, Barrier | ThreadReduce | Allocate) for stmt in walk(loop.body)):
@@ -161,6 +161,13 @@ class Vectorizer:
                     return None
                 zeros.append(index.product(sizes) * weight % step)
         return None if offset % step else zeros
+
+
+def _only_accumulates(loop: For) -> bool:
+    """Whether it is an unrolled update of one register. Its loads from memory can then go first, as vectors."""
+    *guards, last = walk(loop.body) if loop.kind == "unroll" and loop.body else [loop]
+    is_fixed = isinstance(last, Store) and last.place.buffer.memory == "local" and loop.var not in last.place.free
+    return is_fixed and all(isinstance(x, If) and not x.condition.has_load for x in guards)
 
 
 def _at(place: Load, lanes: For, lane: int) -> Load:

@@ -20,13 +20,14 @@ _SECTOR_BYTES = 32
 
 
 def inline_copies(ctx: ScheduleContext, name: str) -> None:
-    """A producer that only pads or widens costs nothing: an operand's tile is padded anyway, and is best kept narrow."""
+    """A producer that only pads or widens costs nothing: a tile is padded anyway, and is best kept narrow."""
     for site in ctx.tree.producers(ctx.tree.sites[name]):
         block, tree = site.block, ctx.tree
         is_own = tree.reader_count(block.buffer) == 1 and not tree.is_output(block.buffer)
         is_copy = block.is_elementwise and copied(before_widening(block.values[0]))
         if is_own and is_copy and not tree.is_carried(block.buffer) and ctx.attempt(ctx.s.compute_inline, site.name):
-            return inline_copies(ctx, name)
+            inline_copies(ctx, name)
+            return
 
 
 def put_channels_last(ctx: ScheduleContext, name: str, sides: Sequence[Expr], lanes: int) -> None:

@@ -7,31 +7,28 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, ceil_div, handles
+from cinnpy.auto.context import Inapplicable, ScheduleContext, handles
 from cinnpy.auto.cycles import Cycle, cycles_among, distribute_step
-from cinnpy.auto.gpu import contractions, cycles
-from cinnpy.auto.gpu.thread_mapping import BLOCKS_TO_FILL_GPU, THREADS, VECTOR_BYTES, bind_terms, distribute
+from cinnpy.auto.gpu import attention, contractions, cycles, reductions
+from cinnpy.auto.gpu.thread_mapping import IN_FLIGHT, THREADS, THREADS_TO_FILL_GPU, bind_terms, distribute, lanes_for
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
 from cinnpy.auto.structure import (
-    as_contraction,
-    contiguous_axis,
     is_pointwise,
     largest_read,
     reads,
     transposed_axis,
 )
-from cinnpy.auto.tiling import fuse_members, tile_root
-from cinnpy.ir.expr import Const, Load
+from cinnpy.auto.tiling import tile_root
+from cinnpy.ir.expr import index
+from cinnpy.ir.nodes.block import Axis, Block
 from cinnpy.ir.nodes.fragment import WARP
 from cinnpy.ir.passes.gpu.check_gpu import check_gpu
 from cinnpy.ir.planning.gpu import bound_loops
 from cinnpy.ir.planning.storage import StoragePlan
-from cinnpy.schedule.handles import Loop
 
-_THREADS_TO_FILL_GPU = 1 << 15
-_CHUNK = 8192  # elements that one block sums in the first stage of a long reduction
 _TILE = 32
+_MANY_ELEMENTS = 1 << 20
 _LONG_SCAN = 1024
 _log = logging.getLogger("cinnpy.auto")
 
@@ -70,6 +67,7 @@ def _warn_of_one_thread(ctx: ScheduleContext, cycle: Cycle) -> None:
 
 def _schedule_blocks(ctx: ScheduleContext, names: list[str]) -> None:
     """Schedules the whole module, or the blocks of one step of a cycle."""
+    names = attention.schedule_all(ctx, names)
     waiting = dict.fromkeys(names)
     for cycle in cycles_among(ctx, names):
         for steps in (cycles.thread_per_point, cycles.block_per_point, _launch_each_step):
@@ -79,7 +77,7 @@ def _schedule_blocks(ctx: ScheduleContext, names: list[str]) -> None:
         waiting = {name: None for name in waiting if name not in cycle.names}
     known = set(ctx.tree.sites) - set(waiting)
     for name in waiting:
-        ctx.attempt(_split_long_reduction, ctx, name)
+        ctx.attempt(reductions.split_if_long, ctx, name)
         scanned: list[str] = []
         known |= set(scanned) if ctx.attempt(_split_long_scan, ctx, name, scanned) else set()
     waiting = dict.fromkeys(site.name for site in ctx.tree.all_sites() if site.name not in known)
@@ -87,7 +85,7 @@ def _schedule_blocks(ctx: ScheduleContext, names: list[str]) -> None:
         root, _ = waiting.popitem()
         group = group_of(ctx, root, waiting, min_tiles=2, hold=False)
         done: list[str] = []
-        for rule in (contractions.schedule, _block_per_row, _tiled_transpose):
+        for rule in (contractions.schedule, reductions.team_per_row, _tiled_transpose):
             if ctx.attempt(rule, ctx, group, done):
                 break
             done.clear()
@@ -97,18 +95,11 @@ def _schedule_blocks(ctx: ScheduleContext, names: list[str]) -> None:
             waiting.pop(name, None)
 
 
-def _is_row_reduction(ctx: ScheduleContext, name: str) -> bool:
-    block = ctx.block(name)
-    along = contiguous_axis(ctx, block, largest_read(ctx, block))
-    terms = ctx.count(axis.extent for axis in block.axes_of("reduce"))
-    return block.is_reduction and terms >= WARP and (along is None or along.kind == "reduce")
-
-
 def _split_long_scan(ctx: ScheduleContext, name: str, done: list[str]) -> None:
     """With too few rows to fill the GPU, each thread scans a chunk of one."""
     s, block = ctx.s, ctx.block(name)
     along = next((x for x in ctx.loops(name) if x.axis.kind == "ordered" and block.stores_each_step), None)
-    if along is None or along.size < _LONG_SCAN or ctx.results(block) // along.size >= _THREADS_TO_FILL_GPU // 8:
+    if along is None or along.size < _LONG_SCAN or ctx.results(block) // along.size >= THREADS_TO_FILL_GPU // 8:
         raise Inapplicable("it is no long scan")
     chunks, steps = s.split(along.loop, [-1, 1 << along.size.bit_length() // 2])
     others = handles(x for x in ctx.loops(name) if x.axis != along.axis)
@@ -119,77 +110,6 @@ def _split_long_scan(ctx: ScheduleContext, name: str, done: list[str]) -> None:
     s.bind(threads, "threadIdx.x")
 
 
-def _split_long_reduction(ctx: ScheduleContext, name: str) -> None:
-    """Splits a reduction into chunks with rfactor if it has too few results to fill the GPU."""
-    block = ctx.block(name)
-    reducing = [each for each in ctx.loops(name, 0) if each.axis.kind == "reduce"]
-    if not block.is_reduction or not reducing or as_contraction(ctx, block):
-        return
-    terms, results = math.prod(each.size for each in reducing), ctx.results(block)
-    is_row = _is_row_reduction(ctx, name)
-    has_unknown_length = results == 1 and any(ctx.is_unknown(each.axis.extent) for each in reducing)
-    if is_row and (has_unknown_length or (results < BLOCKS_TO_FILL_GPU and terms > 2 * _CHUNK)):
-        ctx.s.rfactor(ctx.s.split(ctx.fused(reducing).loop, [-1, _CHUNK])[0], -1)
-    elif not is_row and results < _THREADS_TO_FILL_GPU and terms >= 256:
-        rows = max(ceil_div(terms * results, 4 * _THREADS_TO_FILL_GPU), math.isqrt(terms))
-        ctx.s.rfactor(ctx.s.split(ctx.fused(reducing).loop, [-1, rows])[0])
-
-
-def _block_per_row(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
-    """One thread block per row runs all the group's stages, with intermediates in registers or shared memory."""
-    names = [member.name for member in group.members]
-    rows = [name for name in names if _is_row_reduction(ctx, name)]
-    is_plain = all(ctx.block(name).is_elementwise or ctx.block(name).is_reduction for name in names)
-    if not rows or not is_plain or group.contraction:
-        raise Inapplicable("no row is reduced")
-    length = max(ctx.count(axis.extent for axis in ctx.block(name).axes_of("reduce")) for name in rows)
-    default = min(THREADS, max(WARP, 1 << (length // 8).bit_length() >> 1))
-    threads = ctx.choices.pick(f"{group.root}.threads", default, [32, 64, 128, 256, 512])
-    loop = tile_root(ctx, group.root, [1 if k in group.tiled else None for k in range(len(group.axes))])
-    if loop is not None:
-        ctx.s.bind(loop, "blockIdx.x")
-    done += fuse_members(ctx, group, loop)
-    for name in done:
-        loops = ctx.loops(name, ctx.depth_of(loop))
-        spatial = [each for each in loops if each.axis.kind == "spatial" and (each.size > 1 or not each.is_fixed)]
-        reducing = [each for each in loops if each.axis.kind == "reduce"]
-        if name in rows:
-            _reduce_across_threads(ctx, name, reducing, threads)
-        elif spatial:
-            whole = ctx.fused([each for each in loops if each.axis.kind == "spatial"])
-            lanes = _lanes(ctx, name) if not reducing else 1
-            distribute(ctx, whole, threads, lanes, vectorize=not reducing)
-
-
-def _reduce_across_threads(ctx: ScheduleContext, name: str, reducing: list[AxisLoop], threads: int) -> None:
-    is_rectangle = all(each.axis.extent.free <= ctx.s.module.signature.sizes for each in reducing)
-    lanes, block = _lanes(ctx, name), ctx.block(name)
-    if block.reducer is not None and not block.reducer.commutes:
-        bind_terms(ctx, name, ctx.fused(reducing) if is_rectangle else reducing[0], threads)
-        return
-    serial = distribute(ctx, ctx.fused(reducing) if is_rectangle else reducing[-1], threads, lanes, vectorize=False)
-    source = largest_read(ctx, block)
-    is_one_read = source and sum(load.buffer is source.buffer for load in reads(block)) == 1
-    if source and is_one_read and lanes > 1 and not ctx.tree.scope(source.buffer):
-        ctx.attempt(_load_as_vector, ctx, name, source, serial, lanes)
-
-
-def _load_as_vector(ctx: ScheduleContext, name: str, source: Load, serial: Loop, lanes: int) -> None:
-    copy = ctx.s.cache_read(name, source, "local")
-    ctx.s.compute_at(copy, serial)
-    own = ctx.loops(copy.name, len(ctx.tree.paths[serial.var]))
-    if [(each.size, each.is_fixed) for each in own] != [(lanes, True)]:
-        raise Inapplicable("the lanes are not neighbours")
-    ctx.s.vectorize(own[0].loop)
-
-
-def _lanes(ctx: ScheduleContext, name: str) -> int:
-    block = ctx.block(name)
-    return min(
-        VECTOR_BYTES // max(x.dtype.itemsize for x in (block.buffer, *block.reads) if x.shape or x is block.buffer), 4
-    )
-
-
 def _tiled_transpose(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
     """Transposes through a padded shared-memory tile, so that both the loads and the stores are coalesced."""
     s, name = ctx.s, group.root
@@ -197,7 +117,9 @@ def _tiled_transpose(ctx: ScheduleContext, group: Group, done: list[str]) -> Non
     across = transposed_axis(ctx, block) if block.is_elementwise else None
     if across is None or min(ctx.size(across.extent), ctx.size(block.axes[-1].extent)) < _TILE // 2:
         raise Inapplicable("nothing is transposed")
-    sizes = [_TILE if axis in (across, block.axes[-1]) else 1 for axis in block.axes]
+    packed = max(4 // block.buffer.dtype.itemsize, 1)  # elements in a bank
+    side = _TILE * min(packed, 2)
+    sizes = [side if axis in (across, block.axes[-1]) else 1 for axis in block.axes]
     loop = tile_root(ctx, name, sizes)
     transposed = [x for x in reads(block) if ctx.stride(x, across.var) == 1 and ctx.stride(x, block.axes[-1].var) > 1]
     if (
@@ -211,11 +133,12 @@ def _tiled_transpose(ctx: ScheduleContext, group: Group, done: list[str]) -> Non
         tile = s.cache_read(name, load, "shared")
         s.compute_at(tile, loop)
         whole = ctx.fused(ctx.loops(tile.name, ctx.depth_of(loop)) or ctx.loops(tile.name, 0))
-        if not whole.is_fixed or whole.size > _TILE * _TILE:
+        if not whole.is_fixed or whole.size > side * side:
             raise Inapplicable("the tile is not a square")
-        s.storage_align(tile, -2, _TILE, 1)
-        distribute(ctx, whole, THREADS, 1, vectorize=False)
-    distribute(ctx, ctx.fused(ctx.loops(name, ctx.depth_of(loop))), THREADS, 1, vectorize=False)
+        s.storage_align(tile, -2, 2 * packed, packed)
+        distribute(ctx, whole, THREADS, math.gcd(lanes_for([load.buffer]), index.as_int(across.extent) or 1), True)
+    whole = ctx.fused(ctx.loops(name, ctx.depth_of(loop)))
+    distribute(ctx, whole, THREADS, _lanes_along(ctx, block, block.axes[-1]), vectorize=True)
 
 
 def _thread_per_element(ctx: ScheduleContext, name: str) -> None:
@@ -228,13 +151,26 @@ def _thread_per_element(ctx: ScheduleContext, name: str) -> None:
         for each in reducing[-1:] if block.reducer is None or block.reducer.commutes else reducing[:1]:
             bind_terms(ctx, name, each, THREADS)
         return
-    ctx.reorder(handles(spatial) + handles(each for each in loops if each not in spatial))
-    last = spatial[-1].axis
-    lanes = _lanes(ctx, name) if block.is_elementwise else 1
-    if not is_pointwise(block) and not (isinstance(last.extent, Const) and last.extent.value % lanes == 0):
-        lanes = 1
-    blocks, thread, *lane = s.split(ctx.fused(spatial).loop, [-1, THREADS, lanes] if lanes > 1 else [-1, THREADS])
+    others = handles(each for each in loops if each not in spatial)
+    ctx.reorder(handles(spatial) + others)
+    lanes = _lanes_along(ctx, block, spatial[-1].axis)
+    copies = IN_FLIGHT if lanes == 1 and block.is_elementwise and ctx.results(block) >= _MANY_ELEMENTS else 1
+    blocks, *parts = s.split(ctx.fused(spatial).loop, [-1, *[copies] * (copies > 1), THREADS, *[lanes] * (lanes > 1)])
     s.bind(blocks, "blockIdx.x")
-    s.bind(thread, "threadIdx.x")
-    if lane:
-        s.vectorize(lane[0])
+    s.bind(parts[copies > 1], "threadIdx.x")
+    if copies > 1:
+        s.unroll(parts[0])
+    if lanes > 1:
+        ctx.reorder([*others, parts[-1]])
+        s.vectorize(parts[-1])
+
+
+def _lanes_along(ctx: ScheduleContext, block: Block, last: Axis) -> int:
+    if block.is_elementwise:
+        lanes = lanes_for([block.buffer, *block.reads])
+    else:
+        source = largest_read(ctx, block)
+        is_dense = block.is_reduction and source and ctx.stride(source, last.var) == 1
+        lanes = lanes_for([source.buffer]) if source and is_dense and not block.extent_reads else 1
+        lanes = min(lanes, 1 << max(ctx.results(block) // THREADS_TO_FILL_GPU, 1).bit_length() - 1)
+    return lanes if block.is_elementwise and is_pointwise(block) else math.gcd(lanes, index.as_int(last.extent) or 1)

@@ -3,39 +3,45 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from cinnpy.auto.context import AxisLoop, ScheduleContext
+from cinnpy.ir.expr import ONE, Buffer
 from cinnpy.ir.nodes.stmt import THREAD_AXES
 from cinnpy.schedule.handles import Loop
 
 THREADS = 256
 VECTOR_BYTES = 16
 BLOCKS_TO_FILL_GPU = 128  # about one for each multiprocessor
-_MAX_UNROLLED = 32
+THREADS_TO_FILL_GPU = 1 << 15
+IN_FLIGHT = 4  # loads of a thread, to cover the latency of memory
+_MAX_UNROLLED = 32  # elements of a thread
 
-Threads = int | Sequence[int]  # along threadIdx.x, and then any other axes
+Threads = int | Sequence[int]  # along threadIdx.x, and then any other axes. One of 0 is left alone
 
 
-def distribute(ctx: ScheduleContext, loop: AxisLoop, threads: Threads, lanes: int, vectorize: bool) -> Loop:
-    """Distributes the loop cyclically, `lanes` consecutive iterations to a thread. Returns the serial outer loop."""
+def distribute(ctx: ScheduleContext, loop: AxisLoop, threads: Threads, lanes: int, vectorize: bool) -> None:
+    """Distributes the loop cyclically, `lanes` consecutive iterations to a thread."""
     s, shape = ctx.s, [threads] if isinstance(threads, int) else threads
-    serial, *parts = s.split(loop.loop, [-1, *shape[::-1], *[lanes] * (lanes > 1)])
+    axes = [(axis, n) for axis, n in zip(THREAD_AXES, shape, strict=False) if n][::-1]
+    shape = [n for _, n in axes]
+    serial, *parts = s.split(loop.loop, [-1, *shape, *[lanes] * (lanes > 1)])
     s.reorder([*parts[: len(shape)], serial])
-    for part, axis in zip(parts, THREAD_AXES[: len(shape)][::-1], strict=False):
+    for part, (axis, _) in zip(parts, axes, strict=False):
         s.bind(part, axis)
-    if loop.is_fixed and loop.size <= _MAX_UNROLLED * math.prod(shape) * (lanes if vectorize else 1):
+    if loop.is_fixed and loop.size <= max(_MAX_UNROLLED, 8 * lanes) * math.prod(shape):
         s.unroll(serial)
+    elif lanes > 1 and loop.size > IN_FLIGHT * lanes * math.prod(shape):  # NVRTC unrolls only the loops of scalars
+        s.unroll(s.split(serial, [-1, IN_FLIGHT])[1])
     for each in parts[len(shape) :]:
         (s.vectorize if vectorize else s.unroll)(each)
-    return serial
 
 
-def bind_terms(ctx: ScheduleContext, name: str, loop: AxisLoop, threads: int) -> None:
+def bind_terms(ctx: ScheduleContext, name: str, loop: AxisLoop, threads: int, axis: str = THREAD_AXES[0]) -> None:
     """Shares out a reduction's terms: in turn, or a stretch to each thread where their order matters."""
     reducer = ctx.block(name).reducer
     in_order = reducer is not None and not reducer.commutes
-    ctx.s.bind(ctx.s.split(loop.loop, [threads, -1] if in_order else [-1, threads])[not in_order], "threadIdx.x")
+    ctx.s.bind(ctx.s.split(loop.loop, [threads, -1] if in_order else [-1, threads])[not in_order], axis)
 
 
 def unroll_and_vectorize(ctx: ScheduleContext, name: str, under: Loop) -> None:
@@ -49,3 +55,8 @@ def unroll_and_vectorize(ctx: ScheduleContext, name: str, under: Loop) -> None:
 def power_of_two(size: int, least: int, most: int) -> int:
     """The smallest one that is at least `size`, within the limits."""
     return min(max(1 << (size - 1).bit_length(), least), most)
+
+
+def lanes_for(buffers: Iterable[Buffer]) -> int:
+    """The elements in a vector of the widest type, scalars aside."""
+    return VECTOR_BYTES // max((x.dtype.itemsize for x in buffers if x.size is not ONE), default=4)

@@ -1,6 +1,6 @@
 """Flattens the indices of each access to one offset, in elements.
 
-On the CPU it runs before any index is simplified, so the two halves of a fused loop's index are still recognisable, and
+It runs before an array's indices are simplified, so the two halves of a fused loop's index are still recognisable, and
 recombine however that loop was split.
 """
 

@@ -1,0 +1,2 @@
+def schedule_all(ctx, names):
+    return names
