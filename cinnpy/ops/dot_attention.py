@@ -22,7 +22,8 @@ from cinnpy.ops.shapes import Definition, broadcast_indices, count, flat_index
 
 KEY_BLOCK = 128
 # With so few keys or queries, all the scores take memory that is linear in the other length, and nothing is rescaled.
-FEW_KEYS, FEW_QUERIES = 512, 16
+FEW_KEYS, FEW_QUERIES = 256, 16
+_EVEN_BLOCKS, _BLOCK_UNIT = 4, 16  # up to so many blocks are made smaller, by these units, so that few keys are padding
 
 _Point = tuple[Value, ...]
 # For each query: its greatest score, the sum of its weights relative to that, and the values summed with those weights.
@@ -112,11 +113,14 @@ class Attention(Definition):
 
     def _by_blocks(self) -> _State:
         """The online softmax: each block of keys may raise the maximum, and then the earlier sums are scaled down."""
+        length = max(expected(self._keys) or 0, 1)
+        needed = math.ceil(length / KEY_BLOCK)
+        size = math.ceil(length / needed / _BLOCK_UNIT) * _BLOCK_UNIT if 1 < needed <= _EVEN_BLOCKS else KEY_BLOCK
 
         def step(t: Value, state: _State) -> _State:
             old_top, old_total, old_mixed = state
-            keys = _Keys(self._keys, t)
-            scores, j = self._scores(keys), reduce_axis(KEY_BLOCK, "j")
+            keys = _Keys(self._keys, t, size)
+            scores, j = self._scores(keys), reduce_axis(size, "j")
             greatest = self.stage(self._rows, lambda *row: reduce_max(scores[*row, j], j), "max")
 
             def updated(old: Tensor, new: Callable[[_Point], Value], part: str) -> Tensor:
@@ -142,7 +146,7 @@ class Attention(Definition):
             self.stage(self._result, lambda *at: cast(0, self._work), "first_mix"),
         )
         # At least one, so that a symbolic length gives the same stages as a constant one, and `jit` can share kernels.
-        blocks = Value(index.maximum(index.ceildiv(self._keys, KEY_BLOCK), 1))
+        blocks = Value(index.maximum(index.ceildiv(self._keys, size), 1))
         last: _State = iterate(step, start, blocks, name="attention_state")
         return last
 
@@ -186,7 +190,9 @@ class Attention(Definition):
             kept = self.stage(shape, dropped, "dropout")
 
         # As in PyTorch's fused kernels, halves are multiplied by halves, which lets instructions for those do it.
-        shares = kept if kept.dtype == value.dtype else self.stage(shape, lambda *at: cast(kept[at], value.dtype), "half")
+        shares = (
+            kept if kept.dtype == value.dtype else self.stage(shape, lambda *at: cast(kept[at], value.dtype), "half")
+        )
 
         def mix(*at: Value) -> Value:
             feature = keys.or_else(j, value[*self._head(value, at), keys.position(j), at[-1]], 0)
@@ -197,11 +203,11 @@ class Attention(Definition):
 
 
 class _Keys:
-    """All the `length` keys, or one block of them."""
+    """All the `length` keys, or one block of `size` of them."""
 
-    def __init__(self, length: Expr, block: Value | None = None) -> None:
-        self.extent = length if block is None else Const(KEY_BLOCK)
-        self._length, self._first = length, ZERO if block is None else block.node * KEY_BLOCK
+    def __init__(self, length: Expr, block: Value | None = None, size: int = 0) -> None:
+        self.extent = length if block is None else Const(size)
+        self._length, self._first = length, ZERO if block is None else block.node * size
         self._may_overhang = block is not None
 
     def position(self, j: Value | int) -> Value:

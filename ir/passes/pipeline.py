@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from cinnpy.ir.nodes.module import Module
@@ -81,6 +82,15 @@ def lower_to_program(module: Module) -> Program:
         verify_program(program, "the last pass", final=True)
         verify_memory(program)
     return program
+
+
+def check_fragments(module: Module, block: str) -> None:
+    """Raises the error that `build` would for the tiles in "warp" memory in one block's kernel."""
+    plan = StoragePlan(module)
+    check_gpu(plan, [block])
+    program = place_buffers(expand_blocks(plan), plan)
+    own = tuple(nest for nest in program.nests if nest.name == plan.kernel_of[block].name)
+    distribute_fragments(map_threads(replace(program, nests=own)))
 
 
 def _after(name: str, program: Program, allocated: bool = True) -> Program:

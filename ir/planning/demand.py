@@ -20,7 +20,7 @@ def demands(tree: Tree) -> dict[Stmt, Expr]:
             if isinstance(stmt, For):
                 if around and stmt is not body[-1] and (needed := _demand(tree, stmt, around, found)) is not TRUE:
                     found[stmt] = needed
-                if stmt.kind not in ("vectorize", *THREAD_AXES):
+                if stmt.kind not in ("vectorize", THREAD_AXES[0]):
                     visit(stmt.body, (*around, stmt))
 
     if not any(storage.double for storage in tree.module.storage.values()):
@@ -51,7 +51,8 @@ def _demand(tree: Tree, nest: For, around: Path, later: dict[Stmt, Expr]) -> Exp
 
 def _somewhere(tree: Tree, reader: Site, around: Path, condition: Expr) -> Expr:
     """What must hold of the loops `around` for `condition` to hold in some iteration of the reader's other loops."""
-    inner = [loop.var for loop in reader.loops[len(around) :]]
+    # All the threads of a block must agree, since there may be a barrier inside.
+    inner = [loop.var for k, loop in enumerate(reader.loops) if k >= len(around) or loop.kind in THREAD_AXES]
     tests = [plain(x.value) for x in conjuncts(condition) if isinstance(x, NonNegative) and not x.has_load]
     ranges = tree.ranges(around)
     for loop in reader.loops[len(around) :] if tests else ():

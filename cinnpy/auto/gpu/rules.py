@@ -14,6 +14,7 @@ from cinnpy.auto.gpu.thread_mapping import IN_FLIGHT, THREADS, THREADS_TO_FILL_G
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
 from cinnpy.auto.structure import (
+    as_contraction,
     is_pointwise,
     largest_read,
     reads,
@@ -24,6 +25,7 @@ from cinnpy.ir.expr import index
 from cinnpy.ir.nodes.block import Axis, Block
 from cinnpy.ir.nodes.fragment import WARP
 from cinnpy.ir.passes.gpu.check_gpu import check_gpu
+from cinnpy.ir.passes.pipeline import check_fragments
 from cinnpy.ir.planning.gpu import bound_loops
 from cinnpy.ir.planning.storage import StoragePlan
 
@@ -65,11 +67,27 @@ def _warn_of_one_thread(ctx: ScheduleContext, cycle: Cycle) -> None:
         _log.warning("%s runs in one GPU thread, as no rule found parallel work in its steps.", large[-1])
 
 
+def _without_chains(ctx: ScheduleContext, names: list[str]) -> dict[str, None]:
+    """Schedules the chains of products among the blocks, and returns the blocks that are left."""
+    waiting = dict.fromkeys(names)
+    cycles = {name: cycle for cycle in cycles_among(ctx, names) for name in cycle.names}
+    for name in [x for x in names if as_contraction(ctx, ctx.block(x))]:
+        done: list[str] = []
+        if name in waiting and ctx.attempt(_checked_chain, ctx, name, cycles.get(name), [*waiting], done):
+            waiting = {x: None for x in waiting if x not in done}
+    return waiting
+
+
+def _checked_chain(ctx: ScheduleContext, first: str, cycle: Cycle | None, waiting: list[str], done: list[str]) -> None:
+    """Other stages than attention's may use a row in ways that its layout does not allow."""
+    attention.schedule(ctx, first, cycle, waiting, done)
+    check_fragments(ctx.s.module, first)
+
+
 def _schedule_blocks(ctx: ScheduleContext, names: list[str]) -> None:
     """Schedules the whole module, or the blocks of one step of a cycle."""
-    names = attention.schedule_all(ctx, names)
-    waiting = dict.fromkeys(names)
-    for cycle in cycles_among(ctx, names):
+    waiting = _without_chains(ctx, names)
+    for cycle in cycles_among(ctx, waiting):
         for steps in (cycles.thread_per_point, cycles.block_per_point, _launch_each_step):
             if ctx.attempt(_checked, ctx, steps, cycle):
                 break
