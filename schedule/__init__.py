@@ -6,6 +6,7 @@ from cinnpy.schedule.primitives.instructions import InstructionSteps
 from cinnpy.schedule.primitives.loops import LoopSteps
 from cinnpy.schedule.primitives.matmuls import MatmulSteps
 from cinnpy.schedule.primitives.memory import MemorySteps
+from cinnpy.schedule.primitives.padding import PaddingSteps
 from cinnpy.schedule.primitives.placement import PlacementSteps
 from cinnpy.schedule.primitives.prefetching import PrefetchSteps
 from cinnpy.schedule.primitives.reductions import ReductionSteps
@@ -26,6 +27,7 @@ class Schedule(
     MemorySteps,
     SharedTileSteps,
     MatmulSteps,
+    PaddingSteps,
     PlacementSteps,
     InliningSteps,
     SkewSteps,

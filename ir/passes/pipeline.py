@@ -15,7 +15,7 @@ from cinnpy.ir.passes.gpu.map_threads import map_threads
 from cinnpy.ir.passes.gpu.pipelining import double_buffer, pipeline_copies
 from cinnpy.ir.passes.gpu.reuse_shared import reuse_shared
 from cinnpy.ir.passes.loops.hoist_checks import hoist_checks
-from cinnpy.ir.passes.loops.merge_guards import merge_guards
+from cinnpy.ir.passes.loops.merge_guards import merge_guards, unswitch_guards
 from cinnpy.ir.passes.loops.partition_loops import partition_loops
 from cinnpy.ir.passes.loops.simplify_indices import choose_divisions, simplify_for_threads, simplify_indices
 from cinnpy.ir.passes.loops.split_on_where import split_on_where
@@ -50,6 +50,7 @@ PASSES: list[tuple[Callable[[Program], Program], tuple[str, ...]]] = [
     (pipeline_copies, GPU),
     (reuse_shared, GPU),
     (place_barriers, GPU),
+    (unswitch_guards, GPU),
     (mask_loads, BOTH),
     (flatten_indices, BOTH),
     (simplify_indices, BOTH),

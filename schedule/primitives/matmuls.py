@@ -16,10 +16,9 @@ from cinnpy.ir.nodes.block import Axis, Block, BlockKind
 from cinnpy.schedule.base import ScheduleBase, primitive
 from cinnpy.schedule.editing import branch, edited, replaced_by
 from cinnpy.schedule.handles import BlockHandle, BlockLike
+from cinnpy.schedule.primitives.padding import MAX_MULTIPLE
 from cinnpy.schedule.refusal import Refusal, whole_number
 from cinnpy.schedule.tiles import whole_nest
-
-_MAX_MULTIPLE = 1 << 16
 
 
 class MatmulSteps(ScheduleBase):
@@ -72,7 +71,7 @@ class MatmulSteps(ScheduleBase):
             raise Refusal(f"other blocks share a reduction loop of {site.name}", "Call as_matmul first.")
         if not isinstance(multiples, Sequence) or len(multiples) != 3:
             raise Refusal(f"expected three multiples, for the rows, the columns and the terms, but got {multiples!r}")
-        units = [whole_number(x, "a multiple", 1, _MAX_MULTIPLE) for x in multiples]
+        units = [whole_number(x, "a multiple", 1, MAX_MULTIPLE) for x in multiples]
 
         shared = {x.var: at for x, at in zip(old.axes, old.bindings, strict=True) if at in [*loops][:depth]}
         sides, batch, *groups = matrix_axes(site, sides, depth)

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, ceil_div, handles
+from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, ceil_div, handles, round_up
 from cinnpy.auto.cycles import Cycle, FreeAxis, distribute_step, free_axes, loop_of, share_tiles
 from cinnpy.auto.gpu import operands, tensor_cores
 from cinnpy.auto.gpu.tensor_cores import COLUMN_THREADS, ROW_THREADS, RUN
@@ -28,7 +28,7 @@ from cinnpy.schedule.primitives.matmuls import factors
 _ROWS = 16  # of a warp
 _MAX_STAGES = 32
 _MAX_RESULT_REGISTERS = 192  # for a thread's share of the rows of all the products
-_DEPTH = 16  # terms in a tile, without tensor cores
+_DEPTH = 8  # terms in a tile, without tensor cores
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class _Product:
     columns: int
     terms: int
     instruction: Intrinsic | None
+    tiles: tuple[str, ...] = ()  # the blocks that give it its two operands
 
 
 def schedule(ctx: ScheduleContext, first: str, cycle: Cycle | None, waiting: Sequence[str], done: list[str]) -> None:
@@ -60,6 +61,10 @@ def schedule(ctx: ScheduleContext, first: str, cycle: Cycle | None, waiting: Seq
     tiles = math.prod(ctx.size(x[first].extent) for x in batch), ceil_div(ctx.size(rows[first].extent), _ROWS)
     warps, stages = _warps_and_stages(ctx, products, names, *tiles)
 
+    products = [_with_copies(ctx, x, rows, names, warps * _ROWS) for x in products]
+    private = [x for x in names if _is_private(ctx, x, names)]
+    for name in private if (index.as_int(rows[first].extent) or 1) % (warps * _ROWS) else ():
+        s.pad(name, [x.var for x in ctx.block(name).stored_axes].index(rows[name].var), warps * _ROWS)
     core = cycle.names if cycle else [first]
     steps = [loop_of(ctx, cycle.root, axis).loop for axis in cycle.steps(ctx)] if cycle else []
     *outer, tile = share_tiles(ctx, core, [*[(x, 1) for x in batch], (rows, _ROWS)])
@@ -77,8 +82,7 @@ def schedule(ctx: ScheduleContext, first: str, cycle: Cycle | None, waiting: Seq
     run = RUN if any(x.instruction for x in products) else VECTOR_BYTES // size
     layout = _Layout(ctx, rows, warp, [COLUMN_THREADS, ROW_THREADS, warps], run)
     for name in names:
-        site = ctx.tree.sites[name]
-        if not ctx.tree.is_output(site.block.buffer) and all(x.name in names for x in ctx.tree.consumers(site)):
+        if name in private:
             s.set_buffer(name, "warp")
         if name not in [x.name for x in products]:
             layout.share_out(name)
@@ -87,7 +91,30 @@ def schedule(ctx: ScheduleContext, first: str, cycle: Cycle | None, waiting: Seq
             layout.multiply_by_warp(product, (steps or [warp])[-1], stages if steps else 1)
         else:
             layout.multiply_by_threads(product)
-    done += names
+    done += [*names, *[tile for x in products for tile in x.tiles]]
+
+
+def _is_private(ctx: ScheduleContext, name: str, names: Sequence[str]) -> bool:
+    site = ctx.tree.sites[name]
+    return not ctx.tree.is_output(site.block.buffer) and all(x.name in names for x in ctx.tree.consumers(site))
+
+
+def _with_copies(
+    ctx: ScheduleContext, product: _Product, rows: FreeAxis, names: Sequence[str], height: int
+) -> _Product:
+    """Gives each operand from outside the chain a copy for its shared tiles, which zeros make whole."""
+    block, tiles = ctx.block(product.name), list[str]()
+    units = {rows[product.name].var: height, block.stored_axes[-1].var: product.columns}
+    units[block.axes_of("reduce")[0].var] = product.terms
+    for load in (product.left, product.right):
+        own = [x.name for x in ctx.tree.writers(load.buffer) if x.name in names]
+        tiles += own or [ctx.s.cache_read(product.name, load, "shared").name]
+        for axis, value in enumerate(load.indices) if not own else ():
+            for var in value.free & units.keys():
+                unit = units[var] if var is not value or units[var] == height else _ROWS
+                if (index.as_int(load.buffer.shape[axis]) or 1) % unit:
+                    ctx.s.pad(tiles[-1], axis, unit)
+    return replace(product, tiles=tuple(tiles))
 
 
 def _chain(
@@ -194,16 +221,13 @@ class _Layout:
         (s.vectorize if spatial and not terms else s.unroll)(run)
         return across
 
-    def _staged(self, product: _Product, load: Load, at: Loop) -> str:
-        """A shared tile of the operand, filled by all the threads at the loop `at`."""
+    def _fill(self, tile: str, at: Loop) -> None:
         ctx = self._ctx
-        tile = self._s.cache_read(product.name, load, "shared").name
         axis = min(ctx.block(tile).axes[::-1], key=lambda x: operands.source_stride(ctx, tile, x))
         operands.fill_tile(ctx, tile, at, axis, self._threads, operands.aligned_lanes(ctx, tile, axis))
-        return tile
 
-    def _is_held(self, load: Load) -> bool:
-        return self._ctx.s.module.storage_of(load.buffer).memory == "warp"
+    def _is_held(self, tile: str) -> bool:
+        return self._s.module.storage_of(self._ctx.block(tile).buffer).memory == "warp"
 
     def multiply_by_warp(self, product: _Product, step: Loop, stages: int) -> None:
         ctx, s, name, instruction = self._ctx, self._s, product.name, product.instruction
@@ -217,22 +241,21 @@ class _Layout:
         for loop in (down, deep, across):
             s.unroll(loop)
         term = ctx.block(name).axes_of("reduce")[0].var
-        for role, load, at in (("a", product.left, self._warp), ("b", product.right, step)):
-            if self._is_held(load):
+        for role, load, tile, at in zip(
+            "ab", (product.left, product.right), product.tiles, (self._warp, step), strict=True
+        ):
+            if self._is_held(tile):
                 continue
-            tile, terms_last = self._staged(product, load, at), term in load.indices[-1].free
+            terms_last = term in load.indices[-1].free
+            fragment = s.cache_read(name, tile, "warp").name
+            s.compute_at(fragment, deep)
+            self._fill(tile, at)
             length = product.terms if terms_last else product.columns if role == "b" else self._threads[-1] * _ROWS
-            tensor_cores.spread_over_banks(ctx, tile, length)
+            tensor_cores.spread_over_banks(ctx, tile, round_up(length, _ROWS))
             if role == "b" and stages > 1:
                 s.pipeline(tile, stages)
-            if length * load.dtype.itemsize % VECTOR_BYTES == 0:
-                ctx.attempt(self._load_fragment, name, tile, deep, terms_last, role)
+            tensor_cores.load_matrices(ctx, fragment, deep, terms_last, role, transposed=not terms_last)
         s.tensorize(i, instruction.name)
-
-    def _load_fragment(self, name: str, tile: str, at: Loop, terms_last: bool, role: str) -> None:
-        fragment = self._s.cache_read(name, tile, "warp").name
-        self._s.compute_at(fragment, at)
-        tensor_cores.load_matrices(self._ctx, fragment, at, terms_last, role, transposed=not terms_last)
 
     def multiply_by_threads(self, product: _Product) -> None:
         """Each thread needs whole rows of the left operand, so those go through shared memory."""
@@ -240,14 +263,14 @@ class _Layout:
         across = self.share_out(name)
         step, term = s.split(s.get_loops(name)[ctx.depth_of(across)], [-1, min(_DEPTH, product.terms)])
         s.unroll(term)
-        if self._is_held(product.left):
-            left = ctx.tree.writers(product.left.buffer)[0].name
+        left, right = product.tiles
+        if self._is_held(left):
             s.set_buffer(left, "shared")
         else:
-            left = self._staged(product, product.left, self._warp)
+            self._fill(left, self._warp)
         chunk = VECTOR_BYTES // product.left.dtype.itemsize
         s.storage_align(left, -2, 2 * chunk, chunk)
-        right = self._staged(product, product.right, step)
+        self._fill(right, step)
         column = ctx.block(name).stored_axes[-1].var
         if column not in product.right.indices[-1].free:
             operands.store_last(ctx, right, next(k for k, x in enumerate(product.right.indices) if column in x.free))
