@@ -232,6 +232,9 @@ class Ranges:
         coefficients, _ = index.terms(value)
         for atom, weight in coefficients.items():
             if isinstance(atom, IndexOp) and atom.name in ("min", "max"):
+                lowest = self.extreme(value, self.bounds, upper=False)  # a loop's bound may cancel the atom
+                if lowest is not None and self.interval(lowest)[0] >= 0:
+                    return True
                 cases = (self._search(value + (side - atom) * weight, steps) for side in atom.operands)
                 return all(cases) if (atom.name == "min") == (weight > 0) else any(cases)
         for atom, weight in coefficients.items():

@@ -154,7 +154,8 @@ class PlacementSteps(ScheduleBase):
         if site.is_under(loop.var):
             return
         moved = [x.name for x in self._tree.sites_under(site.loops[:1])] if site.loops else [site.name]
-        self._commit_first(self._beside_siblings(site, path, moved), moved)
+        # In a loop that all of them share already, the others in it stay, and need not come after this one.
+        self._commit_first((x for each in (moved, [site.name]) for x in self._beside_siblings(site, path, each)), moved)
 
     def _beside_siblings(self, site: Site, path: Path, moved: Sequence[str]) -> Iterator[Body]:
         tree, depth = self._tree, len(path)

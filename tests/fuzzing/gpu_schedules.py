@@ -1,6 +1,8 @@
 """Random schedules for the GPU."""
 
+from cinnpy.ir.expr.index import as_int
 from cinnpy.ir.nodes.stmt import BLOCK_AXES, THREAD_AXES
+from cinnpy.ir.planning.storage import StoragePlan
 from fuzzing.carried_schedules import CarriedScheduler
 from fuzzing.schedules import MAX_STEPS
 
@@ -19,7 +21,9 @@ class GpuScheduler(CarriedScheduler):
         if (aimed := self.aimed_moves()) and self.chance(0.6):
             self.maybe(self.random.choice(aimed))
         self.wander(self.random.choice([0, 0, 1, 2, 3]))
-        self.memories = ["global", "local", "local", "shared"]
+        self.memories = ["global", "local", "local", "shared", "warp"]
+        if self.chance(0.7):
+            self.maybe(self.by_warps)
         for name in reversed(list(self.tree.sites)):
             if name in self.tree.sites and self.is_carrying(self.tree.sites[name]):
                 self.maybe(self.step_kernel, self.tree.sites[name])
@@ -61,7 +65,21 @@ class GpuScheduler(CarriedScheduler):
 
     def double_buffer(self, site=None):
         site = site or self.site(lambda site: self.tree.module.storage_of(site.block.buffer).memory == "shared")
-        self.do("double_buffer", site)
+        if self.chance(0.3):
+            self.do("double_buffer", site)
+        else:
+            self.do("pipeline", site, self.random.randint(2, 4))
+
+    def by_warps(self):
+        """Gives a block that fits to a warp's instruction, with operands that may go through shared tiles."""
+        name, depth = self.tensorize(), self.random.choice([1, 2])
+        outer = [x for x in self.tree.sites[name].loops[:-3] if x in self.tree.sites[name].loops_feeding("spatial")]
+        for loop, axis in zip(outer[:depth], ("blockIdx.x", self.pick(THREAD_AXES[1:])), strict=False):
+            self.do("bind", loop, axis)
+        for _ in range(self.random.choice([0, 1, 2])):
+            copy = self.made_by("cache_read", name, self._read(self.tree.sites[name]), "shared")
+            if self.do("compute_at", copy, self.pick(self.tree.sites[name].loops[:-3])):
+                self.share_out(copy.name, THREAD_AXES[:1])
 
     def bind_somehow(self, name):
         site = self.tree.sites[name]
@@ -117,5 +135,9 @@ class GpuScheduler(CarriedScheduler):
             self.bind(parts[1], axis)
             if parts[2:]:
                 self.do("vectorize", parts[2])
-        if self.chance(0.25):
+        if self.chance(0.5):
             self.double_buffer(site)
+        shape = StoragePlan(self.tree.module).placements[site.block.buffer].buffer.shape
+        row = (as_int(shape[-1]) or 0 if shape else 0) * site.block.buffer.dtype.itemsize
+        if (row >= 32 and row.bit_count() == 1) or self.chance(0.03):
+            self.do("swizzle", site)

@@ -8,6 +8,7 @@ from cinnpy.ir.analysis.tree import Tree
 from cinnpy.ir.expr.index import as_int
 from cinnpy.ir.expr.walk import loads
 from cinnpy.ir.planning.matching import Mismatch, operands_for, values_for
+from cinnpy.schedule.primitives.matmuls import factors as sides_of
 from cinnpy.vetting import library, missing_features
 
 MAX_STEPS = 20
@@ -299,6 +300,16 @@ class Scheduler:
         site = self.site()
         self.do("prefetch", site, self._read(site), self.pick(site.loops), self.random.randint(1, 4))
 
+    def pad(self):
+        site = self.temporary(lambda site: site.block.buffer.shape and not site.block.splits and self._movable(site))
+        axis, multiple = self.random.randrange(max(len(site.block.buffer.shape), 1)), self.factor()
+        for each in [site, *self.tree.consumers(site)[: self.chance(0.5)]]:
+            self.do("pad", each, axis, multiple)
+
+    def as_matmul(self):
+        site = self.site(lambda site: sides_of(site.block) and not site.block.splits)
+        self.do("as_matmul", site, [self.factor() for _ in range(3)])
+
     def rfactor(self):
         site = self.site(lambda site: site.loops_feeding("reduce"))
         choices = None if site.block.reducer is None or site.block.reducer.commutes or self.chance(0.2) else 1
@@ -311,9 +322,8 @@ class Scheduler:
 
     def tensorize(self):
         """Splits off loops of an instruction's extents, and moves them innermost in any order."""
-        offered = [x._intrinsic for x in portable().values()] + [
-            x for x in library().values() if not missing_features(x, self.tree.module.target)
-        ]
+        offered = [*[x._intrinsic for x in portable().values()], *library().values()]
+        offered = [x for x in offered if not missing_features(x, self.tree.module.target)]
 
         def fits(site, intrinsic):
             try:
@@ -335,6 +345,7 @@ class Scheduler:
         self.random.shuffle(inner)
         if len(own) == 1 or self.do("reorder", [x for x in own if x.var not in variables] + inner):
             self.do("tensorize", inner[0], intrinsic.name)
+        return site.name
 
     def _own_loops(self, site, kind):
         return [x for x in site.loops[self.tree.own_depth(site) :] if x in site.loops_feeding(kind)]
@@ -344,7 +355,7 @@ class Scheduler:
         marks = [self.parallel, self.vectorize, self.vectorize, self.unroll]
         places = [self.compute_at] * 5 + [self.reverse_compute_at] * 3 + [self.simple_compute_at, self.crowd]
         merges = [self.compute_inline, self.reverse_compute_inline, self.cache_read, self.cache_write] * 2
-        stores = [self.set_buffer, self.transform_layout, self.storage_align]
+        stores = [self.set_buffer, self.transform_layout, self.storage_align, self.pad, self.as_matmul]
         return (
             loops
             + marks
@@ -374,6 +385,8 @@ class Scheduler:
             self.trial.attempt(f"s = {rules}(s.module, sizes(**{hints}))")
             self.wander(self.random.choice([0, 0, 2]))
         else:
+            if self.chance(0.25):
+                self.maybe(self.as_matmul)
             is_cpu, is_first = not self.tree.module.target.is_gpu, self.chance(0.4)
             if is_cpu and is_first and self.chance(0.5):
                 self.maybe(self.tensorize)

@@ -9,6 +9,7 @@ from numpy.testing import assert_equal
 from support.checks import blurred, check, matmul, numbers, raises, refused, schedule
 from support.cycles import carried, carrying, carrying_schedule
 from support.paths import DATA
+from support.tensor_cores import pipelined, product
 
 import cinnpy as cn
 from cinnpy.schedule.trace import PRIMITIVES
@@ -67,15 +68,32 @@ def on_the_gpu():
     return s
 
 
+def padded():
+    s = fresh()
+    s.pad("X", -1, 8)
+    return s
+
+
+def halves():
+    return product("mma_f16", 40, 40, 40)
+
+
+CASES = [
+    (fresh, on_the_cpu),
+    (fresh, padded),
+    (lambda: fresh("cuda"), on_the_gpu),
+    (carrying, carrying_schedule),
+    (halves, lambda: pipelined(halves(), "mma_f16")),
+]
+
+
 def test_every_primitive_is_covered_here():
-    schedules = on_the_cpu(), on_the_gpu(), carrying_schedule()
+    schedules = [make() for _, make in CASES]
     steps = [step for s in schedules for step in json.loads(s.trace.to_json())["steps"]]
     assert {step["step"] for step in steps} == set(PRIMITIVES)
 
 
-@pytest.mark.parametrize(
-    ("start", "make"), [(fresh, on_the_cpu), (lambda: fresh("cuda"), on_the_gpu), (carrying, carrying_schedule)]
-)
+@pytest.mark.parametrize(("start", "make"), CASES)
 def test_a_trace_round_trips_through_json_pickle_and_python(start, make):
     s = make()
     for trace in (s.trace, cn.Trace.from_json(s.trace.to_json()), pickle.loads(pickle.dumps(s.trace))):

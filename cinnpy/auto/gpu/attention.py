@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, ceil_div, handles, round_up
+from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, ceil_div, handles
 from cinnpy.auto.cycles import Cycle, FreeAxis, distribute_step, free_axes, loop_of, share_tiles
 from cinnpy.auto.gpu import operands, tensor_cores
 from cinnpy.auto.gpu.tensor_cores import COLUMN_THREADS, ROW_THREADS, RUN
@@ -247,14 +247,15 @@ class _Layout:
             if self._is_held(tile):
                 continue
             terms_last = term in load.indices[-1].free
-            fragment = s.cache_read(name, tile, "warp").name
-            s.compute_at(fragment, deep)
             self._fill(tile, at)
             length = product.terms if terms_last else product.columns if role == "b" else self._threads[-1] * _ROWS
-            tensor_cores.spread_over_banks(ctx, tile, round_up(length, _ROWS))
+            tensor_cores.spread_over_banks(ctx, tile, length)
             if role == "b" and stages > 1:
                 s.pipeline(tile, stages)
-            tensor_cores.load_matrices(ctx, fragment, deep, terms_last, role, transposed=not terms_last)
+            if min(product.terms, product.columns) >= _ROWS:
+                fragment = s.cache_read(name, tile, "warp").name
+                s.compute_at(fragment, deep)
+                tensor_cores.load_matrices(ctx, fragment, deep, terms_last, role, transposed=not terms_last)
         s.tensorize(i, instruction.name)
 
     def multiply_by_threads(self, product: _Product) -> None:
