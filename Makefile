@@ -94,7 +94,7 @@ bench-models: .venv/bench
 	$(BIN)/python benchmarks/models.py $(if $(FREEZE),--freeze)
 
 bench-gpu: .venv/test
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu.py --seed $(SEED) $(ARGS) $(ONLY)
 
 bench-launch: .venv/test
 	$(BIN)/python benchmarks/launch.py

@@ -200,7 +200,9 @@ class _Decoder:
                 return IndexMap.spelling(axes, indices)
             case "block" | "tensor" | "memory" | "axis" | "instruction" | "dtype", str():
                 return value
-            case "factors" | "multiples", list(factors) if all(factor is None or type(factor) is int for factor in factors):
+            case "factors" | "multiples", list(factors) if all(
+                factor is None or type(factor) is int for factor in factors
+            ):
                 return value
             case _, bool():
                 pass

@@ -38,14 +38,20 @@ def build_cuda(module: Module, emulate: bool) -> Kernel:
     return EmulatedKernel(module) if emulate else GpuKernel(module)
 
 
+def without_waiting(kernel: Kernel) -> Kernel:
+    """The kernel with its checks of indices as device-side assertions, if it has any on a GPU."""
+    waits = isinstance(kernel, GpuKernel) and kernel._planner.default_plan.has_checks
+    return GpuKernel(kernel.module, asserting=True) if waits else kernel
+
+
 class CudaKernel(Kernel):
     """`source`, `asm` and `resources` describe the default variant: 32-bit indices, and aligned, distinct arrays."""
 
-    def __init__(self, module: Module, arch: str, **options: object) -> None:
+    def __init__(self, module: Module, arch: str, asserting: bool = False, **options: object) -> None:
         super().__init__(module, **options)
         self.arch = arch
         self._require_instructions(arch, ScheduleError)
-        self._planner = Planner(module)
+        self._planner = Planner(module, asserting)
         self._planner.check_static_limits(arch)
 
     def _require_instructions(self, arch: str, error: type[Exception]) -> None:
@@ -92,8 +98,8 @@ class CudaKernel(Kernel):
 class GpuKernel(CudaKernel):
     """A call returns once its work is queued, unless it has arrays on the host or checks indices."""
 
-    def __init__(self, module: Module) -> None:
-        super().__init__(module, module.target.arch or driver.current_arch() or limits.DEFAULT_ARCH)
+    def __init__(self, module: Module, asserting: bool = False) -> None:
+        super().__init__(module, module.target.arch or driver.current_arch() or limits.DEFAULT_ARCH, asserting)
         self._loaded: dict[tuple[Variant, int], driver.LoadedModule] = {}
         self._replays, self._planned = Replays(), 0
         ptx = self.asm  # compiled now, so that a failure comes from build
@@ -192,7 +198,7 @@ class GpuKernel(CudaKernel):
         if key not in self._loaded:
             arch = self.module.target.arch or device.arch
             self._require_instructions(arch, BackendError)
-            is_built = run.variant == Variant() and arch == self.arch
+            is_built = run.variant == self._planner.default and arch == self.arch
             binary = self._binary if is_built else compile_source(run.plan.source, arch)
             self._loaded[key] = driver.LoadedModule(device, binary.cubin)
         return self._loaded[key]

@@ -89,11 +89,11 @@ class LaunchSequence:
 class Planner:
     """The variants of one module's code, and the choice among them."""
 
-    def __init__(self, module: Module) -> None:
-        self._module = module
+    def __init__(self, module: Module, asserting: bool = False) -> None:
+        self._module, self.default = module, Variant(asserting=asserting)
         self._plans: dict[Variant, LaunchPlan] = {}
         self._sized: dict[tuple[object, ...], LaunchSizes] = {}
-        self.default_plan = self.plan(Variant())
+        self.default_plan = self.plan(self.default)
 
     @cached_property
     def program(self) -> Program:
@@ -130,7 +130,7 @@ class Planner:
 
         Raises every error known before launch.
         """
-        variant, sizes = self._choose(problems, Variant(mapped=mapped), arch)
+        variant, sizes = self._choose(problems, self.default._replace(mapped=mapped), arch)
         plan = self.plan(variant)
         aligned_sizes = [
             [-(-size // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT for size in x.workspace] for x in sizes
@@ -171,7 +171,7 @@ class Planner:
                     unaligned.add(slot)
             wide = variant.wide or any(sized.overflows for sized in sizes)
             aliased = variant.aliased or any(x.slots[a] == x.slots[b] for a, b in plan.distinct for x in problems)
-            safer = Variant(wide, tuple(sorted(unaligned)), aliased, variant.mapped)
+            safer = variant._replace(wide=wide, unaligned=tuple(sorted(unaligned)), aliased=aliased)
             if safer == variant:
                 return variant, sizes
             variant = safer

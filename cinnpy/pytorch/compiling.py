@@ -28,6 +28,7 @@ aten = torch.ops.aten
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "freeze": (bool, "True or False"),
     "contractions": (bool, "True or False"),
+    "sync_checks": (bool, "True or False"),
     "schedule": (Callable, "a function from a Module to a Schedule or None"),
     "report": (Report, "a cinnpy.pytorch.Report"),
 }
@@ -49,7 +50,7 @@ def backend(
     if frozen and any(isinstance(x, torch.nn.Parameter) and x.is_inference() for x in example_inputs):
         report.fallbacks.append(Fallback("freeze", "weights made in inference mode keep no record of their changes"))
         frozen = False
-    compiler = GraphCompiler(report, given.get("schedule"), given.get("contractions"))
+    compiler = GraphCompiler(report, given.get("schedule"), given.get("contractions"), given.get("sync_checks", False))
     return aot_autograd(
         fw_compiler=compiler.compile,
         inference_compiler=partial(compiler.compile, frozen=frozen),
@@ -60,7 +61,14 @@ def backend(
 class GraphCompiler:
     """Compiles graphs of ATen operators. Identical fusion groups share one kernel."""
 
-    def __init__(self, report: Report, scheduler: Scheduler | None = None, contractions: bool | None = None) -> None:
+    def __init__(
+        self,
+        report: Report,
+        scheduler: Scheduler | None = None,
+        contractions: bool | None = None,
+        sync_checks: bool = False,
+    ) -> None:
+        self._sync_checks = sync_checks
         self._report, self._scheduler, self._contractions = report, scheduler, contractions
         self._kernels: dict[object, tuple[GroupKernel, list[Any]]] = {}  # each with the symbols of its first use
 
@@ -83,7 +91,7 @@ class GraphCompiler:
                     for node in segment.nodes:
                         builder.copied(node)
         for kernel, _ in self._kernels.values():
-            kernel.wait()
+            kernel.wait(self._sync_checks)
         builder.copied(graph.output_node())
         return following_thread_count(builder.function(module))
 

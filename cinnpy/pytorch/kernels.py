@@ -13,6 +13,7 @@ from torch import fx
 
 import cinnpy as cn
 from cinnpy.ir.expr.evaluate import evaluate
+from cinnpy.ir.support.locks import critical_section
 from cinnpy.language.value import as_node
 from cinnpy.pytorch.metadata import value_with
 from cinnpy.pytorch.openmp import on_pytorchs_threads
@@ -56,9 +57,15 @@ class GroupKernel:
         inputs = [f"{x.dtype}{list(x.shape)}" for x in translation.arguments[: len(subgraph.inputs)]]
         self.group = Group(name, operators, inputs, schedule)
 
-    def wait(self) -> None:
+    def wait(self, sync_checks: bool) -> None:
         """Waits for the build to finish. Must be called before the kernel is."""
-        self._kernel = on_pytorchs_threads(self._building.result())
+        kernel = self._building.result()
+        if kernel.module.target.is_gpu and not sync_checks:
+            with critical_section():
+                from cinnpy.backends.cuda.kernel import without_waiting
+
+            kernel = without_waiting(kernel)
+        self._kernel = on_pytorchs_threads(kernel)
 
     def _layouts_for(self, sizes: tuple[int, ...]) -> list[list[list[int]]]:
         known = dict(zip(self._variables, sizes, strict=True))

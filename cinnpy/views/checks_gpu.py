@@ -57,6 +57,20 @@ def unbound(survey: Survey, site: Site) -> Iterator[Finding]:
         yield finding("one GPU block", site, free[0], problem, *fix)
 
 
+def synchronous(survey: Survey, site: Site) -> Iterator[Finding]:
+    """The hardware copies no fewer than 4 aligned bytes asynchronously."""
+    if not survey.module.storage_of(site.block.buffer).stages:
+        return
+    vector, size = site.loops[-1], site.block.buffer.dtype.itemsize
+    steps = [survey.stride(x, loop) * size for x in survey.accesses(site) for loop in site.loops if loop is not vector]
+    rows = [survey.estimates.extent(x.stored.shape[-1]) * size for x in survey.accesses(site) if x.stored.shape]
+    is_vector = vector.kind == "vectorize" and all(survey.stride(x, vector) == 1 for x in survey.accesses(site))
+    if size < _WORD_BYTES and not (is_vector and all(x % _WORD_BYTES == 0 for x in (*steps, *rows))):
+        problem = "Its copies are not of 4 or more aligned bytes, so the pipeline waits for each."
+        fix = "# Vectorize it along rows that are a multiple of 16 bytes, or else use double_buffer."
+        yield finding("synchronous copy", site, vector, problem, fix)
+
+
 def _warp_addresses(survey: Survey, site: Site, access: Access) -> tuple[list[range], For | None]:
     """The byte range that each thread of a warp accesses, and the bound loop that varies between adjacent threads."""
     launch, driving = survey.plan.kernel_of[site.name].launch, gpu.driving_loops(site)

@@ -24,9 +24,16 @@ _CHECKS = {
         recomputed,
         repeated_by_inlining,
     ],
-    "cuda": [checks_gpu.unbound, checks_gpu.uncoalesced, checks_gpu.bank_conflicts, recomputed, repeated_by_inlining],
+    "cuda": [
+        checks_gpu.unbound,
+        checks_gpu.synchronous,
+        checks_gpu.uncoalesced,
+        checks_gpu.bank_conflicts,
+        recomputed,
+        repeated_by_inlining,
+    ],
 }
-_BESIDE_INSTRUCTIONS = [checks_cpu.single_threaded, recomputed]
+_BESIDE_INSTRUCTIONS = {"cpu": [checks_cpu.single_threaded, recomputed], "cuda": [checks_gpu.unbound]}
 
 
 class Findings(tuple[Finding, ...]):
@@ -56,8 +63,12 @@ class Findings(tuple[Finding, ...]):
 
 
 def _instruction_fact(match: Match) -> str:
-    padded = " Its edges are padded with zeros." if match.element_guards or match.term_guards else ""
-    edges = padded if match.whole is None else " Its edges cannot be padded, and run as plain loops."
+    edges = (
+        " Its edges are padded with zeros."
+        if match.whole is None
+        else " Its edges cannot be padded, and run as plain loops."
+    )
+    edges *= bool(match.element_guards or match.term_guards)
     return f"{identifier(match.site.name)} runs on the instruction {match.intrinsic.name}.{edges}"
 
 
@@ -67,7 +78,7 @@ def explain(initial: Module, module: Module, sizes: Mapping[str, object]) -> Fin
     survey = Survey(initial, module, Estimates(assumed | given))
     sites = sorted(survey.work, key=survey.work.__getitem__, reverse=True)
     matches = {match.site.name: match for match in survey.plan.matches.values()}
-    checks = {site: _BESIDE_INSTRUCTIONS if site.name in matches else _CHECKS[module.target.kind] for site in sites}
+    checks = {site: (_BESIDE_INSTRUCTIONS if site.name in matches else _CHECKS)[module.target.kind] for site in sites}
     findings = Findings(x for site in sites for check in checks[site] for x in check(survey, site))
     findings.assumed = ", ".join(f"{var.name} = {size}" for var, size in assumed.items())
     findings.facts = (*carried.facts(survey.plan), *map(_instruction_fact, matches.values()))

@@ -62,7 +62,7 @@ class MatmulSteps(ScheduleBase):
         if old.where is not TRUE or any(axis.extent.has_load or axis.extent.free & own for axis in old.axes):
             raise Refusal(f"{site.name} does not have the same terms for each element", culprit=site.name)
         depth = self._tree.own_depth(site)
-        loops = {loop.var: loop.stop for loop in site.loops if loop.kind == "serial"}
+        loops: dict[Expr, Expr] = {loop.var: loop.stop for loop in site.loops if loop.kind == "serial"}
         if set(old.bindings) != {x.var for x in site.loops} or [*map(loops.get, old.bindings)] != [
             x.extent for x in old.axes
         ]:

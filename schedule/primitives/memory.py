@@ -12,7 +12,7 @@ from cinnpy.ir.arith.isl import Model
 from cinnpy.ir.expr import Buffer, Cast, Expr, Load, Memory, Select, index
 from cinnpy.ir.expr.formula import Formula
 from cinnpy.ir.expr.operators import any_of, cast, select
-from cinnpy.ir.expr.walk import Rewriter
+from cinnpy.ir.expr.walk import Rewriter, loads
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.module import Layout, Storage
 from cinnpy.ir.nodes.stmt import Body, Stmt
@@ -29,11 +29,15 @@ _MAX_ALIGNMENT = 1 << 16
 
 class MemorySteps(ScheduleBase):
     @primitive
-    def cache_read(self, block: BlockLike, tensor: BlockLike, memory: str, dtype: object = None) -> BlockHandle:
+    def cache_read(
+        self, block: BlockLike, tensor: BlockLike, memory: str, dtype: object = None, read: int | None = None
+    ) -> BlockHandle:
         """Makes a block read a copy of `tensor` in a `memory`, as for `set_buffer`. Returns the copying block.
 
         With `dtype`, the copy is stored in that type, which must hold every value exactly. The block's own conversion
         to that type then goes, so a half or an int8 is widened once, while it is packed.
+
+        If the block reads the tensor at several indices, `read` picks one by its position, and the others stay.
 
         Before:
 
@@ -56,7 +60,9 @@ class MemorySteps(ScheduleBase):
             raise Refusal(f"{stored} may not hold every value of {source.name}, which is {source.dtype}")
         name = self._new_name(f"{source.name}_{scope}")
         cached = Buffer(name, source.shape, stored)
-        reader = _redirected(site.block, {source: cached})
+        own = [load for load in loads(site.block.formula.exprs) if load.buffer is source]
+        others = [] if read is None else [x for x in own if x is not own[whole_number(read, "read", 0, len(own) - 1)]]
+        reader = _redirected(site.block, {source: cached}, others)
         copy = _copy_block(name, source, cached)
         shared = max((common_depth([writer, site]) for writer in tree.writers(source)), default=0)
 
@@ -212,7 +218,7 @@ def _memory(memory: object) -> Memory:
     raise Refusal(f"{memory!r} is not a kind of memory", suggestion(str(memory), choices))
 
 
-def _redirected(block: Block, copies: Mapping[Buffer, Buffer]) -> Block:
+def _redirected(block: Block, copies: Mapping[Buffer, Buffer], left_alone: Sequence[Load] = ()) -> Block:
     exact: set[Expr] = set()  # the copies' elements, converted back to the types of the originals
 
     def rule(node: Expr) -> Expr:
@@ -229,7 +235,7 @@ def _redirected(block: Block, copies: Mapping[Buffer, Buffer]) -> Block:
                 return cast(stored, node.dtype) if is_alike else node
         return node
 
-    redirect = Rewriter(rule, keep=lambda node: not node.has_load)
+    redirect = Rewriter(rule, keep=lambda node: not node.has_load or node in left_alone)
     return replace(block, formula=Formula.of(*map(redirect, block.formula.exprs)))
 
 

@@ -1,12 +1,17 @@
 """The GPU's rules for products, attention and rows, on drawn shapes. NumPy in float64 is the reference."""
 
+import importlib
 import random
+import sys
+from importlib import metadata
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from support.checks import check, numbers
+from support.checks import check, numbers, schedule
 from support.cuda import DEVICES, build_on
+from support.paths import ROOT
+from support.tensor_cores import pipelined, product
 
 import cinnpy as cn
 from cinnpy import ops
@@ -120,6 +125,15 @@ def test_drawn_attention_is_one_kernel_with_no_workspace(seed, place, caplog):
     assert_close(kernel(*arrays), softmax(scores) @ v.astype(float), dtype)
 
 
+@pytest.mark.parametrize("place", DEVICES)
+@pytest.mark.parametrize(("length", "depth", "is_one"), [(70, 16, True), (270, 16, True), (260, 320, False)])
+def test_a_tensor_attends_to_itself_in_one_kernel_unless_its_rows_are_too_long(length, depth, is_one, place, caplog):
+    x = normal(random.Random(0), (length, depth), "float16") / np.float16(depth**0.25)
+    kernel = build_on(place, scheduled(lambda x: ops.attention(x, x, x), (x,), caplog))
+    assert (len(kernel.resources) == 1) == is_one and "mma.sync" in kernel.source
+    assert_close(kernel(x), softmax(x.astype(float) @ x.astype(float).T / depth**0.5) @ x.astype(float), "float16")
+
+
 NORMS = {
     "softmax": (lambda x, axis: ops.softmax(x, axis), softmax),
     "log_softmax": (lambda x, axis: ops.log_softmax(x, axis), lambda x, axis: np.log(softmax(x, axis))),
@@ -153,3 +167,45 @@ def test_halves_are_moved_16_bytes_at_a_time_and_converted_by_the_hardware(funct
     X = cn.placeholder((4096, 1024), dtype)
     kernel = cn.build(cn.auto_schedule(cn.lower("f", [X, function(X)], "cuda")))
     assert "load_vector<uint4>" in kernel.source and "32767" not in kernel.source
+
+
+@pytest.fixture(scope="module")
+def reporting():
+    pytest.importorskip("torch")
+    pytest.importorskip("scipy")
+    if not any(x.name == "nvidia-cuda-nvdisasm" for x in metadata.distributions()):
+        pytest.skip("needs the nvdisasm wheel")
+    sys.path.insert(0, str(ROOT / "benchmarks"))
+    return importlib.import_module("gpu_report")
+
+
+@pytest.mark.parametrize("number", range(32))
+def test_drawn_work_at_full_size_neither_spills_nor_wastes_its_accesses(number, reporting, monkeypatch):
+    monkeypatch.setenv("CINNPY_VERIFY", "0")  # the same rules are verified above, at sizes that can be run
+    ((_, case, module),) = reporting.drawn_modules("test", 32, cn.Target("sm_90"), [str(number)])
+    kernels = [*reporting.report(cn.auto_schedule(module))]
+    assert all(not x.spilled and x.used >= reporting.COALESCED and x.turns <= 2 for x in kernels), kernels
+    if (
+        case.kind in ("matmul", "int8", "convolution", "attention")
+        and number % 2
+        and case.operands[0].dtype != "float32"
+    ):
+        assert any(x.mix["tensor"] >= 32 for x in kernels)
+
+
+def test_the_report_sees_a_spill_a_stride_and_a_bank_conflict(reporting):
+    X, at = cn.placeholder((4096, 256), name="X"), cn.placeholder((32,), "int32")
+    P = cn.compute(X.shape, lambda i, j: X[i, j] * 2, "P")
+    s = schedule(X, at, cn.compute((4096,), lambda i: P[i, at[i % 32] % 256] + X[i, 0], "Y"), target="cuda")
+    blocks, threads = s.split(s.get_loops("Y")[0], [-1, 32])
+    s.bind(blocks, "blockIdx.x")
+    s.bind(threads, "threadIdx.x")
+    s.compute_at("P", threads)
+    s.unroll(s.get_loops("P")[-1])
+    (private,) = reporting.report(s)
+    assert private.spilled >= 128 and private.mix["local"]
+    s.compute_inline("P")
+    assert next(reporting.report(s)).used < reporting.COALESCED
+    s = pipelined(product("mma_f16", 64, 64, 4096), "mma_f16", swizzled=False)
+    assert next(reporting.report(s)).turns > 2
+    assert next(reporting.report(pipelined(product("mma_f16", 64, 64, 4096), "mma_f16"))).turns == 1

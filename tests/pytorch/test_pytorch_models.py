@@ -430,6 +430,17 @@ def test_on_a_gpu_contractions_are_left_to_pytorch_and_the_rest_is_fused(contrac
     assert name in fallback.operator and 'options["contractions"]' in fallback.reason
 
 
+@pytest.mark.parametrize("sync_checks", [False, True])
+def test_on_a_gpu_an_index_is_checked_by_an_assertion_unless_the_host_is_to_wait(sync_checks):
+    with FakeTensorMode():
+        inputs = [torch.empty(9, 4, device="cuda"), torch.empty(5, dtype=torch.int64, device="cuda")]
+        graph = make_fx(lambda table, at: [nn.functional.embedding(at, table)], decompositions(), "fake")(*inputs)
+    compiler = GraphCompiler(Report(), sync_checks=sync_checks)
+    compiler.compile(graph, inputs)
+    ((group, _),) = compiler._kernels.values()
+    assert ("*status = " in group._kernel.source, "assert(" in group._kernel.source) == (sync_checks, not sync_checks)
+
+
 @pytest.mark.parametrize("freeze", [False, True])
 @pytest.mark.parametrize("with_gradients", [False, True])
 def test_a_model_runs_on_pytorchs_contractions(freeze, with_gradients):

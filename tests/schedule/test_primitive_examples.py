@@ -77,6 +77,11 @@ def short_sums():
     return schedule(A, C, target=cn.Target("x86-64"))
 
 
+def gram():
+    A, r = cn.placeholder((8, 3), name="A"), cn.reduce_axis(3, name="r")
+    return schedule(A, cn.compute((5, 8), lambda i, j: cn.reduce_sum(A[i, r] * A[j, r], r), name="C"))
+
+
 STARTS = {
     "split": lambda: doubled(n),
     "tile": lambda: transposed(64, 64),
@@ -98,7 +103,9 @@ STARTS = {
     "set_buffer": lambda: placed(two_stages(n)),
     "transform_layout": matrix_temporary,
     "storage_align": matrix_temporary,
-    "double_buffer": shared_tile,
+    **dict.fromkeys(["double_buffer", "pipeline", "swizzle"], shared_tile),
+    "pad": lambda: two_stages(30),
+    "as_matmul": gram,
     "prefetch": lambda: doubled(m, 32),
     "rfactor": total,
     "tensorize": short_sums,

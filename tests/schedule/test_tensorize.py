@@ -18,7 +18,7 @@ from cinnpy.ir.nodes.stmt import Issue
 from cinnpy.ir.passes.pipeline import lower_to_program
 
 m, n, k = cn.Var("m"), cn.Var("n"), cn.Var("k")
-LIBRARY = {name: getattr(instructions, name) for name in instructions.__all__}
+LIBRARY = {name: getattr(instructions, name) for name in instructions.__all__ if not vetting.library()[name].cuda}
 HERE = {name: x for name, x in LIBRARY.items() if not vetting.missing_features(x._intrinsic, cn.Target("cpu"))}
 PAIRS = """%x = fmul <2 x float> %a, %b
     %y = fadd <2 x float> %x, %acc

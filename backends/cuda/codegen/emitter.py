@@ -124,7 +124,7 @@ class _KernelWriter:
         self._labels = self._exprs.labels
 
         stmts = list(walk(self._body))
-        self.has_checks = any(isinstance(stmt, Check) for stmt in stmts)
+        self.has_checks = not unit.variant.asserting and any(isinstance(stmt, Check) for stmt in stmts)
         allocated = dict.fromkeys(buffer for stmt in stmts if isinstance(stmt, Allocate) for buffer in stmt.buffers)
         self._local = sum(index.as_int(_bytes(buffer)) or 0 for buffer in allocated if buffer.memory == "local")
         self._offsets: dict[Buffer, Expr] = {}
@@ -295,8 +295,8 @@ class _KernelWriter:
                 passed = ", ".join("&" * is_scalar(x.buffer) + self._labels[x.buffer] for x in (*operands, result))
                 self._line(f"{self._unit.instructions[intrinsic]}({passed});")
             case AsyncCopy(shared, source, width, count):
-                origin, size = self._exprs.place(source, count * source.dtype.itemsize)
-                self._line(f"copy_async<{width}>(&{self._element(shared)}, &{origin}, {size});")
+                first, size = self._exprs.place(source, count * source.dtype.itemsize)
+                self._line(f"copy_async<{width}>(&{self._element(shared)}, &{first}, {size});")
             case CommitCopies():
                 self._line("commit_copies();")
             case AwaitCopies(pending):
@@ -317,7 +317,8 @@ class _KernelWriter:
             case Barrier():
                 self._line("__syncthreads();")
             case Check(failed, code):
-                self._line(f"if ({self._text(failed)}) *{self._status} = {code};")
+                action = f"*{self._status} = {code}" if self.has_checks else "stop_at_bad_index()"
+                self._line(f"if ({self._text(failed)}) {action};")
             case Prefetch(place):
                 if place.buffer.memory == "global" and place.buffer.strides is None:
                     inside = self._text(in_range(place.indices[0], plain(place.buffer.size)))

@@ -30,6 +30,7 @@ class Variant(NamedTuple):
     unaligned: tuple[int, ...] = ()  # the slots of buffers that get no vector accesses
     aliased: bool = False  # an input may alias an output exactly, where the program allows that
     mapped: bool = False  # each kernel takes a table with a row for each problem: its grid, then its parameters
+    asserting: bool = False  # a failed check stops the GPU, as PyTorch's do, so that the host need not wait for it
 
 
 class KernelLaunchPlan(NamedTuple):

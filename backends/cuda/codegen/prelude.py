@@ -67,6 +67,8 @@ __device__ inline float {name}imumf(float a, float b) {{  // passes NaN on, and 
 __device__ inline void prefetch(const void* place) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(place)));
 }""",
+    "stop_at_bad_index": """
+__device__ inline void stop_at_bad_index() { assert(!"cinnpy: an index from a tensor is out of range"); }""",
     "shared_memory": """
 extern __shared__ __align__(16) u8 shared_memory[];""",
     "aligned_as": """

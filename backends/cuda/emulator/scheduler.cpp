@@ -107,8 +107,8 @@ unsigned long long shuffle(int line, unsigned members, unsigned long long value,
   return current->received;
 }
 
-void misaligned(int width) {
-  report("a %d-byte access is misaligned", width);
+void stop(const char* format, int value) {
+  report(format, value);
   suspend(DONE, 0);
 }
 
@@ -150,7 +150,7 @@ unsigned short float_to_half(float value) {
 }
 
 emulator::Host host = {
-    {}, {}, 0, 0, barrier, shuffle, misaligned, half_to_float, float_to_half, copy_async, commit_copies, await_copies};
+    {}, {}, 0, 0, barrier, shuffle, stop, half_to_float, float_to_half, copy_async, commit_copies, await_copies};
 
 // Runs a warp until each of its threads is done or at a barrier.
 void run_warp(Fiber* lanes, int count, bool backwards) {

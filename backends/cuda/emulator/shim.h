@@ -13,7 +13,7 @@ struct Host {
   unsigned char* dynamic_shared;
   void (*barrier)(int line);
   unsigned long long (*shuffle)(int line, unsigned members, unsigned long long value, int distance);
-  void (*misaligned)(int width);
+  void (*stop)(const char* format, int value);
   float (*half_to_float)(unsigned short);
   unsigned short (*float_to_half)(float);
   void (*copy_async)(void* shared, const void* global, int width, int size);
@@ -84,7 +84,7 @@ typedef uint2 float2;
 typedef uint4 float4, double2;
 
 template <class Word> Word* aligned_as(const void* place) {
-  if ((unsigned long long)place % sizeof(Word)) emulator::host->misaligned(sizeof(Word));
+  if ((unsigned long long)place % sizeof(Word)) emulator::host->stop("a %d-byte access is misaligned", sizeof(Word));
   return (Word*)place;
 }
 
@@ -110,6 +110,7 @@ inline unsigned atomicCAS(unsigned* place, unsigned expected, unsigned wanted) {
   return seen;
 }
 
+inline void stop_at_bad_index() { emulator::host->stop("an index from a tensor is out of range", 0); }
 inline void prefetch(const void*) {}
 inline float minimumf(float a, float b) { return a == b ? (__builtin_signbit(a) ? a : b) : a < b || a != a ? a : b; }
 inline float maximumf(float a, float b) { return a == b ? (__builtin_signbit(a) ? b : a) : a > b || a != a ? a : b; }

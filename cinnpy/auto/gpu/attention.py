@@ -15,7 +15,7 @@ from cinnpy.auto.cycles import Cycle, FreeAxis, distribute_step, free_axes, loop
 from cinnpy.auto.gpu import operands, tensor_cores
 from cinnpy.auto.gpu.tensor_cores import COLUMN_THREADS, ROW_THREADS, RUN
 from cinnpy.auto.gpu.thread_mapping import BLOCKS_TO_FILL_GPU, VECTOR_BYTES, unroll_and_vectorize
-from cinnpy.auto.structure import as_contraction, main_load
+from cinnpy.auto.structure import as_contraction, main_load, reads
 from cinnpy.backends.cuda import limits
 from cinnpy.backends.cuda.runtime.driver import current_arch
 from cinnpy.ir.analysis.tree import Site
@@ -108,7 +108,9 @@ def _with_copies(
     units[block.axes_of("reduce")[0].var] = product.terms
     for load in (product.left, product.right):
         own = [x.name for x in ctx.tree.writers(load.buffer) if x.name in names]
-        tiles += own or [ctx.s.cache_read(product.name, load, "shared").name]
+        alike = [x for x in reads(ctx.block(product.name)) if x.buffer is load.buffer]
+        which = {"read": alike.index(load)} if alike[1:] else {}
+        tiles += own or [ctx.s.cache_read(product.name, load, "shared", **which).name]
         for axis, value in enumerate(load.indices) if not own else ():
             for var in value.free & units.keys():
                 unit = units[var] if var is not value or units[var] == height else _ROWS
@@ -155,7 +157,7 @@ def _product(ctx: ScheduleContext, name: str, rows: FreeAxis, names: Sequence[st
     if not (left and right and columns and depth) or terms[1:] or rows[name].var in sides[1].free:
         raise Inapplicable("it is no product of rows by a small matrix")
     is_outside = not any(x.name in names for x in ctx.tree.writers(right.buffer))
-    if not is_outside or column.var in left.free or left.buffer is right.buffer:
+    if not is_outside or column.var in left.free:
         raise Inapplicable("it is no product of rows by a small matrix")
     instruction = tensor_cores.instruction_for(ctx, name, sides)
     is_half = instruction is not None and instruction.operands[0].value.dtype.is_half
@@ -195,7 +197,7 @@ class _Layout:
         """Its loop over the rows, and its other spatial and reduction loops. Those of one iteration go outermost."""
         ctx = self._ctx
         loops = ctx.loops(name, ctx.tree.own_depth(ctx.tree.sites[name]))
-        (row,) = [x for x in loops if x.axis.var is self._rows[name].var] or [None]
+        row = next((x for x in loops if x.axis.var is self._rows[name].var), None)
         others = [x for x in loops if x is not row and (x.size > 1 or not x.is_fixed)]
         spatial, reducing = ([x for x in others if x.axis.kind == kind] for kind in ("spatial", "reduce"))
         if row is None or spatial[1:] or reducing[1:] or not all(x.is_fixed for x in others):

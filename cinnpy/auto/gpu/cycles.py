@@ -7,7 +7,7 @@ import math
 from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext
 from cinnpy.auto.cycles import Cycle, distribute_step, hoist, loop_of, make_wavefront
 from cinnpy.auto.gpu.thread_mapping import THREADS, bind_terms, distribute
-from cinnpy.auto.structure import as_contraction
+from cinnpy.auto.structure import as_contraction, reads
 from cinnpy.ir.nodes.fragment import WARP
 
 _MAX_PER_THREAD = 64  # points of one step
@@ -69,7 +69,11 @@ def _over_threads(ctx: ScheduleContext, name: str, loops: list[AxisLoop], thread
         return
     # In a cycle inside this one's step, the threads take its free axes, or else the points of each of its own steps.
     free = [x for x in spatial if x.axis not in block.recurrent_axes]
-    shared, others = (free, loops) if free else (spatial[1:], loops[1:])
+    depth = block.axes.index(spatial[0].axis) if spatial else 0
+    is_cycle = any(
+        load.buffer is block.buffer and load.indices[:depth] == block.indices[:depth] for load in reads(block)
+    )
+    shared, others = (free, loops) if free else (spatial[is_cycle:], loops[is_cycle:])
     if shared:
         ctx.reorder([x.loop for x in (*shared, *[x for x in others if x not in shared])])
         distribute(ctx, ctx.fused(shared), threads, 1, vectorize=False)

@@ -49,7 +49,8 @@ def schedule_for_gpu(ctx: ScheduleContext) -> None:
 def _checked(ctx: ScheduleContext, rule: Callable[[ScheduleContext, T], None], what: T) -> None:
     """Some faults show only once the kernels are laid out."""
     rule(ctx, what)
-    check_gpu(StoragePlan(ctx.s.module), what.names if isinstance(what, Cycle) else None)
+    blocks = [name for name in what.names if name in ctx.tree.sites] if isinstance(what, Cycle) else None
+    check_gpu(StoragePlan(ctx.s.module), blocks)
 
 
 def _launch_each_step(ctx: ScheduleContext, cycle: Cycle) -> None:
@@ -61,7 +62,7 @@ def _launch_each_step(ctx: ScheduleContext, cycle: Cycle) -> None:
 
 
 def _warn_of_one_thread(ctx: ScheduleContext, cycle: Cycle) -> None:
-    serial = [name for name in cycle.names if not bound_loops(ctx.tree.sites[name].loops)]
+    serial = [name for name in cycle.names if name in ctx.tree.sites and not bound_loops(ctx.tree.sites[name].loops)]
     steps = ctx.count(axis.extent for axis in cycle.steps(ctx)) if len(serial) < len(cycle.names) else 1
     if large := [name for name in serial if ctx.points(ctx.block(name)) > WARP * steps]:
         _log.warning("%s runs in one GPU thread, as no rule found parallel work in its steps.", large[-1])

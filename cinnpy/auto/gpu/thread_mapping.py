@@ -45,11 +45,9 @@ def bind_terms(ctx: ScheduleContext, name: str, loop: AxisLoop, threads: int, ax
 
 
 def unroll_and_vectorize(ctx: ScheduleContext, name: str, under: Loop) -> None:
-    *outer, last = [x.loop for x in ctx.loops(name, ctx.depth_of(under))] or [None]
-    for loop in filter(None, outer):
-        ctx.s.unroll(loop)
-    if last:
-        ctx.s.vectorize(last)
+    loops = ctx.loops(name, ctx.depth_of(under))
+    for each in loops:
+        (ctx.s.vectorize if each is loops[-1] else ctx.s.unroll)(each.loop)
 
 
 def power_of_two(size: int, least: int, most: int) -> int:

@@ -17,6 +17,7 @@ from support import fake_driver
 from support.fake_driver import LEGACY
 
 import cinnpy as cn
+from cinnpy.backends.cuda.kernel import without_waiting
 from cinnpy.backends.cuda.runtime import driver
 from cinnpy.backends.cuda.runtime.gpu_queue import queue_for
 from cinnpy.backends.runtime import dlpack
@@ -278,6 +279,21 @@ def test_a_failed_check_is_raised(fake):
     assert_array_equal(kernel(a, np.array([-1, 2], np.int32)).numpy(), a.array[[-1, 2]])
     with pytest.raises(cn.ArgumentError, match="A"):
         kernel(a, np.array([1, 5], np.int32))
+
+
+def test_a_kernel_that_asserts_only_launches_and_fails_on_the_gpu(fake, monkeypatch):
+    library, kernel = StandIn("torch", fake), without_waiting(cn.build(gather()))
+    monkeypatch.setitem(sys.modules, "torch", library.module)
+    a, out = library.array(random(5)), library.array(random(2))
+    good, bad = (library.array(np.array([1, last], np.int32)) for last in (-1, 5))
+    kernel(a, good, out)
+    assert_array_equal(library.numpy(out), random(5)[[1, -1]])
+    fake.calls.clear()
+    kernel(a, bad, out)
+    assert not any("Synchronize" in name or "Memcpy" in name for name in fake.calls)
+    assert "1 of 2 calls took the short path" in repr(kernel) and "__assertfail" in kernel.asm
+    with pytest.raises(cn.BackendError, match="an index from a tensor is out of range"):
+        fake.finish()
 
 
 def test_large_shared_memory_is_asked_for(fake):

@@ -98,7 +98,9 @@ def edited(module, rule):
         (lambda x: (AwaitCopies(2),) if isinstance(x, AwaitCopies) else (x,), "asynchronous copy has not been awaited"),
         (lambda x: () if isinstance(x, Barrier) else (x,), "has not been awaited|has a race|is uninitialised"),
         (
-            lambda x: (If(index.less(GPU_VARS["threadIdx.x"], 16), (x,), (replace(x),)),) if isinstance(x, Issue) else (x,),
+            lambda x: (
+                (If(index.less(GPU_VARS["threadIdx.x"], 16), (x,), (replace(x),)),) if isinstance(x, Issue) else (x,)
+            ),
             "makes ldmatrix_a divergent",
         ),
     ],
@@ -233,6 +235,12 @@ def test_a_bad_declaration_is_refused(shape, more, message):
     a = cn.placeholder(shape, name="a")
     with raises(cn.DefinitionError, message):
         cn.Instruction("bad", cn.compute(shape, lambda i: -a[i]), cuda=";", **more(a))
+
+
+def test_explain_names_the_instructions_and_a_pipeline_that_has_to_wait():
+    aligned, odd = (pipelined(product("mma_f16", 1024, 1024, k), "mma_f16").explain() for k in (1024, 1023))
+    assert not aligned and "C_product runs on the instruction mma_f16." in aligned.facts
+    assert [x.kind for x in odd] == ["synchronous copy"] * 2
 
 
 def test_float32_is_never_narrowed_unless_asked():
