@@ -19,8 +19,8 @@ FAMILIES = {
     "Loops": ["loops", "skewing"],
     "Execution": ["execution", "instructions"],
     "Placement": ["placement", "inlining", "windows"],
-    "Memory": ["memory", "prefetching"],
-    "Reductions": ["reductions"],
+    "Memory": ["memory", "padding", "shared_tiles", "prefetching"],
+    "Reductions": ["reductions", "matmuls"],
 }
 SECTIONS = {
     "Defining tensors": ["language.tensor", "language.value", "language.stages"],

@@ -19,6 +19,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="the folder for the scripts of failures")
     parser.add_argument("--interpret", action="store_true", help="make no machine code, which is twice as fast")
+    parser.add_argument("--target", choices=["cpu", "cuda"], help="take only the programs for this one")
     parser.add_argument("--first", action="store_true", help="stop at the first failure")
     parser.add_argument("--exhaustive", type=int, metavar="STEPS", help="try every sequence on the tiny programs")
     parser.add_argument("--programs", nargs="+", choices=TINY, default=list(TINY), help="which tiny programs")
@@ -35,7 +36,7 @@ def main():
         report = run_exhaustively(options.programs, options.exhaustive, options.jobs, save, options.first)
     else:
         with tqdm(total=options.cases, disable=None) as bar:
-            settings = {"is_native": not options.interpret, "stops": options.first}
+            settings = {"is_native": not options.interpret, "stops": options.first, "target": options.target}
             report = run_campaign(options.cases, options.seed, options.jobs, save, bar.update, **settings)
     print(report)
     return bool(report.kinds)

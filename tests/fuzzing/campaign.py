@@ -1,10 +1,12 @@
 """Many cases, and the report on them."""
 
+import itertools
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from fuzzing.programs import random_program
 from fuzzing.shrink import shrunk
 from fuzzing.workers import SCHEDULES_PER_PROGRAM, Worker
 
@@ -45,11 +47,24 @@ class Report:
 
 
 def run_campaign(
-    cases, seed=0, jobs=1, on_failure=lambda failure: None, on_case=lambda: None, is_native=True, stops=False
+    cases,
+    seed=0,
+    jobs=1,
+    on_failure=lambda failure: None,
+    on_case=lambda: None,
+    is_native=True,
+    stops=False,
+    target=None,
 ):
     """With `is_native=False` no machine code is made, and with `stops=True` the first failure is the last."""
     report, lock, stopping = Report(), threading.Lock(), threading.Event()
-    numbers = range(seed * CASES_PER_SEED, seed * CASES_PER_SEED + cases)
+    programs = itertools.count(seed * CASES_PER_SEED // SCHEDULES_PER_PROGRAM)
+    programs = (x for x in programs if target is None or random_program(x).target == target)
+    numbers = [
+        *itertools.islice(
+            (x * SCHEDULES_PER_PROGRAM + k for x in programs for k in range(SCHEDULES_PER_PROGRAM)), cases
+        )
+    ]
     batches = iter([numbers[k : k + SCHEDULES_PER_PROGRAM] for k in range(0, cases, SCHEDULES_PER_PROGRAM)])
 
     def record(worker, case):
