@@ -34,7 +34,7 @@ _CLASSES = {
 }
 _CLASS_OF = {opcode: name for name, opcodes in _CLASSES.items() for opcode in opcodes.split()}
 _SECTOR, _BANKS, _WARP = 32, 32, 32
-COALESCED = 0.5  # of the bytes that are moved. A run that starts in the middle of a sector wastes some
+COALESCED = 0.4  # of the bytes that are moved. A stride of 2 can use only half, and less where rows are not aligned
 
 
 @dataclass

@@ -41,7 +41,8 @@ def _demand(tree: Tree, nest: For, around: Path, later: dict[Stmt, Expr]) -> Exp
         if any(value.has_fault for value in block.formula.exprs):  # the call has to raise the error all the same
             return TRUE
         for reader in [x for x in tree.consumers(site) if nest not in x.loops]:
-            own = later.get(reader.loops[len(around)], TRUE) if reader.loops[len(around) :] else TRUE
+            inner = reader.loops[len(around) :]
+            own = all_of(later[x] for x in inner if x in later and later[x].free.isdisjoint(y.var for y in inner))
             paths = Space(reader.block, {}, tree.ranges()).reads(block.buffers)
             needs.append(all_of([own, any_of(_somewhere(tree, reader, around, path) for _, path in paths)]))
             if needs[-1] is TRUE or reader.block.extent_reads:

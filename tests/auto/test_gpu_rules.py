@@ -16,6 +16,8 @@ from support.tensor_cores import pipelined, product
 import cinnpy as cn
 from cinnpy import ops
 from cinnpy.auto import Choices
+from cinnpy.ir.nodes.stmt import For, If, Issue, walk
+from cinnpy.ir.passes.pipeline import lower_to_program
 from cinnpy.scheduling import schedule_with
 
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -111,7 +113,7 @@ def test_drawn_attention_is_one_kernel_with_no_workspace(seed, place, caplog):
     rng = random.Random(seed)
     dtype, is_causal, heads = ["float16", "bfloat16", "float32"][seed % 3], rng.random() < 0.5, rng.choice([1, 2])
     queries, keys = rng.randint(17, 150), rng.randint(257, 400) if seed % 2 else rng.randint(17, 130)
-    depth, features = rng.choice([(16, 16), (32, 32), (24, 40), (20, 10)])
+    depth, features = rng.choice([(16, 16), (32, 32), (24, 40), (20, 10)]) if seed != 3 else (16, 128)
     q, k = normal(rng, (1, heads, queries, depth), dtype), normal(rng, (1, rng.choice([1, heads]), keys, depth), dtype)
     v, mask = normal(rng, (*k.shape[:-1], features), dtype), normal(rng, (queries, keys), dtype)
     arrays = (q, k, v) if seed % 4 else (q, k, v, mask)
@@ -123,6 +125,18 @@ def test_drawn_attention_is_one_kernel_with_no_workspace(seed, place, caplog):
     scores = q.astype(float) @ k.astype(float).swapaxes(-1, -2) / depth**0.5 + (0 if seed % 4 else mask.astype(float))
     scores = np.where(np.tri(queries, keys, dtype=bool) | (not is_causal), scores, -np.inf)
     assert_close(kernel(*arrays), softmax(scores) @ v.astype(float), dtype)
+
+
+@pytest.mark.parametrize("depth", [64, 128])
+def test_causal_attention_skips_both_products_for_the_keys_that_a_block_cannot_see(depth):
+    X = cn.placeholder((2, 1024, depth), "float16")
+    (nest,) = lower_to_program(
+        cn.auto_schedule(cn.lower("f", [X, ops.attention(X, X, X, is_causal=True)], "cuda")).module
+    ).nests
+    issues = {x for x in walk(nest.body) if isinstance(x, Issue)}
+    steps = [x for x in walk(nest.body) if isinstance(x, For) and x.kind == "serial"]
+    guards = [x for step in steps for x in walk(step.body) if isinstance(x, If) and step.var in x.condition.free]
+    assert issues and issues <= {x for guard in guards for x in walk(guard.then)}
 
 
 @pytest.mark.parametrize("place", DEVICES)

@@ -14,7 +14,7 @@ class GpuScheduler(CarriedScheduler):
 
     def __init__(self, trial, rng):
         super().__init__(trial, rng)
-        self._pending = []
+        self._pending, self._binds_late = [], False
 
     def improvise(self):
         self.memories = ["global"]
@@ -137,7 +137,8 @@ class GpuScheduler(CarriedScheduler):
                 self.do("vectorize", parts[2])
         if self.chance(0.5):
             self.double_buffer(site)
-        shape = StoragePlan(self.tree.module).placements[site.block.buffer].buffer.shape
+        placed = StoragePlan(self.tree.module).placements.get(site.block.buffer)
+        shape = placed.buffer.shape if placed else ()
         row = (as_int(shape[-1]) or 0 if shape else 0) * site.block.buffer.dtype.itemsize
         if (row >= 32 and row.bit_count() == 1) or self.chance(0.03):
             self.do("swizzle", site)

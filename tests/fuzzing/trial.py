@@ -153,7 +153,7 @@ class Trial:
             if is_thorough or target == "cpu":  # on the GPU it is a kernel of its own
                 self.oracle.check_map(kernel)
         except cn.ArgumentError as error:
-            if target == "cpu" or "and the limit is" not in str(error):
+            if target == "cpu" or "and the limit " not in str(error):
                 raise
             self.counts["not built", target] += 1
             self.counts["reason", "call: a symbolic extent is over a hardware limit"] += 1

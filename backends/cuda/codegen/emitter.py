@@ -338,6 +338,7 @@ class _KernelWriter:
                 end = self._names.fresh(f"{name}_end")
                 declared += f", {end} = {stop.text}"
             if loop.kind == "unroll":
+                self._exprs.unrolled.add(loop.var)
                 self._line("#pragma unroll")
             with self._braces(f"for ({declared}; {name} < {end}; ++{name})"):
                 self._write(loop.body)

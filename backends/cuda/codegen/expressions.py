@@ -68,7 +68,8 @@ class ExpressionWriter:
         self._names = names
         self._widths = widths
         self._emit = emit
-        self._prepared = Rewriter(lambda node: _split_for_swizzle(_as_comparison(node)))
+        self.unrolled: set[Var] = set()  # the variables that will be constants
+        self._prepared = Rewriter(lambda node: _split_for_swizzle(_as_comparison(node, self.unrolled)))
 
     def type_of(self, node: Expr) -> str:
         return "int" if self._widths.is_narrow(node) else C_TYPES[node.dtype]
@@ -158,11 +159,14 @@ def _split_for_swizzle(node: Expr) -> Expr:
     return Load(node.buffer, (periods * period, rest), node.mask)
 
 
-def _as_comparison(node: Expr) -> Expr:
+def _as_comparison(node: Expr, unrolled: set[Var]) -> Expr:
     """Turns `n - i - 1 >= 0` into `i < n`."""
     if not isinstance(node, NonNegative):
         return node
     coefficients, offset = index.terms(node.value)
+    known = index.from_terms({atom: -weight for atom, weight in coefficients.items() if atom.free <= unrolled})
+    if known.free and not node.free <= unrolled:  # the copies then compare one register with constants
+        return Op("less", (known, node.value + known + 1), BOOL)
     small = index.from_terms({atom: -weight for atom, weight in coefficients.items() if weight < 0})
     large = index.from_terms({atom: weight for atom, weight in coefficients.items() if weight > 0})
     if isinstance(large, Const):

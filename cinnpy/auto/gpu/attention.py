@@ -28,6 +28,7 @@ from cinnpy.schedule.primitives.matmuls import factors
 _ROWS = 16  # of a warp
 _MAX_STAGES = 32
 _MAX_RESULT_REGISTERS = 192  # for a thread's share of the rows of all the products
+_PART = 64  # columns
 _DEPTH = 8  # terms in a tile, without tensor cores
 
 
@@ -79,6 +80,7 @@ def schedule(ctx: ScheduleContext, first: str, cycle: Cycle | None, waiting: Seq
     for name in [x for x in names if x not in core]:
         s.reverse_compute_at(name, warp)
 
+    ctx.attempt(_merge_in_parts, ctx, products[-1], names)
     run = RUN if any(x.instruction for x in products) else VECTOR_BYTES // size
     layout = _Layout(ctx, rows, warp, [COLUMN_THREADS, ROW_THREADS, warps], run)
     for name in names:
@@ -92,6 +94,18 @@ def schedule(ctx: ScheduleContext, first: str, cycle: Cycle | None, waiting: Seq
         else:
             layout.multiply_by_threads(product)
     done += [*names, *[tile for x in products for tile in x.tiles]]
+
+
+def _merge_in_parts(ctx: ScheduleContext, product: _Product, names: Sequence[str]) -> None:
+    """Has the last product's reader take its columns a part at a time, so that they need not all be in registers."""
+    reader, *others = ctx.tree.consumers(ctx.tree.sites[product.name]) or [ctx.tree.sites[product.name]]
+    if others or reader.name not in names or not reader.block.is_elementwise or product.columns % (2 * _PART):
+        raise Inapplicable("its columns are few, or have no one reader")
+    loops = ctx.loops(reader.name, ctx.tree.own_depth(reader))
+    part, _ = ctx.s.split(loops[-1].loop, [-1, _PART])
+    ctx.reorder([part, *handles(loops[:-1])])
+    ctx.s.unroll(part)
+    ctx.s.compute_at(product.name, part)
 
 
 def _is_private(ctx: ScheduleContext, name: str, names: Sequence[str]) -> bool:

@@ -66,10 +66,11 @@ def schedule(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
     operands.inline_copies(ctx, name)
     sides, _, *_ = matrix_axes(ctx.tree.sites[name], factors(ctx.block(name)) or _no_product(), ctx.depth)
     instruction = tensor_cores.instruction_for(ctx, name, sides)
-    if instruction:
-        operands.put_channels_last(ctx, name, sides, VECTOR_BYTES // before_widening(sides[0]).dtype.itemsize)
+    lanes = VECTOR_BYTES // before_widening(sides[0]).dtype.itemsize
+    has_windows = sum(ctx.size(x.extent) > 1 for x in ctx.block(name).axes_of("reduce")) > 1
+    is_gathered = has_windows and not (instruction and operands.put_channels_last(ctx, name, sides, lanes))
     _, *axes = matrix_axes(ctx.tree.sites[name], sides, ctx.depth)
-    tiling = _tiling(ctx, name, axes, instruction)
+    tiling = _tiling(ctx, name, axes, instruction, is_gathered)
     root, groups = _epilogue(ctx, group, axes[:3])
     left, right, product = (x.name for x in s.as_matmul(name, [*tiling.sides, tiling.chunk or tiling.depth]))
     if root != name:
@@ -91,7 +92,9 @@ def _no_product() -> NoReturn:
     raise Inapplicable("it is no sum of products")
 
 
-def _tiling(ctx: ScheduleContext, name: str, axes: list[list[Axis]], instruction: Intrinsic | None) -> _Tiling:
+def _tiling(
+    ctx: ScheduleContext, name: str, axes: list[list[Axis]], instruction: Intrinsic | None, is_gathered: bool
+) -> _Tiling:
     batch, *lengths, terms = (ctx.count(x.extent for x in ctx.in_one_step(each)) for each in axes)
     itemsize = (ctx.block(name).reducer or ctx.block(name).buffer).dtype.itemsize
     sides = [power_of_two(length, _SMALLEST, _USUAL if itemsize > 4 else _LARGEST) for length in lengths]
@@ -106,7 +109,9 @@ def _tiling(ctx: ScheduleContext, name: str, axes: list[list[Axis]], instruction
     sides = [ctx.choices.pick(f"{name}.{key}", x, options) for key, x in zip(("rows", "columns"), sides, strict=True)]
     if instruction:
         least = instruction.extents[-1]
-        depth = ctx.choices.pick(f"{name}.depth", power_of_two(terms, least, 4 * least), [2 * least, 4 * least])
+        depth = ctx.choices.pick(
+            f"{name}.depth", power_of_two(terms, least, least if is_gathered else 4 * least), [2 * least, 4 * least]
+        )
     else:  # a thin tile reuses little, so it needs more bytes in flight
         is_thin = min(sides) < _USUAL
         depth = ctx.choices.pick(f"{name}.depth", power_of_two(terms, 4, 16 if is_thin else 8), [4, 8, 16])

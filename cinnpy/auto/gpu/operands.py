@@ -30,13 +30,13 @@ def inline_copies(ctx: ScheduleContext, name: str) -> None:
             return
 
 
-def put_channels_last(ctx: ScheduleContext, name: str, sides: Sequence[Expr], lanes: int) -> None:
-    """Repacks a convolution's operands so that its terms are vectors of channels. Copying windows costs more."""
+def put_channels_last(ctx: ScheduleContext, name: str, sides: Sequence[Expr], lanes: int) -> bool:
+    """Repacks a convolution's operands, if it can, so that its terms are vectors of channels."""
     sources, terms = [main_load(side) for side in sides], ctx.block(name).axes_of("reduce")
     whole = [x for x in terms if (index.as_int(x.extent) or 1) % lanes == 0]
     whole = [x for x in whole if all(load and load.indices.count(x.var) == 1 for load in sources)]
-    if ctx.depth or not whole or sum(ctx.size(x.extent) > 1 for x in terms) < 2:
-        return
+    if ctx.depth or not whole:
+        return False
     channels = max(whole, key=lambda x: ctx.size(x.extent))
     loops = [x for x in ctx.loops(name) if x.axis.kind == "reduce"]
     ctx.reorder(handles(sorted(loops, key=lambda x: x.axis is channels)))
@@ -44,6 +44,7 @@ def put_channels_last(ctx: ScheduleContext, name: str, sides: Sequence[Expr], la
         copy, dim = ctx.s.cache_read(name, load, "global").name, load.indices.index(channels.var)
         store_last(ctx, copy, dim)
         pack(ctx, copy, ctx.block(copy).axes[dim])
+    return True
 
 
 def store_last(ctx: ScheduleContext, name: str, dim: int) -> None:

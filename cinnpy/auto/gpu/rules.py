@@ -121,10 +121,11 @@ def _split_long_scan(ctx: ScheduleContext, name: str, done: list[str]) -> None:
     if along is None or along.size < _LONG_SCAN or ctx.results(block) // along.size >= THREADS_TO_FILL_GPU // 8:
         raise Inapplicable("it is no long scan")
     chunks, steps = s.split(along.loop, [-1, 1 << along.size.bit_length() // 2])
-    others = handles(x for x in ctx.loops(name) if x.axis != along.axis)
-    ctx.reorder([*others, chunks, steps])
+    others = handles(x for x in ctx.loops(name) if x.loop != steps)
+    ctx.reorder([*[x for x in others if x != chunks], chunks, steps])
     done += [s.rfactor(chunks).name, name]
-    blocks, threads = s.split(s.fuse([*others, chunks]) if others else chunks, [-1, 2 * WARP])
+    ctx.reorder(others)  # neighbouring threads go along the last axis
+    blocks, threads = s.split(s.fuse(others) if others[1:] else chunks, [-1, 2 * WARP])
     s.bind(blocks, "blockIdx.x")
     s.bind(threads, "threadIdx.x")
 
@@ -134,19 +135,21 @@ def _tiled_transpose(ctx: ScheduleContext, group: Group, done: list[str]) -> Non
     s, name = ctx.s, group.root
     block = ctx.block(name)
     across = transposed_axis(ctx, block) if block.is_elementwise else None
-    if across is None or min(ctx.size(across.extent), ctx.size(block.axes[-1].extent)) < _TILE // 2:
-        raise Inapplicable("nothing is transposed")
+    last = [x for x in ctx.in_one_step(block.axes) if ctx.size(x.extent) > 1][-1:]
+    transposed = [x for x in reads(block) if across and ctx.stride(x, across.var) == 1 < ctx.stride(x, last[0].var)]
+    if not 0 < len(transposed) <= 2 or any(sum(x.buffer is y.buffer for y in reads(block)) > 1 for x in transposed):
+        raise Inapplicable("nothing is transposed, or the tiles would not be small")
     packed = max(4 // block.buffer.dtype.itemsize, 1)  # elements in a bank
-    side = _TILE * min(packed, 2)
-    sizes = [side if axis in (across, block.axes[-1]) else 1 for axis in block.axes]
-    loop = tile_root(ctx, name, sizes)
-    transposed = [x for x in reads(block) if ctx.stride(x, across.var) == 1 and ctx.stride(x, block.axes[-1].var) > 1]
-    if (
-        loop is None
-        or len(transposed) > 2
-        or any(sum(x.buffer is y.buffer for y in reads(block)) > 1 for x in transposed)
-    ):
-        raise Inapplicable("the tiles would not be small")
+    side, sizes = _TILE * min(packed, 2), dict.fromkeys(block.axes, 1)
+    moving = [x for x in block.axes[ctx.depth :] if x.var in transposed[0].free]
+    # Short axes join their neighbours, until the tile has a run of `side` elements in the source and in the result.
+    for order in (block.axes[ctx.depth :][::-1], sorted(moving, key=lambda x: ctx.stride(transposed[0], x.var))):
+        run = 1
+        for axis in order:
+            size = min(ctx.size(axis.extent), side // run)
+            sizes[axis], run = max(sizes[axis], size), run * size if size == ctx.size(axis.extent) else side
+    if across is None or (loop := tile_root(ctx, name, [*sizes.values()])) is None:
+        raise Inapplicable("it is one tile")
     s.bind(loop, "blockIdx.x")
     for load in transposed:
         tile = s.cache_read(name, load, "shared")
@@ -155,9 +158,15 @@ def _tiled_transpose(ctx: ScheduleContext, group: Group, done: list[str]) -> Non
         if not whole.is_fixed or whole.size > side * side:
             raise Inapplicable("the tile is not a square")
         s.storage_align(tile, -2, 2 * packed, packed)
-        distribute(ctx, whole, THREADS, math.gcd(lanes_for([load.buffer]), index.as_int(across.extent) or 1), True)
+        distribute(
+            ctx,
+            whole,
+            THREADS,
+            math.gcd(lanes_for([load.buffer]), index.as_int(across.extent) or 1, sizes[across]),
+            True,
+        )
     whole = ctx.fused(ctx.loops(name, ctx.depth_of(loop)))
-    distribute(ctx, whole, THREADS, _lanes_along(ctx, block, block.axes[-1]), vectorize=True)
+    distribute(ctx, whole, THREADS, math.gcd(_lanes_along(ctx, block, last[0]), sizes[last[0]]), vectorize=True)
 
 
 def _thread_per_element(ctx: ScheduleContext, name: str) -> None:
@@ -170,6 +179,8 @@ def _thread_per_element(ctx: ScheduleContext, name: str) -> None:
         for each in reducing[-1:] if block.reducer is None or block.reducer.commutes else reducing[:1]:
             bind_terms(ctx, name, each, THREADS)
         return
+    if block.is_reduction and (source := largest_read(ctx, block)) and all(x.axis.var in source.free for x in spatial):
+        spatial.sort(key=lambda x: -ctx.stride(source, x.axis.var) if x.size > 1 else -math.inf)  # it is mostly reads
     others = handles(each for each in loops if each not in spatial)
     ctx.reorder(handles(spatial) + others)
     lanes = _lanes_along(ctx, block, spatial[-1].axis)
