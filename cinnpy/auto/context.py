@@ -14,6 +14,7 @@ from cinnpy.ir.analysis.accesses import flat_position, row_major
 from cinnpy.ir.analysis.tree import Tree
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import ONE, Buffer, Const, Expr, Load, Var
+from cinnpy.ir.expr.dtypes import DType
 from cinnpy.ir.nodes.block import Axis, Block
 from cinnpy.schedule import Schedule
 from cinnpy.schedule.handles import Loop
@@ -157,6 +158,12 @@ class ScheduleContext:
             return [], loop.loop
         outer, inner = self.s.split(loop.loop, [-1, size])
         return [outer], inner
+
+    def copy_of(self, name: str, load: Load, memory: str, dtype: DType) -> str:
+        """Makes the block read a copy. The trace names its type only if that is new."""
+        if dtype is load.dtype:
+            return self.s.cache_read(name, load, memory).name
+        return self.s.cache_read(name, load, memory, dtype.name).name
 
     def reorder(self, loops: Sequence[Loop]) -> None:
         """Reorders the loops. Adds no step to the trace if they are already in that order."""

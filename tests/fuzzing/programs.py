@@ -37,9 +37,13 @@ def random_program(seed, most_stages=5):
     made = [x.text for x in writer.tensors[1:]]
     outputs = [name for name in made if name not in writer.read or rng.random() < 0.12] + writer.approximate
     alike = [(a, b) for a in writer.tensors for b in writer.tensors if (a.shape, a.dtype) == (b.shape, b.dtype)]
-    options = [f"group.share_buffer({a.text}, {b.text})" for a, b in alike if a.text < b.text]
-    # An earlier stage seldom can wait for a later one, which is likely to read it.
-    options += [f"group.ctrl_depend({a}, {b})" for a in made for b in made if a > b or (a < b and rng.random() < 0.2)]
+    # Constraints that are likely to be refused are drawn seldom: two outputs in one buffer, a stage that waits for a
+    # later one, which is likely to read it, and parts of one tuple.
+    pairs = [(a.text, b.text) for a, b in alike if a.text < b.text]
+    options = [f"group.share_buffer({a}, {b})" for a, b in pairs if not {a, b} <= set(outputs) or rng.random() < 0.2]
+    stages = {name: int(name[1:].partition("_")[0]) for name in made}
+    pairs = [(a, b) for a in made for b in made if stages[a] > stages[b] or (a != b and rng.random() < 0.1)]
+    options += [f"group.ctrl_depend({a}, {b})" for a, b in pairs]
     constraints = tuple(rng.sample(options, min(len(options), rng.choice([0] * 8 + [1, 2]))))
     described = "\n".join(writer.lines), outputs, writer.inputs, writer.sizes, target, tuple(writer.approximate)
     return Program(*described, constraints, seed, processor, writer.is_large)

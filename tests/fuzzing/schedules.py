@@ -264,7 +264,10 @@ class Scheduler:
     def cache_read(self):
         site = self.site()
         stored = [self.random.choice(["float32", "float64", "int16", "int64"])] if self.chance(0.15) else []
-        copy = self.made_by("cache_read", site, self._read(site), self.pick(self.memories), *stored)
+        tensor = self._read(site)
+        count = sum(load.buffer.name == tensor for load in loads(site.block.formula.exprs))
+        stored = [*(stored or [None]), self.random.randrange(count)] if count > 1 and self.chance(0.4) else stored
+        copy = self.made_by("cache_read", site, tensor, self.pick(self.memories), *stored)
         if self.chance(0.8):
             self.compute_at(copy)
 

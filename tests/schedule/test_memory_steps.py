@@ -156,3 +156,19 @@ def test_a_local_temporary_holds_only_its_own_thread_s_elements_densely(device):
     s.compute_at(shared, block)
     assert temporaries(s) == {"A_shared": (32,), "A_shared_local": (4,)}
     check(s, lambda a: a * 2, (numbers(45),), place=device)
+
+
+@pytest.mark.parametrize("read", [0, 1])
+def test_cache_read_takes_one_of_several_reads_and_its_copy_covers_only_that(read):
+    X = cn.placeholder((40,), name="X")
+    Y = cn.compute((32,), lambda i: X[i] - X[39 - i], "Y")
+    s = schedule(X, Y)
+    outer, _ = s.split(s.get_loops(Y)[0], [-1, 4])
+    with pytest.raises(cn.ScheduleError, match="read"):
+        s.cache_read(Y, X, "local", read=2)
+    s.compute_at(s.cache_read(Y, X, "local", read=read), outer)
+    assert str(temporaries(s)["X_local"]) == "(4,)"
+    operands = str(s).rpartition("] = ")[2].split(" - X")
+    assert ["_local" in x for x in operands] == [read == 0, read == 1]
+    x = np.arange(40, dtype=np.float32) ** 2
+    assert np.array_equal(cn.build(s)(x), x[:32] - x[:7:-1])

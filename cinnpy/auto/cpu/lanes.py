@@ -12,6 +12,7 @@ from cinnpy.auto.structure import as_contraction, reads
 from cinnpy.cost.processor import Processor
 from cinnpy.ir.analysis.accesses import stride
 from cinnpy.ir.expr import Load
+from cinnpy.ir.expr.dtypes import FLOAT32
 from cinnpy.ir.expr.walk import plain
 from cinnpy.ir.nodes.block import Block
 from cinnpy.schedule.handles import Loop
@@ -94,7 +95,7 @@ class LaneMajor:
         is_step_input = bool(moving) and moving[0] is around[0] and moving[-1] is around[-1]
         loop = self._chunk(name) if is_step_input else self._tile
         is_widened = load.dtype.is_half and as_contraction(ctx, site.block) is not None
-        copy = ctx.s.cache_read(name, load, "local", *["float32"] * is_widened).name
+        copy = ctx.copy_of(name, load, "local", FLOAT32 if is_widened else load.dtype)
         ctx.s.compute_at(copy, loop)
         store_innermost(ctx, copy, [ctx.block(copy).axes[dims[0]]])
         self._inside[copy] = loop

@@ -105,12 +105,11 @@ def transposing_cycles(nest: Nest, processor: Processor) -> float:
 
 
 def _copy(ctx: ScheduleContext, name: str, source: Operand, loop: Loop | None, conversion: Conversion | None) -> str:
-    dtype = conversion.dtypes.get(source.load.buffer) if conversion else None
-    converts = [dtype.name] if dtype and dtype is not source.load.dtype else []
-    copy = ctx.s.cache_read(name, source.load, "global", *converts)
+    dtypes, load = conversion.dtypes if conversion else {}, source.load
+    copy = ctx.copy_of(name, load, "global", dtypes.get(load.buffer, load.dtype))
     if loop is not None:
         ctx.s.compute_at(copy, loop)
-    return copy.name
+    return copy
 
 
 def convert(ctx: ScheduleContext, name: str, source: Operand, loop: Loop | None, conversion: Conversion) -> str:
