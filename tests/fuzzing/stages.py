@@ -310,7 +310,8 @@ class StageWriter(TermWriter):
         kinds = [self.elementwise] * 6 + [self.stencil] * 6 + [self.reduction] * 7 + [self.window] * 4
         kinds += [self.reshape, self.concatenation, self.gather, self.cumsum, self.scatter, self.scatter]
         kinds += [self.polytope] * 7 + [self.piecewise] * 3 + [self.masking] + [self.extern] * (target == "cpu")
-        return kinds + [self.contraction] * (20 if self.is_large else 4) + [self.maths] * bool(target)
+        contractions = 20 if self.is_large else 12 if target == "cuda" else 4  # only those can use tensor cores
+        return kinds + [self.contraction] * contractions + [self.maths] * bool(target)
 
     def add_stage(self, target):
         kinds = self.kinds(target)

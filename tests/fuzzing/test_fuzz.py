@@ -26,11 +26,13 @@ DOUBLING = Program(
 
 def test_no_schedule_changes_an_answer_and_few_are_refused():
     report = run_campaign(cases=320, jobs=2)
-    assert not report.failures, "\n\n".join(map(script, report.failures))
-    accepted = report.of("accepted")
+    # Few programs are for the GPU, and several primitives are for it alone.
+    more = run_campaign(cases=96, seed=1, jobs=2, is_native=False, target="cuda")
+    assert not (failures := report.failures + more.failures), "\n\n".join(map(script, failures))
+    accepted = report.of("accepted") + more.of("accepted")
     assert all(accepted[name] for name in PRIMITIVES), report
     assert sum(accepted[name] >= 10 for name in PRIMITIVES) >= len(PRIMITIVES) - 2, report
-    assert accepted.total() > 2 * report.of("refused").total(), report
+    assert report.of("accepted").total() > 2 * report.of("refused").total(), report
     for target in ("cpu", "cuda"):
         assert report.counts["built", target] > max(report.counts["not built", target], 10), report
     assert report.counts["constraints", "kept"] > report.counts["constraints", "dropped"] / 2, report

@@ -115,8 +115,8 @@ class FakeDriver:
     def _address_of(self, name):
         return ctypes.cast(self._callbacks.get(name.decode()), ctypes.c_void_p).value
 
-    def _compile_and_remember(self, source, arch):
-        made = self._compile(source, arch)
+    def _compile_and_remember(self, source, arch, *options):
+        made = self._compile(source, arch, *options)
         self._sources[made[0]] = source, arch
         return made
 

@@ -21,8 +21,8 @@ _SHORT_ROW = 32  # elements: a longer row has vectors of its own
 _LONG_ROW = 8  # vectors
 _MAX_CODE = 1500  # vector instructions in one step
 _PASS_STEPS = (8, 32)  # terms that are summed in registers, in each pass over a row of results
-# Rounding error grows with the length of a chain of additions, so a longer sum of floats is cascaded.
-_MAX_CHAIN, _MIN_CASCADE = 64, 16
+# Rounding error grows with the length of a chain of additions, so a long sum of floats is cascaded.
+_LONG_CHAIN, _MIN_CASCADE = 64, 16
 
 
 @lru_cache(maxsize=512)
@@ -233,9 +233,11 @@ def _loop_orders(
         return
     chain = math.prod(ceil_div(span, factors[d]) for d, span in carried)
     updates = math.prod(count for d, count in tile.unrolled if dims[d].kind == "reduce")
-    is_long = chain * updates > _MAX_CHAIN or not all(dims[d].is_fixed for d, _ in carried)
+    is_long = chain * updates >= _LONG_CHAIN or not all(dims[d].is_fixed for d, _ in carried)
     for steps in (max(math.isqrt(chain // updates), _MIN_CASCADE // updates, 1), *_PASS_STEPS):
         outer, inner = split_sum(nest, factors, carried, steps)
+        if steps in _PASS_STEPS and not outer:
+            continue  # one pass would be the whole chain
         inside = tuple(x for x in spatial if outer and order.index(x[0]) < order.index(outer[-1][0]))
         if steps not in _PASS_STEPS or not inside:
             inside = ()

@@ -56,7 +56,7 @@ class LaneMajor:
             for load in {x.buffer: x for x in strided_reads(ctx, block, self._lanes, self._names)}.values():
                 self._try(self._stage_input, name, load)
             for load in reads(ctx.block(name)) if as_contraction(ctx, block) else ():
-                if load.dtype.is_half and not any(x.is_under(self._tile.var) for x in ctx.tree.writers(load.buffer)):
+                if load.dtype.is_half:
                     self._try(self._widen, name, load)
             if block.updates_in_place or axis == block.stored_axes[-1]:
                 continue
@@ -106,6 +106,8 @@ class LaneMajor:
         loop = step if step.var in site.block.bind(load).free else self._tile
         copy = self._ctx.s.cache_read(name, load, "local", "float32").name
         self._ctx.s.compute_at(copy, loop)
+        along = zip(self._ctx.block(copy).axes, load.indices, strict=True)
+        store_innermost(self._ctx, copy, [axis for axis, value in along if value is self._lanes[name].var])
         self._inside[copy] = loop
 
     def _stage_result(self, name: str) -> None:
