@@ -83,6 +83,7 @@ def team_per_row(ctx: ScheduleContext, group: Group, done: list[str]) -> None:
     lanes = lanes_for(x for x in outside if ctx.count(x.shape) > ctx.results(longest)) if is_contiguous else 1
     extents = [index.as_int(axis.extent) for axis in longest.axes_of("reduce")]
     lanes = lanes if None in extents else math.gcd(lanes, math.prod(filter(None, extents)))
+    lanes = max(lanes // 2, 1) if lanes == length else lanes  # a team has at least two threads, and each needs a part
     team = ctx.choices.pick(f"{group.root}.threads", *_teams(ctx, longest, lanes, is_contiguous))
     side_by_side = max(_MIN_BLOCK // team, 1) if is_contiguous else WARP
     is_ragged = any(not x.extent.free <= s.module.signature.sizes for y in reduced for x in y.axes_of("reduce"))
