@@ -58,9 +58,14 @@ avx512_vdpbf16ps = Instruction(
     "avx512_vdpbf16ps",
     dots(16, 2, "bfloat16", "bfloat16", "float32"),
     features=["avx512bf16"],
+    # The fences keep LLVM from building an operand out of single bfloats, which it aborts on.
     llvm="""
-        %x = bitcast <32 x i16> %a to <32 x bfloat>
-        %y = bitcast <32 x i16> %b to <32 x bfloat>
+        %a.pairs = bitcast <32 x i16> %a to <16 x float>
+        %b.pairs = bitcast <32 x i16> %b to <16 x float>
+        %a.whole = call <16 x float> @llvm.arithmetic.fence(<16 x float> %a.pairs)
+        %b.whole = call <16 x float> @llvm.arithmetic.fence(<16 x float> %b.pairs)
+        %x = bitcast <16 x float> %a.whole to <32 x bfloat>
+        %y = bitcast <16 x float> %b.whole to <32 x bfloat>
         %total = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(
             <16 x float> %acc, <32 x bfloat> %x, <32 x bfloat> %y)
         ret <16 x float> %total""",

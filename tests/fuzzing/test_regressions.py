@@ -339,3 +339,15 @@ def test_the_verifier_gives_each_launch_in_a_host_loop_its_own_shared_memory():
     Y = cn.iterate(lambda t, u: cn.iterate(flip, u, 2, False, "V"), X, 2, False, "Y")"""
     steps = ["s.bind(loop('Y_before', 1), 'blockIdx.x')", "s.bind(loop('V_before', 2), 'threadIdx.x')"]
     assert not run(program, [*steps, "s.bind(loop('Y', 0), 'blockIdx.x')"], "cuda")
+
+
+def test_llvm_does_not_abort_on_a_bfloat16_operand_that_is_built_from_scalars():
+    m, r = cn.Var("m"), cn.reduce_axis(3)
+    X, W = cn.placeholder((m,), "bfloat16"), cn.placeholder((3,), "bfloat16")
+    padded = lambda i: cn.where((i >= 1) & (i <= m), X[i - 1], cn.const(1, "bfloat16"))  # noqa: E731
+    Y = cn.compute((m,), lambda i: cn.reduce_sum(cn.cast(padded(i + r), "float32") * cn.cast(W[r], "float32"), r), "Y")
+    s = cn.Schedule(cn.lower("f", [X, W, Y], "znver5"))
+    *_, lanes, pair = s.tile(*s.get_loops(Y), 16, 2)
+    s.reorder([pair, lanes])
+    s.tensorize(pair, "avx512_vdpbf16ps")
+    assert "vdpbf16ps" in cn.build(s).asm

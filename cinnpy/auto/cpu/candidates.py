@@ -234,9 +234,10 @@ def _loop_orders(
     chain = math.prod(ceil_div(span, factors[d]) for d, span in carried)
     updates = math.prod(count for d, count in tile.unrolled if dims[d].kind == "reduce")
     is_long = chain * updates >= _LONG_CHAIN or not all(dims[d].is_fixed for d, _ in carried)
-    for steps in (max(math.isqrt(chain // updates), _MIN_CASCADE // updates, 1), *_PASS_STEPS):
+    cascade = max(math.isqrt(chain // updates), _MIN_CASCADE // updates, 1)
+    for steps in (cascade, *_PASS_STEPS):
         outer, inner = split_sum(nest, factors, carried, steps)
-        if steps in _PASS_STEPS and not outer:
+        if steps != cascade and not outer:
             continue  # one pass would be the whole chain
         inside = tuple(x for x in spatial if outer and order.index(x[0]) < order.index(outer[-1][0]))
         if steps not in _PASS_STEPS or not inside:

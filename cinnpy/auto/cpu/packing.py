@@ -21,6 +21,7 @@ from cinnpy.ir.expr.walk import loads, plain
 from cinnpy.schedule.handles import Loop
 
 _PREFETCHED_ROWS = 8
+_TRANSPOSED_ROWS = 16  # of narrow elements at a time: more only make the code longer
 _CONVERTED_VECTOR = 3  # cycles
 _TRANSPOSED_VECTOR = 10  # cycles to transpose a vector of results and store it
 
@@ -171,6 +172,9 @@ def pack(
         is_adjacent = all(each.is_fixed for each in others) and others[-1].size < 16 and not interleaved
         last = ctx.fused(others) if is_adjacent else others[-1]
         unrolled = [ctx.split_by(last, max(8, 16 // load.dtype.itemsize) if conversion else 8)[1]]
+        if interleaved and width > _TRANSPOSED_ROWS:
+            strips, lane = s.split(lane, [-1, _TRANSPOSED_ROWS])
+            ctx.reorder([strips, *unrolled])
         if loop is None and tiles and level > 0:
             s.parallel(tiles[0])
     for copies in unrolled:
