@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from cinnpy.backends.kernel import Kernel, build_kernel
 from cinnpy.ir.errors import BackendError, DefinitionError
 from cinnpy.ir.nodes.module import Module
-from cinnpy.ir.support.locks import critical_section
+from cinnpy.ir.support.locks import collector_paused, critical_section
 from cinnpy.vetting import vet
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 @build_kernel.define
+@collector_paused()
 def build(program: Module | Schedule, emulate: bool = False) -> Kernel:
     """Compiles a module, or the current state of a schedule, for its target.
 

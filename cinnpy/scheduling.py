@@ -10,7 +10,7 @@ from cinnpy.auto import Choices, apply_rules
 from cinnpy.ir import expr
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.nodes.module import Module
-from cinnpy.ir.support.locks import critical_section
+from cinnpy.ir.support.locks import collector_paused, critical_section
 from cinnpy.language.value import Var
 
 if TYPE_CHECKING:
@@ -71,5 +71,6 @@ def auto_schedule(module: Module, sizes: Mapping[Var, int] | None = None) -> Sch
     return schedule_with(module, Choices(), {var.node: int(size) for var, size in given.items()})
 
 
+@collector_paused()
 def schedule_with(module: Module, choices: Choices, sizes: Mapping[expr.Var, int]) -> Schedule:
     return apply_rules(Schedule(module), choices, sizes)

@@ -174,13 +174,12 @@ class ScheduleBase:
         **changes: Any,
     ) -> None:
         """Replaces the module's body, and any other fields in `changes`. Raises Refusal if the result is illegal."""
-        old = self.module.body
-        tree = self._tree.updated(replace(self.module, body=old if body is None else body, **changes))
+        tree = self._tree.updated(replace(self.module, body=self.module.body if body is None else body, **changes))
         if sort and any(
             tree.position(x) > tree.position(tree.sites[y]) for y in moved for x in tree.producers(tree.sites[y])
         ):
-            tree = tree.updated(replace(tree.module, body=in_dependency_order(tree)))
-        legality.check(tree, sorted(set(tree.module.body) - set(old), key=tree.module.body.index), moved, reorders)
+            tree = self._tree.updated(replace(tree.module, body=in_dependency_order(tree)))
+        legality.check(tree, self._tree, moved, reorders)
         self._state = replace(self._state, tree=tree)
 
     def _commit_first(self, bodies: Iterable[Body], moved: Sequence[str], **changes: Any) -> None:

@@ -8,16 +8,16 @@ every nest that changed, and so are the dependences of carried buffers, unless t
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from cinnpy.ir.analysis import coverage
 from cinnpy.ir.analysis.accesses import copied
 from cinnpy.ir.analysis.aliasing import clobbered_reader
 from cinnpy.ir.analysis.coverage import Gap
 from cinnpy.ir.analysis.space import Space
-from cinnpy.ir.analysis.tree import Site, Tree, common_depth, sites_in
+from cinnpy.ir.analysis.tree import Site, Tree, common_depth
 from cinnpy.ir.expr import Buffer, Var, index
-from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For, Stmt
+from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For
 from cinnpy.schedule.ordering import check_order
 from cinnpy.schedule.refusal import Refusal
 
@@ -26,11 +26,11 @@ MAX_UNROLLED = 1024  # copies of one block
 MAX_UNROLLED_LANES = 16384
 
 
-def check(tree: Tree, nests: Iterable[Stmt], moved: Sequence[str], reorders: Var | bool = True) -> None:
+def check(tree: Tree, before: Tree, moved: Sequence[str], reorders: Var | bool = True) -> None:
     """`reorders` is whether the step may change the order of iterations, or the loop inside which alone it may."""
     try:
-        changed = [tree.sites[site.name] for site in sites_in(tuple(nests))]
-        for site in changed:
+        changed = tree.changed
+        for site in [x for x in changed if x.name not in before.sites or x.key != before.sites[x.name].key]:
             _check_races(site)
             _check_loop_nesting(site)
             _check_reduction_init(site)
@@ -39,7 +39,7 @@ def check(tree: Tree, nests: Iterable[Stmt], moved: Sequence[str], reorders: Var
             _check_dataflow(tree, buffer, sites)
         affected = {x for x in changed if (x.is_under(reorders) if isinstance(reorders, Var) else reorders)}
         for site in filter(affected.__contains__, changed):
-            check_order(tree, site, affected)
+            check_order(tree, before, site, affected)
         _check_group_constraints(tree)
         _check_early_fills(tree)
     except Refusal as refusal:
@@ -95,7 +95,6 @@ def _check_reduction_init(site: Site) -> None:
 def _check_races(site: Site) -> None:
     """Rejects concurrent reduction and ordered loops. Spatial loops are safe: each iteration has its own elements."""
     block = site.block
-    element = f"{block.buffer.name}[{', '.join(map(str, block.formula.written[: len(block.buffer.shape)])) or '()'}]"
     for loop in site.loops_feeding("ordered"):
         if loop.kind not in ("serial", "unroll"):
             why = "the last write to an element wins" if block.updates_in_place else "each step needs the one before"
@@ -108,6 +107,7 @@ def _check_races(site: Site) -> None:
             name, instead = loop.var.name, _use_instead(site, loop)
             part = "inner" if loop.kind == "vectorize" and block.reducer and block.reducer.commutes else "outer"
             factor = f"plit {name} and call rfactor on its {part} part."
+            element = f"{block.buffer.name}[{', '.join(map(str, block.indices)) or '()'}]"
             problem = f"{name} is a reduction loop of block {site.name}, so every iteration updates the same {element}"
             raise Refusal(problem, f"{instead[:-1]}, or s{factor}" if instead else f"S{factor}", loop.var)
 

@@ -18,7 +18,7 @@ from cinnpy.backends.runtime.staging import compiled_copy
 from cinnpy.compiler import build
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.nodes.module import Module
-from cinnpy.ir.support.locks import PerProcessLock
+from cinnpy.ir.support.locks import PerProcessLock, collector_paused
 from cinnpy.jit.arguments import FLOAT, PLAIN_TYPES, bits_of, children, key_of, leaves, mapped
 from cinnpy.jit.calls import Call, Place, Traced
 from cinnpy.jit.equivalence import bindings
@@ -114,7 +114,7 @@ class Jitted:
         names: tuple[str, ...],
         fixed: frozenset[int],
     ) -> Run:
-        with self._lock():
+        with self._lock(), collector_paused():
             return runs.get(key) or _insert_bounded(runs, key, self._prepare(values, names, fixed), _MAX_CALLS)
 
     def _prepare(self, values: tuple[Any, ...], names: tuple[str, ...], known: frozenset[int]) -> Run:

@@ -48,6 +48,9 @@ class BoundsChecker:
     def _access(self, buffer: Buffer, indices: Sequence[Expr], when: Reach, verb: str) -> tuple[tuple[Expr, ...], Expr]:
         places, tests = [], []
         for axis, (value, extent) in enumerate(zip(indices, buffer.shape, strict=True)):
+            if any(value is each.var and extent is each.extent for each in self._axes):
+                places.append(value)
+                continue
             # The buffer's extent is not negative in any call that passes the entry checks.
             contexts = [self._ranges.assuming(all_of([path, index.non_negative(extent)])) for path in when.conditions]
             if value.has_load and not self._ranges.proves(value):

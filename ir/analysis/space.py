@@ -21,7 +21,7 @@ def guards(block: Block, element_only: bool = False) -> list[Expr]:
 
     With `element_only`, just the conditions for the output element to exist, ignoring the reduce and ordered axes.
     """
-    ignored = stepping_vars(block.bindings_of("reduce", "ordered")) if element_only else frozenset()
+    ignored = block.stepping["reduce"] | block.stepping["ordered"] if element_only else frozenset()
     splits = [split for split in block.splits if ignored.isdisjoint(stepping_vars([split]))]
     conditions = [guard for split in splits for guard in split_guards(split)]
     for axis, binding in zip(block.axes, block.bindings, strict=True):

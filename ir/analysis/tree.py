@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter, is_not
 
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.expr import Buffer, Var
-from cinnpy.ir.expr.walk import stepping_vars
 from cinnpy.ir.nodes.block import AxisKind, Block
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.nodes.stmt import Body, For, Stmt
@@ -39,8 +40,13 @@ class Site:
 
     def loops_feeding(self, *kinds: AxisKind) -> list[For]:
         """The loops whose variables step through the block's axes of the given kinds."""
-        used = stepping_vars(self.block.bindings_of(*kinds))
-        return [loop for loop in self.loops if loop.var in used]
+        used = [self.block.stepping[kind] for kind in kinds]
+        return [loop for loop in self.loops if any(loop.var in each for each in used)] if any(used) else []
+
+    @cached_property
+    def key(self) -> tuple[object, ...]:
+        """Equal for the sites that run one block in the same way, whatever else their loops hold."""
+        return self.block, *[(loop.var, loop.stop, loop.kind) for loop in self.loops]
 
 
 def sites_in(body: Body, around: Path = ()) -> Iterator[Site]:
@@ -65,49 +71,57 @@ def common_depth(sites: Iterable[Site]) -> int:
     return depth
 
 
+def _difference(old: Body, new: Body) -> tuple[Body, Body]:
+    """The nests that only one of two bodies has. Most steps change one short stretch of a long body."""
+    shorter = min(len(old), len(new))
+    start = next(itertools.compress(itertools.count(), map(is_not, old, new)), shorter)
+    end = next(itertools.compress(range(shorter - start), map(is_not, reversed(old), reversed(new))), shorter - start)
+    old, new = old[start : len(old) - end], new[start : len(new) - end]
+    kept = set(old).intersection(new)
+    return tuple(x for x in old if x not in kept), tuple(x for x in new if x not in kept)
+
+
 class Tree:
     """An immutable index.
 
-    `updated` reindexes only the changed nests, so a step's cost does not grow with the module.
+    `updated` reindexes only the changed nests, whose sites are then in `changed`.
     """
 
     def __init__(self, module: Module) -> None:
         self.module = module
         self.sites: dict[str, Site] = {}
         self.paths: dict[Var, Path] = {}  # for each loop, its enclosing loops and then itself
-        self._writers: dict[Buffer, tuple[str, ...]] = {}
-        self._readers: dict[Buffer, tuple[str, ...]] = {}
-        self._add(module.body)
+        self._writers: dict[Buffer, frozenset[str]] = {}
+        self._readers: dict[Buffer, frozenset[str]] = {}
+        self.changed: list[Site] = []
+        self._reindex((), module.body)
 
     def updated(self, module: Module) -> Tree:
         tree = copy.copy(self)
-        tree.module = module
-        vars(tree).pop("_nest_numbers", None)
+        tree.module, tree.changed = module, []
         if module.body is not self.module.body:
+            vars(tree).pop("_nest_numbers", None)
             tree.sites, tree.paths = self.sites.copy(), self.paths.copy()
             tree._writers, tree._readers = self._writers.copy(), self._readers.copy()
-            old, new = set(self.module.body), set(module.body)
-            tree._remove(tuple(old - new))
-            tree._add(tuple(sorted(new - old, key=module.body.index)))
+            tree._reindex(*_difference(self.module.body, module.body))
         return tree
 
-    def _add(self, nests: Body) -> None:
-        for site in sites_in(nests):
-            self.sites[site.name] = site
-            for depth, loop in enumerate(site.loops, 1):
-                self.paths[loop.var] = site.loops[:depth]
-            for table, buffers in ((self._writers, site.block.buffers), (self._readers, site.block.reads)):
-                for buffer in buffers:
-                    table[buffer] = (*table.get(buffer, ()), site.name)
-
-    def _remove(self, nests: Body) -> None:
-        for site in sites_in(nests):
+    def _reindex(self, old: Body, new: Body) -> None:
+        removed, self.changed = list(sites_in(old)), list(sites_in(new))
+        for site in removed:
             del self.sites[site.name]
             for loop in site.loops:
                 self.paths.pop(loop.var, None)
-            for table, buffers in ((self._writers, site.block.buffers), (self._readers, site.block.reads)):
-                for buffer in buffers:
-                    table[buffer] = tuple(name for name in table[buffer] if name != site.name)
+        for site in self.changed:
+            self.sites[site.name] = site
+            for depth, loop in enumerate(site.loops, 1):
+                self.paths[loop.var] = site.loops[:depth]
+        for table, used in ((self._writers, attrgetter("buffers")), (self._readers, attrgetter("reads"))):
+            toggled = defaultdict[Buffer, set[str]](set)  # a block that was there and still is cancels out
+            for site in removed + self.changed:
+                for buffer in used(site.block):
+                    toggled[buffer] ^= {site.name}
+            table.update({buffer: table.get(buffer, frozenset()) ^ names for buffer, names in toggled.items() if names})
 
     def in_order(self, sites: Iterable[Site]) -> list[Site]:
         found = list(dict.fromkeys(sites))
@@ -147,7 +161,7 @@ class Tree:
 
     def _with_siblings(self, buffer: Buffer) -> tuple[Buffer, ...]:
         writers = self._writers.get(buffer)
-        return self.sites[writers[0]].block.buffers if writers else (buffer,)
+        return self.sites[min(writers)].block.buffers if writers else (buffer,)
 
     def is_output(self, buffer: Buffer) -> bool:
         """Whether it is an output, or is computed in one block with one. Either way it is stored whole."""

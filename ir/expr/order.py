@@ -45,8 +45,11 @@ def _head(node: Expr) -> tuple[Any, ...]:
 
     The newest variable comes first, so that the terms of outer loops sort before those of inner loops.
     """
-    newest = max([var.serial for var in node.free], default=-1)
-    return newest, stored_name(type(node)), node.dtype.name, len(node.operands), _label(node)
+    head: tuple[Any, ...] | None = vars(node).get("head")
+    if head is None:
+        newest = max([var.serial for var in node.free], default=-1)
+        head = vars(node)["head"] = newest, stored_name(type(node)), node.dtype.name, len(node.operands), _label(node)
+    return head
 
 
 def _label(node: Expr) -> object:

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from cinnpy.ir.expr import TRUE, ZERO, Buffer, Expr, Load, SplitIndex, Var
 from cinnpy.ir.expr.formula import Formula
 from cinnpy.ir.expr.reducers import Reducer
-from cinnpy.ir.expr.walk import Rule, free_vars, loads, postorder, substituter
+from cinnpy.ir.expr.walk import Rule, free_vars, loads, postorder, stepping_vars, substituter
 from cinnpy.ir.nodes.stmt import Body, Call, For, Stmt, transform
 from cinnpy.ir.support.caching import cached_property
 
@@ -177,6 +177,11 @@ class Block(Stmt):
     @cached_property
     def splits(self) -> tuple[SplitIndex, ...]:
         return tuple(node for node in postorder(self.exprs) if isinstance(node, SplitIndex))
+
+    @cached_property
+    def stepping(self) -> dict[AxisKind, frozenset[Var]]:
+        """The loop variables that step through the axes of each kind."""
+        return {kind: stepping_vars(self.bindings_of(kind)) for kind in ("spatial", "reduce", "ordered")}
 
     def bindings_of(self, *kinds: AxisKind) -> list[Expr]:
         return [binding for axis, binding in zip(self.axes, self.bindings, strict=True) if axis.kind in kinds]

@@ -68,10 +68,10 @@ class For(Stmt):
         return (self.body,)
 
     def with_exprs(self, rule: Rule) -> Self:
-        return replace(self, start=rule(self.start), stop=rule(self.stop))
+        return type(self)(self.var, rule(self.stop), self.body, self.kind, rule(self.start))
 
     def with_bodies(self, rule: Callable[[Body], Body]) -> Self:
-        return replace(self, body=rule(self.body))
+        return type(self)(self.var, self.stop, rule(self.body), self.kind, self.start)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +112,7 @@ class Store(Stmt):
         return self.place, self.value
 
     def with_exprs(self, rule: Rule) -> Self:
-        return replace(self, place=_as_place(rule(self.place)), value=rule(self.value))
+        return type(self)(_as_place(rule(self.place)), rule(self.value), self.atomic, self.asynchronous)
 
 
 @dataclass(frozen=True, eq=False)
@@ -285,7 +285,7 @@ def descend(stmt: Stmt, ranges: Ranges, rule: Callable[[Body, Ranges], Body]) ->
     """Rewrites the bodies of `stmt`, passing `rule` the ranges that hold inside each."""
     match stmt:
         case For():
-            return replace(stmt, body=rule(stmt.body, ranges.within(stmt.var, stmt.stop, stmt.start)))
+            ranges = ranges.within(stmt.var, stmt.stop, stmt.start)
         case If():
             return If(stmt.condition, rule(stmt.then, ranges.assuming(stmt.condition)), rule(stmt.otherwise, ranges))
     return stmt.with_bodies(lambda body: rule(body, ranges))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` converts to enums, which is 50 times slower
 import ctypes
+import gc
 import logging  # noqa: F401 (its fork hook takes a lock that imports need, so it must be registered before ours)
 import os
 import sys
@@ -27,6 +28,7 @@ _Action = ctypes.c_int64 * 32  # room for any system's `struct sigaction`
 _gate = threading.RLock()  # held by a thread that is forking, so that no critical section starts
 _inside: set[int] = set()  # the threads that are in a critical section
 _held_across_fork: list[Lock] = []
+_pauses: list[None] = []  # not empty while the garbage collector is off because of us
 _generation = 0  # the number of forks between the first process and this one
 
 
@@ -70,6 +72,26 @@ def critical_section() -> Iterator[None]:
                     stack.callback(handlers[number], number, sys._getframe())
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling makes many objects that stay alive, and collecting among them would take a fifth of its time."""
+    is_ours = gc.isenabled()
+    try:
+        if is_ours:
+            _pauses.append(None)
+            gc.disable()
+        yield
+    finally:
+        if is_ours:
+            _resume_collector()
+
+
+def _resume_collector() -> None:
+    if _pauses:
+        gc.enable()
+        _pauses.clear()
+
+
 def hold_across_fork(lock: Lock) -> None:
     """Makes `fork` wait for a re-entrant lock. Its holder must not start a critical section, or the two deadlock."""
     with critical_section():
@@ -104,6 +126,7 @@ def _in_child() -> None:
     global _generation
     _generation += 1
     _inside.intersection_update([threading.get_ident()])
+    _resume_collector()
     _after_fork()
 
 

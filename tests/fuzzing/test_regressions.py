@@ -346,7 +346,7 @@ def test_llvm_does_not_abort_on_a_bfloat16_operand_that_is_built_from_scalars():
     X, W = cn.placeholder((m,), "bfloat16"), cn.placeholder((3,), "bfloat16")
     padded = lambda i: cn.where((i >= 1) & (i <= m), X[i - 1], cn.const(1, "bfloat16"))  # noqa: E731
     Y = cn.compute((m,), lambda i: cn.reduce_sum(cn.cast(padded(i + r), "float32") * cn.cast(W[r], "float32"), r), "Y")
-    s = cn.Schedule(cn.lower("f", [X, W, Y], "znver5"))
+    s = cn.Schedule(cn.lower("f", [X, W, Y], cn.Target("znver5")))
     *_, lanes, pair = s.tile(*s.get_loops(Y), 16, 2)
     s.reorder([pair, lanes])
     s.tensorize(pair, "avx512_vdpbf16ps")

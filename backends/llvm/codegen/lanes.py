@@ -138,6 +138,7 @@ class Lanes:
         return least // fixed if node.name in ("div", "floordiv") else moving - least + least % fixed
 
 
+@lru_cache(maxsize=256)
 def _is_on_indices(value: Expr) -> bool:
     """Whether `value` holds only index arithmetic and logic, which is quick to evaluate."""
     kinds = Var | Const | Sum | IndexOp | NonNegative | Select

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TypeGuard
 
 from cinnpy.ir.analysis.accesses import constant_stride
 from cinnpy.ir.arith.ranges import Ranges
@@ -80,11 +81,11 @@ class _Partitioner:
         return (descend(stmt, ranges, self.body),)
 
     def _is_rolled(self, stmt: Stmt) -> bool:
-        if not isinstance(stmt, For) or stmt.kind in ("vectorize", "unroll"):
-            return False
-        extent = index.as_int(stmt.extent)
-        is_short = stmt.kind == "serial" and extent is not None and extent <= _SHORT_LOOP[self._target.kind]
-        return not is_short or any(map(self._is_rolled, walk(stmt.body)))
+        def is_long(loop: For) -> bool:
+            extent = index.as_int(loop.extent)
+            return loop.kind != "serial" or extent is None or extent > _SHORT_LOOP[self._target.kind]
+
+        return _is_plain_loop(stmt) and any(map(is_long, filter(_is_plain_loop, walk((stmt,)))))
 
     def _fast_path(self, body: Body, ranges: Ranges) -> _FastPath:
         fast = _FastPath()
@@ -118,6 +119,10 @@ class _Partitioner:
             else:
                 for nested in stmt.bodies:
                     self._collect(nested, outer, ranges, loops, serial, fast)
+
+
+def _is_plain_loop(stmt: Stmt) -> TypeGuard[For]:
+    return isinstance(stmt, For) and stmt.kind not in ("vectorize", "unroll")
 
 
 def _likely_replacements(stmt: Stmt, ranges: Ranges) -> Iterator[tuple[Expr, Expr, Expr]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.expr import Buffer, Expr
 from cinnpy.ir.expr.walk import loads
@@ -9,13 +11,19 @@ from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.nodes.stmt import Allocate, Body, For, If, Issue, Stmt, Store, descend, walk
 from cinnpy.ir.passes.loops.loop_ranges import comparisons, narrowed
 
+_MAX_NESTED = 6  # each tightened loop makes the later proofs inside it dearer
+
 
 def tighten_loops(program: Program) -> Program:
     return program.with_bodies(_body)
 
 
-def _body(body: Body, ranges: Ranges) -> Body:
-    return tuple(descend(_tightened(stmt, ranges), ranges, _body) for stmt in body)
+def _body(body: Body, ranges: Ranges, left: int = _MAX_NESTED) -> Body:
+    def tightened(stmt: Stmt) -> Stmt:
+        new = _tightened(stmt, ranges)
+        return descend(new, ranges, partial(_body, left=left - (new.exprs != stmt.exprs)))
+
+    return tuple(map(tightened, body)) if left else body
 
 
 def _tightened(loop: Stmt, ranges: Ranges) -> Stmt:
