@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint accuracy clean
-.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-opinfo bench survey survey-candidates bench-carried bench-quantized bench-models bench-gpu bench-launch gpu-report
+.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-opinfo bench survey survey-candidates bench-carried bench-quantized bench-advice bench-tuning bench-models bench-gpu bench-launch gpu-report
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -88,6 +88,13 @@ bench-carried: .venv/bench
 
 bench-quantized: .venv/bench
 	$(BIN)/python benchmarks/quantized.py --seed $(SEED) --count $(or $(COUNT),5) $(ARGS) $(ONLY)
+
+# ONLY="3 7" picks cases by number.
+bench-advice: .venv/bench
+	$(BIN)/python benchmarks/advice.py --seed $(SEED) --count $(or $(COUNT),30) $(ONLY)
+
+bench-tuning: .venv/bench
+	$(BIN)/python benchmarks/tuning.py --seed $(SEED) --count $(or $(COUNT),100) $(ARGS)
 
 # FREEZE=1 freezes the weights, on both sides.
 bench-models: .venv/bench

@@ -9,7 +9,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +35,7 @@ _SHARDS = 16
 _ABANDONED_SECONDS = 3600
 
 
-def cached(key: Sequence[str | Module], make: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
+def cached(key: Sequence[str | Module | tuple[object, ...]], make: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
     """The byte strings that `make` returns, read from the disk if they are cached.
 
     `key` must hold everything that they depend on, except cinnpy's source and the versions of Python and NumPy.
@@ -43,7 +43,7 @@ def cached(key: Sequence[str | Module], make: Callable[[], Sequence[bytes]]) -> 
     folder = _folder()
     if folder is None:
         return make()
-    texts = [serialize.fingerprint(part) if isinstance(part, Module) else part for part in key]
+    texts = [part if isinstance(part, str) else serialize.fingerprint(part) for part in key]
     digest = hashlib.sha256(_join([_compiler_digest(), *[text.encode() for text in texts]])).digest()
     path = folder / f"{digest[0] % _SHARDS:x}" / f"{digest.hex()}{_SUFFIX}"
     parts = _read(path, digest)
@@ -112,23 +112,24 @@ def _is_private(status: os.stat_result) -> bool:
 @functools.cache
 def _compiler_digest() -> bytes:
     """A hash of the compiler's source files. Empty if the files on disk may differ from the code that is running."""
-    package = Path(__file__).parent.parent
-    paths = [
-        os.path.join(folder, name)
-        for layer in ("ir", "backends")
-        for folder, _, names in os.walk(package / layer)
-        if not folder.endswith("__pycache__")
-        for name in names
-    ]
-    if not any(path.endswith(".py") for path in paths):
-        return b""
     contents = [f"{sys.version} {sys.abiflags} {np.__version__}".encode()]
-    for path in sorted(paths):
-        with open(path, "rb", buffering=0) as file:
-            if IMPORTED_AT < os.fstat(file.fileno()).st_mtime <= time.time():  # upgraded under a running process
-                return b""
-            contents.append(file.read())
-    return hashlib.sha256(_join(contents)).digest()
+    paths = sorted(_source_files(os.path.dirname(os.path.dirname(__file__))))
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)  # a file object would double the time, which a cached first call feels
+        try:
+            status = os.fstat(descriptor)
+            contents.append(os.read(descriptor, status.st_size))
+        finally:
+            os.close(descriptor)
+        if IMPORTED_AT < status.st_mtime <= time.time():  # upgraded under a running process
+            return b""
+    return hashlib.sha256(_join(contents)).digest() if any(path.endswith(".py") for path in paths) else b""
+
+
+def _source_files(folder: str) -> Iterator[str]:
+    for entry in os.scandir(folder) if os.path.isdir(folder) else ():
+        if entry.name != "__pycache__":
+            yield from _source_files(entry.path) if entry.is_dir() else [entry.path]
 
 
 def _join(parts: Sequence[bytes]) -> bytes:

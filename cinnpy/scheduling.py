@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from cinnpy import schedule
 from cinnpy.auto import Choices, apply_rules
+from cinnpy.auto.context import ScheduleContext
+from cinnpy.auto.cpu.rules import schedule_block
 from cinnpy.ir import expr
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.support.locks import collector_paused, critical_section
 from cinnpy.language.value import Var
+from cinnpy.schedule.handles import BlockLike, Loop
 
 if TYPE_CHECKING:
     from cinnpy.ir.printing.diagram import Diagram
     from cinnpy.views.explain import Findings
     from cinnpy.views.figures import Picture
     from cinnpy.views.history import History
+    from cinnpy.views.listing import Listing
 
 
 class Schedule(schedule.Schedule):
@@ -48,14 +54,36 @@ class Schedule(schedule.Schedule):
         return picture_of(self.module, args, sizes)
 
     def explain(self, /, **sizes: int) -> Findings:
-        """What will be slow, why, and the step that would mend it. Symbolic sizes are 1024 unless given by name."""
+        """What will be slow, why, and tried steps that mend it. Symbolic sizes are 1024 unless given by name."""
         with critical_section():
             from cinnpy.views.explain import explain
 
-        return explain(self._state.initial.module, self.module, sizes)
+        return explain(self, sizes, lambda known: _Rules(self._state.initial.module, known))
+
+    def listing(self, where: BlockLike | Loop | None = None, /, **sizes: int) -> Listing:
+        """The assembly or CUDA C of one block or loop, or of them all, beside its IR. Sizes are as for `explain`."""
+        with critical_section():
+            from cinnpy.views.listing import listing
+
+        return listing(self, where, sizes)
 
     def _repr_html_(self) -> str:
         return self.module._repr_html_()
+
+
+@dataclass(frozen=True)
+class _Rules:
+    module: Module
+    sizes: Mapping[expr.Var, int]
+
+    def automatic(self) -> Schedule | None:
+        """None if the module had been scheduled before the first step."""
+        with contextlib.suppress(ScheduleError):
+            return schedule_with(self.module, Choices(), self.sizes)
+        return None
+
+    def schedule_block(self, s: schedule.Schedule, name: str) -> None:
+        schedule_block(ScheduleContext(s, Choices(), self.sizes), name)
 
 
 def auto_schedule(module: Module, sizes: Mapping[Var, int] | None = None) -> Schedule:

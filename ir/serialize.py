@@ -113,9 +113,9 @@ def loads(text: str) -> Module:
 copyreg.pickle(Module, lambda module: (loads, (dumps(module),)))
 
 
-def fingerprint(module: Module | Intrinsic) -> str:
-    """Text that is the same for modules of the same structure. It leaves out the addresses of externs."""
-    return _encode(module, _parts([module]))
+def fingerprint(value: Module | Intrinsic | tuple[object, ...]) -> str:
+    """Text that is the same for values of the same structure. It leaves out the addresses of externs."""
+    return _encode(value, _parts(list(_children(value))))
 
 
 def pack(value: object, module: Module) -> str:

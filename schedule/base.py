@@ -7,7 +7,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
 from cinnpy.ir.analysis.tree import Path, Site, Tree
 from cinnpy.ir.errors import ScheduleError
@@ -17,7 +17,7 @@ from cinnpy.ir.nodes.stmt import Body
 from cinnpy.ir.planning.hints import UnmetHint
 from cinnpy.ir.support.dump import dump, start_clock
 from cinnpy.ir.verify.structure import is_verifying, verify_module
-from cinnpy.schedule import legality
+from cinnpy.schedule import habits, legality
 from cinnpy.schedule.deferred import DeferredGpuBindings
 from cinnpy.schedule.editing import in_dependency_order
 from cinnpy.schedule.handles import BlockHandle, BlockLike, Loop
@@ -54,7 +54,7 @@ def primitive(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S,
     def step(self: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if self._in_step:
             return method(self, *args, **kwargs)
-        arguments = dict(PRIMITIVES[method.__name__].bind(*args, **kwargs).arguments)
+        arguments = habits.bound(method.__name__, PRIMITIVES[method.__name__], args, kwargs)
         result: R = self._run(method, arguments)
         return result
 
@@ -91,6 +91,12 @@ class ScheduleBase:
         other._history, other._variables = list(self._history), dict(self._variables)
         return other
 
+    def rewind(self, steps: int) -> None:
+        """Takes back all but the first `steps` steps."""
+        if not isinstance(steps, int) or not 0 <= steps <= len(self._history):
+            raise ScheduleError(f"rewind takes a number of steps from 0 to {len(self._history)}, not {steps!r}.")
+        vars(self).update(vars(self._rewound(steps)))
+
     def __copy__(self) -> Self:
         return self.copy()
 
@@ -102,6 +108,11 @@ class ScheduleBase:
 
     def __repr__(self) -> str:
         return repr(self.module)
+
+    if not TYPE_CHECKING:  # which would then allow any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise habits.missing_method(name)
 
     def get_block(self, name: BlockLike) -> BlockHandle:
         """The block that computes a tensor."""
@@ -145,7 +156,7 @@ class ScheduleBase:
         users = [call.step.name for call in self._history if loop in loops_among(call.arguments.values())]
         cause = (
             f"{users[-1]} consumed it"
-            if users[-1:] in (["split"], ["fuse"], ["tile"], ["vectorize"], ["skew"])
+            if users[-1:] in (["split"], ["fuse"], ["tile"], ["vectorize"], ["unroll"], ["skew"])
             else None
         )
         raise Refusal(
@@ -204,7 +215,7 @@ class ScheduleBase:
                 verify_module(self.module, call)
             dump(self.module.name, name, lambda: f"# {call}\n{self.module!r}")
             made = [LoopRef("", 0, x.name, x.var) for x in loops_among([result])]
-            self._history.append(_Call(method, arguments, Step(name, stored, tuple(made), isinstance(result, Loop))))
+            self._record(_Call(method, arguments, Step(name, stored, tuple(made), isinstance(result, Loop))))
         except BaseException as error:
             self._state, self._variables, self._history = before, variables, self._history[:steps]
             if isinstance(error, BrokenDependence):
@@ -212,8 +223,6 @@ class ScheduleBase:
             if isinstance(error, Refusal):
                 raise error.as_error(call, before.tree) from None
             raise
-        if name in ("bind", "set_buffer"):
-            self._widen_shared_tiles()
         return result
 
     def _remedy(self, method: Callable[..., Any], arguments: dict[str, Any]) -> str | None:
@@ -223,10 +232,17 @@ class ScheduleBase:
     def _rewound(self, steps: int) -> Self:
         """A copy that has taken only the first `steps` steps."""
         other = self.copy()
-        other._state, other._history = State(self._state.initial, self._state.initial), self._history[:steps]
-        for call in other._history:
+        other._state, other._deferred = State(self._state.initial, self._state.initial), DeferredGpuBindings()
+        other._history, other._variables = [], {key: x for key, x in self._variables.items() if key[0] < steps}
+        for call in self._history[:steps]:
             other._apply(call.method, call.arguments)
+            other._record(call)
         return other
+
+    def _record(self, call: _Call) -> None:
+        self._history.append(call)
+        if call.step.name in ("bind", "set_buffer"):
+            self._widen_shared_tiles()
 
     def _apply(self, method: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         self._in_step, self._made_in_step = True, Counter()

@@ -31,10 +31,10 @@ def check_order(tree: Tree, before: Tree, site: Site, affected: Collection[Site]
 
 def _new_breach(tree: Tree, before: Tree, writer: Site, reader: Site) -> Breach | None:
     """The last step left no breach, so a pair that runs just as it did then needs no new proof."""
-    old = [before.sites.get(x.name) for x in (writer, reader)]
-    if old[0] and old[1] and before.is_carried(writer.block.buffer) and (old[0].key, old[1].key) == (writer.key, reader.key):
-        if Order.of(before, old[0], old[1]).ties == Order.of(tree, writer, reader).ties:
-            return None
+    old = [before.sites[x.name] for x in (writer, reader) if x.name in before.sites]
+    is_same = [x.key for x in old] == [writer.key, reader.key] and before.is_carried(writer.block.buffer)
+    if is_same and Order.of(before, *old).ties == Order.of(tree, writer, reader).ties:
+        return None
     return breach(tree, writer, reader)
 
 

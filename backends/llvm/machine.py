@@ -108,9 +108,10 @@ class Machine:
             return bytes(_target_machine(self, quick).emit_object(module))
 
     @critical_section()
-    def assembly(self, source: object, optimize: bool = True) -> str:
+    def assembly(self, source: object, optimize: bool = True, verbose: bool = False) -> str:
+        """With `verbose`, comments mark the loops and the spills."""
         with self._parsed(source, optimize) as module:
-            return str(_target_machine(self).emit_assembly(module))
+            return str(_target_machine(self, verbose=verbose).emit_assembly(module))
 
     @contextmanager
     def _parsed(self, source: object, optimize: bool) -> Iterator[Any]:
@@ -140,9 +141,11 @@ class Machine:
 
 
 @cache
-def _target_machine(machine: Machine, quick: bool = False) -> Any:
+def _target_machine(machine: Machine, quick: bool = False, verbose: bool = False) -> Any:
     target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.cpu, machine.features, 0 if quick else 2, "pic", "small")
+    made = target.create_target_machine(machine.cpu, machine.features, 0 if quick else 2, "pic", "small")
+    made.set_asm_verbosity(verbose)
+    return made
 
 
 @cache

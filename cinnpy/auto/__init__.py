@@ -9,7 +9,7 @@ from cinnpy.auto.choices import Choices
 from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.cpu.rules import schedule_for_cpu
 from cinnpy.auto.gpu.rules import schedule_for_gpu
-from cinnpy.ir.analysis.tree import Site
+from cinnpy.auto.structure import is_as_lowered
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Var
 from cinnpy.schedule import Schedule
@@ -23,22 +23,10 @@ def apply_rules(schedule: S, choices: Choices, sizes: Mapping[Var, int]) -> S:
     """Applies the rules to an unscheduled module. `choices` can override their tunable decisions."""
     ctx = ScheduleContext(schedule, choices, sizes)
     for site in ctx.tree.all_sites():
-        if not _is_as_lowered(ctx, site):
+        if not is_as_lowered(ctx, site):
             raise ScheduleError(
                 f"auto_schedule: the loops of {site.name} have been scheduled already. Give it the module that "
                 "cn.lower returned, and edit the result."
             )
     (schedule_for_gpu if schedule.module.target.is_gpu else schedule_for_cpu)(ctx)
     return cast(S, ctx.s)
-
-
-def _is_as_lowered(ctx: ScheduleContext, site: Site) -> bool:
-    """Whether it has one serial loop for each axis. Only the blocks of a cycle share any."""
-    block, loops = site.block, site.loops
-    if len(loops) != len(block.axes) or any(loop.kind != "serial" for loop in loops):
-        return False
-    if block.bindings != tuple(x.at(loop.var, x.extent) for x, loop in zip(block.axes, loops, strict=True)):
-        return False
-    return not ctx.tree.own_depth(site) or any(
-        ctx.tree.is_carried(x.block.buffer) for x in reversed(ctx.tree.sites_under(loops[:1]))
-    )

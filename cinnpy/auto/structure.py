@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cinnpy.auto.context import IRREGULAR, ScheduleContext
+from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.expr import Const, Expr, IndexOp, Load, Var
 from cinnpy.ir.expr.walk import free_vars, loads, postorder
 from cinnpy.ir.nodes.block import Axis, Block
@@ -103,3 +104,15 @@ def _period(value: Expr, var: Var) -> int:
         case [IndexOp("floordiv", (_, Const(period)))] if period >= _MIN_PERIOD:
             return int(period)
     return 0
+
+
+def is_as_lowered(ctx: ScheduleContext, site: Site) -> bool:
+    """Whether it has one serial loop for each axis. Only the blocks of a cycle share any."""
+    block, loops = site.block, site.loops
+    if len(loops) != len(block.axes) or any(loop.kind != "serial" for loop in loops):
+        return False
+    if block.bindings != tuple(x.at(loop.var, x.extent) for x, loop in zip(block.axes, loops, strict=True)):
+        return False
+    return not ctx.tree.own_depth(site) or any(
+        ctx.tree.is_carried(x.block.buffer) for x in reversed(ctx.tree.sites_under(loops[:1]))
+    )

@@ -44,6 +44,11 @@ def level_of(held: float, processor: Processor) -> int:
     return sum(held > _USABLE * size for size in processor.caches)
 
 
+def streaming_cycles(size: float, held: float, processor: Processor) -> float:
+    """To read `size` bytes once and in order, from the level that holds `held` bytes."""
+    return size / LINE * _LINE_CYCLES[level_of(held, processor)]
+
+
 def _footprint(access: Access, order: Sequence[int], extents: Sequence[int]) -> Footprint:
     if access.is_packed:
         return Footprint(1, access.itemsize * math.prod(extents[d] for d in order), 0)

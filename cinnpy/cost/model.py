@@ -54,7 +54,10 @@ def run_cycles(nest: Nest, plan: Plan, processor: Processor) -> float:
         results = math.prod(n for d, n in plan.tile.unrolled if nest.dims[d].kind == "spatial")
         steps = math.prod(nest.sizes) / math.prod(plan.tile.extents(len(nest.dims)))
         core += steps / chain * results * registers_of(nest, plan.tile, processor) * nest.accumulators
-    memory = memory_cycles(nest, plan, processor)
+    return overlapped(core, memory_cycles(nest, plan, processor))
+
+
+def overlapped(core: float, memory: float) -> float:
     return max(core, memory) + (1 - _OVERLAP) * min(core, memory)
 
 
@@ -87,6 +90,11 @@ def parallel_cycles(serial: float, tasks: tuple[int, float], processor: Processo
     count, whole = tasks
     longest = min(math.ceil(count / processor.threads) / whole, 1) + 0.1 / count
     return (serial + count * _TASK) * longest + _FORK
+
+
+def forked_cycles(serial: float, iterations: int, forks: float, processor: Processor) -> float:
+    """Of a parallel loop that is started `forks` times. The pool deals its iterations out in chunks."""
+    return serial * math.ceil(iterations / processor.threads) / iterations + forks * _FORK
 
 
 def on_threads(serial: float, tasks: tuple[int, float], processor: Processor) -> float:

@@ -30,12 +30,30 @@ class Processor:
 
         machine = Machine.of(target)
         caches = host_caches() if machine is Machine.host() else TYPICAL_CACHES
-        # A kernel may be run with more threads than there were when it was scheduled.
-        threads = max(get_num_threads(), 2)
+        threads = scheduled_threads()
         return Processor(machine.vector_bits // 8, machine.vector_registers, threads, caches, machine.shuffle_lanes(1))
 
     def lanes(self, element_bytes: int) -> int:
         return self.vector_bytes // element_bytes
+
+
+def scheduled_threads() -> int:
+    """A kernel may be run with more threads than there were when it was scheduled."""
+    return max(get_num_threads(), 2)
+
+
+def features_of(target: Target) -> list[str]:
+    """The name of the processor or the GPU, and then whatever else decides the instructions that it has."""
+    if target.is_gpu:
+        with critical_section():
+            from cinnpy.backends.cuda.runtime import driver
+
+        return [target.arch or driver.arch_of(driver.current_ordinal())]
+    with critical_section():
+        from cinnpy.backends.llvm.machine import Machine
+
+    machine = Machine.of(target)
+    return [machine.cpu, *machine.cache_key, *machine.extensions]
 
 
 @cache

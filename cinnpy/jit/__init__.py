@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from numpy import ndarray
 
-from cinnpy.auto import Choices
 from cinnpy.backends.kernel import Kernel
 from cinnpy.backends.runtime.arrays import Array
 from cinnpy.backends.runtime.staging import compiled_copy
 from cinnpy.compiler import build
-from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.errors import ArgumentError, DefinitionError
 from cinnpy.ir.nodes.module import Module
+from cinnpy.ir.support import settings
 from cinnpy.ir.support.locks import PerProcessLock, collector_paused
 from cinnpy.jit.arguments import FLOAT, PLAIN_TYPES, bits_of, children, key_of, leaves, mapped
 from cinnpy.jit.calls import Call, Place, Traced
 from cinnpy.jit.equivalence import bindings
+from cinnpy.jit.stored import scheduled
 from cinnpy.language.value import Arithmetic, Var
-from cinnpy.scheduling import Schedule, auto_schedule, schedule_with
+from cinnpy.scheduling import Schedule, auto_schedule
+from cinnpy.tuning.records import tuned, watchers
 
+File = str | os.PathLike[str]
 Run = Callable[..., Any]  # takes a call's argument values: the positional ones, then the keyword ones
 _Item = TypeVar("_Item")
 
@@ -59,11 +64,14 @@ class Jitted:
 
     _is_jitted = True
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], records: File | None = None) -> None:
         if not callable(function):
             raise DefinitionError(f"jit takes a function of tensors, not {type(function).__name__}.")
+        if not isinstance(records, str | os.PathLike | None):
+            raise ArgumentError(f"records must be the path of a file, not {records!r}.")
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function, self._records = function, records
+        self._found: list[bool] = []  # for each kernel that was looked for among the records
         self._runs: dict[Hashable, Run] = {}
         self._families: dict[Hashable, _Family] = {}
         self._lock = PerProcessLock()
@@ -95,16 +103,33 @@ class Jitted:
         return call.lower(_trace_floats(call, frozenset())[0])
 
     def schedule(self, /, *args: Any, **keywords: Any) -> Schedule:
-        """The automatic schedule of `lower(*args)`, to print, edit or build."""
-        return auto_schedule(self.lower(*args, **keywords))
+        """The tuned or else the automatic schedule of `lower(*args)`, to print, edit or build."""
+        module, path = self.lower(*args, **keywords), self._path
+        return (path and tuned(module, path)) or auto_schedule(module)
 
     def __repr__(self) -> str:
-        return f"jit({self._function!r})"
+        found = f"; {sum(self._found)} of {len(self._found)} signatures had a tuned schedule" * bool(self._found)
+        return f"jit({self._function!r}{found})"
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
         is_global = getattr(sys.modules.get(self.__module__), name, None) is self
-        return name if is_global else (Jitted, (self._function,))
+        return name if is_global else (Jitted, (self._function, self._records))
+
+    @property
+    def _path(self) -> File | None:
+        return self._records or settings.folder("CINNPY_RECORDS")
+
+    def _tuned_kernel(self, call: Call, exact: Traced) -> Kernel | None:
+        if (path := self._path) is None:
+            return None
+        watchers.add(weakref.WeakMethod(self._look_again))
+        schedule = tuned(call.lower(exact), path)
+        self._found.append(schedule is not None)
+        return schedule and build(schedule)
+
+    def _look_again(self) -> None:
+        self._runs, self._found = {}, []
 
     def _cached_run(
         self,
@@ -127,7 +152,8 @@ class Jitted:
         traced, fixed = _trace_floats(call, known)
         fixed |= known | traced.specialised
         is_flat = all(children(value) is None for value in values)
-        run = _wrap_kernel(self._kernel_for(call, traced, fixed), traced, len(values) if is_flat else None)
+        kernel = self._tuned_kernel(call, traced) or self._kernel_for(call, traced, fixed)
+        run = _wrap_kernel(kernel, traced, len(values) if is_flat else None)
         if fixed == known:
             return run
         positions = sorted(fixed - known)
@@ -164,21 +190,27 @@ class Jitted:
         general = sizes and _try_generalize(call, exact, fixed, {place: symbols[size] for place, size in sizes.items()})
         traced = general or exact
         hints = {symbols[size].node: abs(typical[place]) for place, size in sizes.items()} if general else {}
-        kernel = build(schedule_with(call.lower(traced), Choices(), hints | call.stride_hints(traced)))
+        kernel = build(scheduled(call, traced, hints | call.stride_hints(traced)))
         family.built.append(_Built(traced, kernel, size_class))
         del family.built[:-_MAX_KERNELS]
         return kernel
 
 
-def jit(function: Callable[..., Any]) -> Jitted:
+@overload
+def jit(function: Callable[..., Any], *, records: File | None = None) -> Jitted: ...
+@overload
+def jit(*, records: File | None) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(function: Any = None, *, records: File | None = None) -> Any:
     """Makes a function of tensors callable on arrays. It is traced, scheduled, built, and cached by type and shape.
 
     Floats and NumPy scalars are run-time arguments of the kernel. The kernel is specialised on each value of an int,
     bool, string or None, and of any scalar whose value the Python code needs, as in an `if`. Sizes that keep varying
     become symbolic, and views are read in place. The function must depend on its arguments alone: whatever else it
     reads is fixed when it is traced.
+
+    `records` is a file that `tune` writes, whose schedules are used where they fit: `@jit(records=path)`.
     """
-    return Jitted(function)
+    return functools.partial(Jitted, records=records) if function is None and records else Jitted(function, records)
 
 
 @jit

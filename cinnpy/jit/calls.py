@@ -48,6 +48,7 @@ class Call:
         if not in_place or any(isinstance(kind, Array) and kind.on_gpu for kind in self.kinds):
             self.kinds = [replace(x, layout=None) if isinstance(x, Array) else x for x in self.kinds]
         self.arrays = {k: kind for k, kind in enumerate(self.kinds) if isinstance(kind, Array)}
+        self.target = "cuda" if any(array.on_gpu for array in self.arrays.values()) else "cpu"
         self.floats = frozenset(k for k, kind in enumerate(self.kinds) if kind == Scalar(None))
         self.extents = {(k, axis): size for k, array in self.arrays.items() for axis, size in enumerate(array.shape)}
         self.elements = sum(math.prod(array.shape) for array in self.arrays.values())
@@ -119,9 +120,8 @@ class Call:
         }
 
     def lower(self, traced: Traced) -> Module:
-        target = "cuda" if any(array.on_gpu for array in self.arrays.values()) else "cpu"
         # Clear the tracing state: another function that is being traced may have called this one on real arrays.
-        return _context(None).run(lower, self.name, [*traced.params.values(), *traced.outputs], target)
+        return _context(None).run(lower, self.name, [*traced.params.values(), *traced.outputs], self.target)
 
 
 def _context(call: TracedCall | None) -> contextvars.Context:

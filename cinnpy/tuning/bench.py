@@ -54,17 +54,20 @@ class Bench:
         self._binding = bind(self._module.signature, problem.args)
         rule, self._timed_args = self._build(problem.rule), self._fresh_args()
         self._expected = self._results(rule)
-        self._time_rule = self._timer(rule)
+        self._reference = self._timer(rule), 1.0  # what candidates are timed beside, and its ratio to the baseline
 
     def measure(self, trace: str, rounds: int) -> Outcome:
         kernel = self._build(trace)
         if not all(map(agrees, self._results(kernel), self._expected)):
             return Outcome(failure="its result differs from the rule's")
         # Interleave the timings, so that drift in the machine's speed favours neither.
-        time_candidate, ratios = self._timer(kernel), list[float]()
+        time_candidate, (time_reference, scale), ratios = self._timer(kernel), self._reference, list[float]()
         while len(ratios) < rounds and (not ratios or min(ratios) < _GIVE_UP_RATIO):
-            ratios.append(time_candidate() / self._time_rule())
-        return Outcome(statistics.median(ratios))
+            ratios.append(time_candidate() / time_reference())
+        ratio = statistics.median(ratios)
+        if ratio * _GIVE_UP_RATIO < 1:  # a slow baseline would use up the time
+            self._reference = time_candidate, ratio * scale
+        return Outcome(ratio * scale)
 
     def _build(self, trace: str) -> Kernel:
         schedule = Schedule(self._module)

@@ -12,18 +12,26 @@ import math
 import os
 import re
 import warnings
+import weakref
 from codecs import BOM_UTF8
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cinnpy.backends import cache
-from cinnpy.ir.errors import ArgumentError, CinnError
+from cinnpy.backends.runtime.thread_count import get_num_threads
+from cinnpy.cost.processor import features_of
+from cinnpy.ir import serialize
+from cinnpy.ir.errors import ArgumentError, CinnError, ScheduleError
+from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.support import settings
+from cinnpy.schedule import Trace
+from cinnpy.scheduling import Schedule
 
 FORMAT, VERSION = "cinnpy.tuning", 1
 _VALUE_START = re.compile(r"[^\s\[\],]")  # skips a list's brackets and commas, so a truncated list can be read
+watchers: set[weakref.WeakMethod[Callable[[], None]]] = set()  # called when a search in this process ends
 
 
 @dataclass(frozen=True)
@@ -37,9 +45,46 @@ class Record:
     failure: str | None = None
     budget: float | None = None
 
+    def replayed(self, module: Module) -> Schedule | None:
+        """None if a step is now refused."""
+        schedule = Schedule(module)
+        try:
+            Trace.from_json(self.trace).apply(schedule)
+        except ScheduleError:
+            return None
+        return schedule
+
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def key_of(module: Module, sizes: Sequence[int]) -> dict[str, Any]:
+    """`sizes` are the values of the module's symbolic sizes, in the order of its signature."""
+    return {
+        "name": module.name,
+        "program": digest(serialize.fingerprint(module)),
+        "sizes": list(sizes),
+        "processor": features_of(module.target)[0],
+        "threads": get_num_threads(),
+    }
+
+
+def tuned(module: Module, path: str | os.PathLike[str]) -> Schedule | None:
+    """The result of the last search in the file for this module, which has constant sizes, on this machine."""
+    results = [x for x in Records(key_of(module, ()), path, creates=False).read() if x.budget is not None]
+    schedule = results[-1].replayed(module) if results else None
+    if results and schedule is None:
+        warnings.warn(f"The schedule of {module.name} in {path} is now refused, so the rules make one.", stacklevel=1)
+    return schedule
+
+
+def announce_result() -> None:
+    for reference in list(watchers):
+        if (watcher := reference()) is None:
+            watchers.discard(reference)
+        else:
+            watcher()
 
 
 def canonical(trace: str) -> str:
@@ -50,7 +95,8 @@ def canonical(trace: str) -> str:
 class Records:
     """The records for one `key`, kept in the user's file or, by default, in a file per key in the cache folder."""
 
-    def __init__(self, key: Mapping[str, Any], path: str | os.PathLike[str] | None) -> None:
+    def __init__(self, key: Mapping[str, Any], path: str | os.PathLike[str] | None, creates: bool = True) -> None:
+        """With `creates`, the file is made if it is missing."""
         if not isinstance(path, str | os.PathLike | None):
             raise ArgumentError(f"records must be the path of a file, not {path!r}.")
         self._key = dict(key)
@@ -60,8 +106,9 @@ class Records:
             return
         try:
             self._path = _default_path(key) if path is None else Path(path).expanduser()
-            self._path.parent.mkdir(0o700 if path is None else 0o777, parents=True, exist_ok=True)
-            self._path.open("ab").close()
+            if creates:
+                self._path.parent.mkdir(0o700 if path is None else 0o777, parents=True, exist_ok=True)
+                self._path.open("ab").close()
         except (OSError, RuntimeError, ValueError, CinnError) as error:
             if os.path.isfile(self._path or ""):  # it can still be read
                 return

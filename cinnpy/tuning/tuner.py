@@ -14,16 +14,16 @@ from typing import Any
 from cinnpy.backends.runtime.binding import Binding, bind, is_required
 from cinnpy.backends.runtime.thread_count import get_num_threads
 from cinnpy.ir import serialize
-from cinnpy.ir.errors import ArgumentError, DefinitionError, ScheduleError
+from cinnpy.ir.errors import ArgumentError, DefinitionError
 from cinnpy.ir.expr import Var
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.support.locks import critical_section
 from cinnpy.language.value import python_number
-from cinnpy.schedule import Trace
 from cinnpy.scheduling import Schedule
 from cinnpy.tuning.bench import Outcome, Problem
-from cinnpy.tuning.records import Record, Records, digest
+from cinnpy.tuning.records import Record, Records, announce_result, key_of
 from cinnpy.tuning.search import Candidate, Search
+from cinnpy.tuning.spaces import RuleSpace, ScheduleFunction, UserSpace
 from cinnpy.tuning.worker import Worker, measure_batch
 
 _SEARCH_ROUNDS, _FINAL_ROUNDS = 3, 15
@@ -35,6 +35,7 @@ _BATCH = 4  # candidates per executor task, to amortize starting a worker proces
 def tune(
     module: Module,
     *args: Any,
+    schedule: ScheduleFunction | None = None,
     seconds: float = 30,
     executor: Executor | None = None,
     jobs: int = 4,
@@ -45,21 +46,25 @@ def tune(
 ) -> Schedule:
     """The fastest schedule found for `kernel(*args)` in about `seconds`, or `auto_schedule`'s if none beats it.
 
+    With `schedule`, the search is among that function's choices. `schedule(s, choose)` applies steps to `s`, and
+    `choose(name, options)` returns one of the options. A refused step discards that candidate.
+
     Candidates are checked and timed in a worker process, with `timeout` seconds each, or in up to `jobs` tasks of
     `executor` at a time. Measurements go to the file `records`, by default in the cache folder. A search that was
     interrupted resumes from them, and a finished one with at least as many seconds is reused. `args` are not modified.
     """
     _check_options(module, seconds, executor, jobs, timeout)
     seconds, jobs, timeout, seed = map(python_number, (seconds, jobs, timeout, seed))
-    binding = bind(module.signature, args)
+    binding = bind(module.signature, _on_host(module, args))
     sizes = {var: int(size) for var, size in binding.scalars.items() if var in module.signature.sizes}
-    search, store = Search(module, sizes, seed), Records(_key(module, binding), records)
-    rule, past = digest(search.rule.trace), store.read()
-    results = [record for record in past if record.budget is not None]
-    if results and results[-1].rule == rule and (results[-1].budget or 0) >= seconds:
-        schedule = _replay(module, results[-1].trace)
-        if schedule is not None:
-            return schedule
+    space = RuleSpace(module, sizes) if schedule is None else UserSpace(module, schedule)
+    search, store = Search(space, seed, seconds), Records(_key(module, binding), records)
+    rule, past = search.digest, store.read()
+    # Only the rules' search can use what another search has found.
+    results = [record for record in past if record.budget is not None and (schedule is None or record.rule == rule)]
+    for result in results[-1:]:
+        if result.rule == rule and (result.budget or 0) >= seconds and (stored := result.replayed(module)):
+            return stored
     for record in past:
         if record.rule == rule:
             search.learn(record)
@@ -98,14 +103,17 @@ def tune(
             batch = []
         # The minimum of many noisy timings is biased low, so the finalists are timed again, for more rounds.
         winners = [x for x in measure(search.leaders(_FINALISTS), _FINAL_ROUNDS) if x.ratio < _MAX_WINNING_RATIO]
-        best = min(winners, key=lambda record: record.ratio, default=Record(search.rule.trace, {}, rule, 1.0))
+        best = min(
+            winners, key=lambda record: record.ratio, default=Record(search.rule.trace, search.rule.choices, rule, 1.0)
+        )
         store.add(replace(best, budget=float(seconds)))
         show(best.ratio)
+        announce_result()
     finally:
         with critical_section():
             worker.close()
             bar.close()
-    return (winners and _replay(module, best.trace)) or search.schedule
+    return (winners and best.replayed(module)) or search.schedule
 
 
 def _check_options(module: object, seconds: Any, executor: object, jobs: Any, timeout: Any) -> None:
@@ -127,25 +135,16 @@ def _check_options(module: object, seconds: Any, executor: object, jobs: Any, ti
 
 
 def _key(module: Module, binding: Binding) -> dict[str, Any]:
-    if module.target.is_gpu:
-        with critical_section():
-            from cinnpy.backends.cuda.runtime import driver
+    return key_of(module, [int(binding.scalars[x]) for x in module.signature.scalars if x in module.signature.sizes])
 
-        processor = module.target.arch or driver.arch_of(driver.current_ordinal())
-    else:
-        with critical_section():
-            from cinnpy.backends.llvm.machine import Machine
 
-        processor = Machine.of(module.target).cpu
-    sizes = [int(binding.scalars[var]) for var in module.signature.scalars if var in module.signature.sizes]
-    program = digest(serialize.fingerprint(module))
-    return {
-        "name": module.name,
-        "program": program,
-        "sizes": sizes,
-        "processor": processor,
-        "threads": get_num_threads(),
-    }
+def _on_host(module: Module, args: Sequence[Any]) -> Sequence[Any]:
+    if not module.target.is_gpu:
+        return args
+    with critical_section():
+        from cinnpy.backends.cuda.runtime.transfers import host_copies
+
+    return host_copies(module.signature, args)
 
 
 def _portable(binding: Binding) -> tuple[Any, ...]:
@@ -171,12 +170,3 @@ def _measure_on_executor(executor: Executor, problem: Problem, traces: Sequence[
     finally:
         for future in futures:
             future.cancel()
-
-
-def _replay(module: Module, trace: str) -> Schedule | None:
-    schedule = Schedule(module)
-    try:
-        Trace.from_json(trace).apply(schedule)
-    except ScheduleError:
-        return None
-    return schedule

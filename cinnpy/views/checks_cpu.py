@@ -1,25 +1,20 @@
-"""The performance checks that `explain` runs for the CPU."""
+"""The checks that `explain` makes of a CPU schedule's loops. A check yields a finding for each fix worth trying."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any
 
 from cinnpy.backends.runtime.thread_count import get_num_threads
 from cinnpy.ir.analysis.tree import Site
-from cinnpy.ir.expr import Expr, NonNegative, SkewIndex, Var
+from cinnpy.ir.errors import ScheduleError
+from cinnpy.ir.expr import Var
 from cinnpy.ir.expr.printer import identifier
-from cinnpy.ir.expr.walk import loads, postorder
-from cinnpy.ir.nodes.program import Nest
-from cinnpy.ir.nodes.stmt import Body, For, If, Store
-from cinnpy.ir.passes.pipeline import lower_to_program
-from cinnpy.ir.planning.origins import Origins
-from cinnpy.ir.support.dump import listening
-from cinnpy.views import remedies
+from cinnpy.ir.expr.walk import loads
+from cinnpy.ir.nodes.stmt import For
+from cinnpy.schedule.handles import Loop
+from cinnpy.views import edits, remedies
 from cinnpy.views.carried import dependence_on
 from cinnpy.views.survey import Access, Finding, Survey, finding, handle, in_order_loops, quoted, tried
 
@@ -28,7 +23,7 @@ _MAX_SHUFFLE_STRIDE = 4  # the largest stride that is compiled to whole-vector l
 _CACHED_BYTES = 32 << 10
 _MIN_PARALLEL_WORK = 1 << 22
 _MIN_FORK_WORK = 1 << 16  # for each start of a parallel loop
-_MIN_LANES = 4
+_MIN_LANES, _LANES = 4, 16
 
 
 def _varying_loops(survey: Survey, site: Site) -> list[For]:
@@ -82,7 +77,7 @@ def strided(survey: Survey, site: Site) -> Iterator[Finding]:
             problem = f"It {access.phrase} {stride} elements apart in {name}, so each iteration needs a new cache line."
         else:
             continue
-        yield finding(kind, site, loop, problem, *_stride_fix(survey, site, access, loop))
+        yield from (finding(kind, site, loop, problem, fix) for fix in _stride_fixes(survey, site, access, loop))
 
 
 def _exceeds_cache(survey: Survey, access: Access, loop: For) -> bool:
@@ -90,26 +85,33 @@ def _exceeds_cache(survey: Survey, access: Access, loop: For) -> bool:
     return size > _CACHED_BYTES and survey.extent(loop) > 32
 
 
-def _stride_fix(survey: Survey, site: Site, access: Access, loop: For) -> list[str]:
-    best = _best_innermost(survey, site)
-    if best is not None and all(survey.stride(x, best) <= _MAX_SHUFFLE_STRIDE for x in survey.accesses(site)):
-        if loop.kind != "vectorize":
-            return _to_innermost(site, best)
-        if best not in site.loops_feeding("reduce"):
-            return [f"# Vectorize {identifier(best.var.name)} instead: every access is contiguous along it."]
+def _stride_fixes(survey: Survey, site: Site, access: Access, loop: For) -> Iterator[str]:
+    s, best = survey.schedule, _best_innermost(survey, site)
+    if best is not None and loop.kind != "vectorize":
+        yield "\n".join(_to_innermost(site, best))
+    elif best is not None:
+        yield edits.edited(s, edits.unmarked(s, loop), lambda new: _vectorize(Survey(new, survey.estimates), site.name))
     is_reused = survey.runs[site] > 4 * survey.estimates.elements(access.tensor)
     if is_reused and not access.writes and len(access.tensor.shape) == 2:
-        return [
-            f'copy = s.cache_read({quoted(site.name)}, {quoted(access.tensor.name)}, "global")',
-            "s.transform_layout(copy, lambda a, b: (b, a))",
-        ]
-    if best is not None and best in site.loops_feeding("reduce") and survey.stride(access, best) == 1:
-        return [f"# Instead, split {identifier(best.var.name)} by 16, rfactor its inner part, and vectorize that."]
-    along = next((x for x in reversed(_varying_loops(survey, site)) if survey.stride(access, x) == 1), None)
-    other = identifier(along.var.name) if along else "the loop along which it is contiguous"
-    return [
-        f"# Tile {identifier(loop.var.name)} with {other} by 8 x 8, then unroll one inner loop and vectorize the other."
-    ]
+        copy = f'copy = s.cache_read({quoted(site.name)}, {quoted(access.tensor.name)}, "global")'
+        yield f"{copy}\ns.transform_layout(copy, lambda a, b: (b, a))"
+    yield ""
+
+
+def _vectorize(survey: Survey, name: str) -> None:
+    """Vectorizes the block's best loop, in the survey's own schedule."""
+    s, site = survey.schedule, survey.tree.sites[name]
+    best = _best_innermost(survey, site)
+    if best is None:
+        raise ScheduleError("No loop can be vectorized.")
+    loop = Loop(best.var)
+    if best is not site.loops[-1]:
+        s.reorder([*s.get_loops(name)[site.loops.index(best) + 1 :], loop])
+    if best in site.loops_feeding("reduce"):  # each lane needs a partial result
+        partial = s.rfactor(s.split(loop, [-1, _LANES])[1], len(site.block.buffer.shape))
+        s.vectorize(s.get_loops(partial)[-1])
+    else:
+        s.vectorize(loop, _LANES)
 
 
 def unvectorized(survey: Survey, site: Site) -> Iterator[Finding]:
@@ -118,17 +120,7 @@ def unvectorized(survey: Survey, site: Site) -> Iterator[Finding]:
     best = _best_innermost(survey, site) if survey.matters(survey.work[site], share=0.1) else None
     if best is None or any(x.has_load for load in loads(site.block.values) for x in load.indices):
         return
-    innermost = f"s.get_loops({quoted(site.name)})[-1]"
-    if best in site.loops_feeding("reduce"):
-        last = len(site.block.buffer.shape)
-        fix = [
-            *_to_innermost(site, best),
-            f"turns, lanes = s.split({innermost}, [-1, 16])  # each lane needs a partial result",
-            f"partial = s.rfactor(lanes, {last})",
-            "s.vectorize(s.get_loops(partial)[-1])",
-        ]
-    else:
-        fix = [*_to_innermost(site, best), f"s.vectorize({innermost}, 16)"]
+    fix = tried(survey, lambda s: _vectorize(Survey(s, survey.estimates), site.name))
     problem = f"It does about {survey.work[site]:.2g} operations one element at a time: only a step vectorizes a loop."
     yield finding("not vectorized", site, best, problem, *fix)
 
@@ -145,9 +137,8 @@ def single_threaded(survey: Survey, site: Site) -> Iterator[Finding]:
     in_order += [x for other_site in serial_sites if other_site is not site for x in other_site.loops_feeding("reduce")]
     moving = [x for x in _varying_loops(survey, site) if x.kind == "serial" and x in outer and x not in in_order]
     problem = f"Its nest does about {work:.2g} operations on one thread of the {threads} that there are."
-    fixes = _threading_fixes(survey, site, sorted(moving, key=bound.__contains__), threads)
-    if found := next((each for each in fixes if each[1]), None):
-        yield finding("single-threaded", site, found[0], problem, *found[1])
+    for loop, fix in _threading_fixes(survey, site, sorted(moving, key=bound.__contains__), threads):
+        yield finding("single-threaded", site, loop, problem, *fix)
 
 
 def _threading_fixes(survey: Survey, site: Site, loops: list[For], threads: int) -> Iterator[tuple[For, list[str]]]:
@@ -175,65 +166,3 @@ def _threading_fixes(survey: Survey, site: Site, loops: list[For], threads: int)
 
 def _is_parallel(survey: Survey, site: Site) -> bool:
     return any(loop.kind == "parallel" and survey.extent(loop) > 1 for loop in site.loops)
-
-
-def guarded(survey: Survey, site: Site) -> Iterator[Finding]:
-    """Finds guards left in the innermost loop. It inspects the lowered program, as the passes hoist most guards."""
-    if not survey.matters(survey.work[site]):
-        return
-    counts = _guard_counts(survey).get(site.name, Counter())
-    tested = [name for name in counts if name is not None]
-    if tested and counts[None] < counts.total() / 2:
-        name = max(tested, key=counts.__getitem__)
-        loop = next((x for x in reversed(site.loops) if x.var.name == name), site.loops[-1])
-        fix = [
-            "# Split by factors that divide the extent, or fuse before splitting and not after.",
-            "# If the test is a where on an index, split that loop by the test's period, and unroll the inner part.",
-        ]
-        if any(isinstance(x, SkewIndex) and loop.var in x.free for x in site.block.splits):
-            fix = ["# The test is that of a skew. Tile first and skew the loops over the tiles, to test once for each."]
-        problem = f"Every iteration of {identifier(name)} tests its indices, in a way that no loop bounds can replace."
-        yield finding("guard in the innermost loop", site, loop, problem, *fix)
-
-
-def _index_tests(value: Expr) -> list[Expr]:
-    return [node for node in postorder([value]) if isinstance(node, NonNegative)]
-
-
-@functools.lru_cache(1)
-def _guard_counts(survey: Survey) -> dict[str, Counter[str | None]]:
-    """For each block, its stores counted by the innermost loop whose guard they run under, or None if unguarded."""
-    with listening(lambda *_: None):
-        program = lower_to_program(survey.module)
-    origins, estimates = Origins(survey.module), survey.estimates
-    counts: dict[str, Counter[str | None]] = {}
-
-    def varies(test: Expr, loop: For | None) -> bool:
-        return loop is not None and loop.var in test.free and not test.has_load
-
-    def visit(nest: Nest, body: Body, at: dict[Var, Any], runs: int, loop: For | None, is_tested: bool) -> None:
-        for stmt in body:
-            if isinstance(stmt, For):
-                extent, inner = estimates.extent(stmt.extent, at), at.copy()
-                inner[stmt.var] = estimates.value(stmt.start, at) + extent // 2
-                visit(nest, stmt.body, inner, runs * extent, None if stmt.kind == "vectorize" else stmt, False)
-            elif isinstance(stmt, If) and not varies(stmt.condition, loop):
-                visit(
-                    nest,
-                    stmt.then if estimates.value(stmt.condition, at) else stmt.otherwise,
-                    at,
-                    runs,
-                    loop,
-                    is_tested,
-                )
-            elif isinstance(stmt, Store):
-                tested = loop if is_tested or any(varies(x, loop) for x in _index_tests(stmt.value)) else None
-                for name in origins.of(nest, (stmt,)):
-                    counts.setdefault(name, Counter())[tested.var.name if tested else None] += runs
-            else:
-                for inside in stmt.bodies:
-                    visit(nest, inside, at, runs, loop, is_tested or isinstance(stmt, If))
-
-    for each in program.nests:
-        visit(each, each.body, estimates.scalars.copy(), 1, None, False)
-    return counts

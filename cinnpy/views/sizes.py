@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Mapping
 
+from cinnpy.cost.sizes import TYPICAL_SIZE, Estimates
 from cinnpy.ir.errors import ArgumentError
 from cinnpy.ir.expr import Var
 from cinnpy.ir.nodes.module import Module
@@ -21,3 +22,10 @@ def named_sizes(module: Module, sizes: Mapping[str, object], caller: str) -> dic
             raise ArgumentError(f"{caller}: {name} must be a whole number of at least 0, not {size!r}.")
         found |= {var: int(size) for var in known if var.name == name}
     return found
+
+
+def estimates_for(module: Module, sizes: Mapping[str, object], caller: str) -> tuple[Estimates, dict[Var, int]]:
+    """Also gives the sizes that were not named, with the values that are taken for them."""
+    signature, given = module.signature, named_sizes(module, sizes, caller)
+    assumed = {var: TYPICAL_SIZE for var in signature.scalars if var in signature.sizes - given.keys()}
+    return Estimates(assumed | given), assumed

@@ -13,18 +13,16 @@ from cinnpy.cost.points import node_cost, point_cost
 from cinnpy.cost.sizes import Estimates
 from cinnpy.ir.analysis.accesses import flat_position
 from cinnpy.ir.analysis.space import guards
-from cinnpy.ir.analysis.tree import Site, Tree
-from cinnpy.ir.errors import ScheduleError
+from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.expr import Buffer, Expr, Load, Var
 from cinnpy.ir.expr.operators import all_of
 from cinnpy.ir.expr.printer import identifier
 from cinnpy.ir.expr.walk import loads, postorder
-from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For
 from cinnpy.ir.planning import gpu
 from cinnpy.ir.planning.storage import StoragePlan
-from cinnpy.ir.support.dump import listening
 from cinnpy.schedule import Schedule
+from cinnpy.views import edits
 
 # Work is counted in scalar operations. A block is reported only if it has this much, and this share of the total.
 _MIN_WORK, _MIN_SHARE = 1 << 16, 0.05
@@ -33,20 +31,28 @@ _MIN_RECOMPUTE_RATIO = 1.9
 
 @dataclass(frozen=True, repr=False)
 class Finding:
-    """`problem` says why `block` will be slow at `loop`, and `fix` is the steps to try, as code with comments."""
+    """`problem` says why `block` will be slow at `loop`, and `fix` is Python that mends a schedule called `s`.
+
+    `gain` is how many times as fast that is predicted to make the kernel. There is no prediction for a GPU.
+    """
 
     kind: str
     block: str
     loop: str
     problem: str
     fix: str
+    gain: float | None = None
 
     @property
     def place(self) -> str:
         return f"block {identifier(self.block)}, loop {identifier(self.loop)}"
 
+    @property
+    def _summary(self) -> str:
+        return self.problem + (f" The fix should make the kernel {self.gain:.1f} times as fast." if self.gain else "")
+
     def __repr__(self) -> str:
-        problem = textwrap.fill(self.problem, 100, initial_indent="  ", subsequent_indent="  ")
+        problem = textwrap.fill(self._summary, 100, initial_indent="  ", subsequent_indent="  ")
         return f"{self.kind}: {self.place}\n{problem}\n{textwrap.indent(self.fix, '    ')}"
 
 
@@ -65,9 +71,10 @@ class Access:
 
 
 class Survey:
-    def __init__(self, initial: Module, module: Module, estimates: Estimates) -> None:
-        self.initial, self.module, self.estimates = Tree(initial), module, estimates
-        self.plan = StoragePlan(module)
+    def __init__(self, schedule: Schedule, estimates: Estimates) -> None:
+        self.schedule, self.estimates = schedule, estimates
+        self.initial, self.module = schedule._state.initial, schedule.module
+        self.plan = StoragePlan(self.module)
         self.tree = self.plan.tree
         self.runs = {site: self._runs(site) for site in self.tree.all_sites() if site.loops and not site.block.call}
         self.work = {site: runs * point_cost(site.block) for site, runs in self.runs.items()}
@@ -131,13 +138,7 @@ def handle(site: Site, loop: For) -> str:
 
 def tried(survey: Survey, steps: Callable[..., object], *arguments: object) -> list[str]:
     """The source of `steps(s, *arguments)`, which are run on a copy of the schedule. Empty if they are refused."""
-    trial = Schedule(survey.module)
-    try:
-        with listening(lambda *_: None):
-            steps(trial, *arguments)
-    except ScheduleError:
-        return []
-    return str(trial.trace).splitlines()
+    return edits.edited(survey.schedule, {}, lambda s: steps(s, *arguments)).splitlines()
 
 
 def in_order_loops(site: Site) -> list[For]:
@@ -161,24 +162,21 @@ def recomputed(survey: Survey, site: Site) -> Iterator[Finding]:
     loop, name, used = scope[-1], identifier(site.name), gpu.loops_used(site)
     # Blame the outermost loop in which the block is invariant. If there is none, the tiles of `loop` overlap.
     invariant = next((x for x in scope if x.var not in used and survey.extent(x) > 1), None)
-    if invariant is not None and invariant.kind in GPU_VARS:
-        fix = [f"# Leave {name} in a kernel of its own, without compute_at, or give each block more to do with it."]
-        if invariant.kind in THREAD_AXES:
-            fix = [f's.set_buffer({quoted(site.name)}, "shared")  # and bind its own loops to the threads']
-    elif invariant is not None and (depth := scope.index(invariant)):
-        fix = [f"s.compute_at({quoted(site.name)}, {handle(site, scope[depth - 1])})"]
+    own, s = quoted(site.name), survey.schedule
+    if invariant is not None and invariant.kind in THREAD_AXES:
+        fixes = [f's.set_buffer({own}, "shared")  # and bind its own loops to the threads']
     elif invariant is not None:
-        fix = [f"# Leave {name} outside that loop: drop its compute_at."]
+        depth = scope.index(invariant) * (invariant.kind not in GPU_VARS)
+        fixes = [f"s.compute_at({own}, {handle(site, scope[depth - 1])})"] * bool(depth)
     else:
-        fix = [f"# Or split {identifier(loop.var.name)} and compute {name} at the outer part, for larger tiles."]
-        if len(scope) > 1 and loop.kind == "serial" and not survey.module.target.is_gpu:
-            fix.insert(0, f"s.store_at({quoted(site.name)}, {handle(site, scope[-2])})  # keeps what tiles share")
-        else:
-            fix = [fix[0].replace("Or split", "Split")]
+        can_slide = len(scope) > 1 and loop.kind == "serial" and not survey.module.target.is_gpu
+        fixes = [f"s.store_at({own}, {handle(site, scope[-2])})  # keeps what tiles share" for _ in range(can_slide)]
+        fixes += [f"s.compute_at({own}, {handle(site, each)})" for each in scope[-2::-1][:2]]
     culprit = invariant or loop
     cause = "all need the same ones" if invariant else "need tiles that overlap"
     problem = f"Each element of {name} is computed about {times:.3g} times, as the iterations of "
-    yield finding("recomputed work", site, culprit, f"{problem}{identifier(culprit.var.name)} {cause}.", *fix)
+    for fix in [*fixes, edits.edited(s, edits.unplaced(s, site.name))]:
+        yield finding("recomputed work", site, culprit, f"{problem}{identifier(culprit.var.name)} {cause}.", fix)
 
 
 def repeated_by_inlining(survey: Survey, site: Site) -> Iterator[Finding]:
@@ -191,11 +189,13 @@ def repeated_by_inlining(survey: Survey, site: Site) -> Iterator[Finding]:
     before = sum(point_cost(x.block) * survey.estimates.points(x.block) for x in parts)
     now = _hoisted_cost(survey, site) * survey.estimates.points(site.block)
     if len(parts) > 1 and now > _MIN_RECOMPUTE_RATIO * before > 0 and survey.matters(now - before, share=0.25):
-        name = identifier(max(parts[1:], key=lambda part: point_cost(part.block)).name)
+        dearest = max(parts[1:], key=lambda part: point_cost(part.block)).name
+        name, s = identifier(dearest), survey.schedule
+        inlining = edits.without(s, lambda step: step.name == "compute_inline" and step.arguments["block"] == dearest)
         yield finding(
             "recomputed work",
             site,
             site.loops[-1],
             f"{name} is inlined, so it is computed again for each use, which makes {now / before:.3g} times the work.",
-            f"# Drop compute_inline for {name}, and use compute_at to keep a tile of it in the cache.",
+            edits.edited(s, inlining),
         )

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from cinnpy.ir.analysis.tree import sites_in
+from cinnpy.ir.expr import Buffer
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.nodes.program import Nest
 from cinnpy.ir.nodes.stmt import Body, buffers_written
@@ -25,7 +28,10 @@ class Origins:
         return tuple(site.name for site in self._sites[nest.name])
 
     def of(self, nest: Nest, body: Body) -> Blocks:
-        written, placements = {buffer.name for buffer in buffers_written(body)}, self._plan.placements
+        return self.of_buffers(nest, buffers_written(body))
+
+    def of_buffers(self, nest: Nest, buffers: Iterable[Buffer]) -> Blocks:
+        written, placements = {buffer.name for buffer in buffers}, self._plan.placements
         return tuple(
             site.name
             for site in self._sites[nest.name]

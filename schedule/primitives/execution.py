@@ -7,8 +7,9 @@ from dataclasses import replace
 from cinnpy.ir.nodes.stmt import GPU_VARS
 from cinnpy.schedule.base import ScheduleBase, primitive
 from cinnpy.schedule.editing import edited, replaced_by
+from cinnpy.schedule.habits import VIRTUAL_THREADS
 from cinnpy.schedule.handles import Loop
-from cinnpy.schedule.legality import MAX_LANES
+from cinnpy.schedule.legality import MAX_LANES, MAX_UNROLLED
 from cinnpy.schedule.primitives.loops import split_loop
 from cinnpy.schedule.refusal import Refusal, suggestion, whole_number
 
@@ -49,17 +50,16 @@ class ExecutionSteps(ScheduleBase):
               for i_1 in vectorized(8):
                 B[i_0 * 8 + i_1] = A[i_0 * 8 + i_1] * 2.0
         """
-        parts = [loop]
-        if factor is not None:
-            factors = [-1, whole_number(factor, "the factor", 1, MAX_LANES)]
-            body, parts = split_loop(self._tree, self._path(loop), factors, self._new_var)
-            self._commit(body, reorders=False)
+        parts = [loop] if factor is None else self._split_off(loop, whole_number(factor, "the factor", 1, MAX_LANES))
         self._mark(parts[-1], "vectorize")
         return parts
 
     @primitive
-    def unroll(self, loop: Loop) -> None:
+    def unroll(self, loop: Loop, factor: int | None = None) -> list[Loop] | None:
         """Fully unrolls a loop of constant extent, up to 1024 copies of any one block.
+
+        With a `factor`, the loop is split first, and its outer and inner parts are returned. A tail that would need
+        over 128 guarded copies stays a loop.
 
         Before:
 
@@ -71,7 +71,9 @@ class ExecutionSteps(ScheduleBase):
             for i in unrolled(4):
               B[i] = A[i] * 2.0
         """
-        self._mark(loop, "unroll")
+        parts = None if factor is None else self._split_off(loop, whole_number(factor, "the factor", 1, MAX_UNROLLED))
+        self._mark(parts[-1] if parts else loop, "unroll")
+        return parts
 
     @primitive
     def bind(self, loop: Loop, axis: str) -> None:
@@ -92,8 +94,16 @@ class ExecutionSteps(ScheduleBase):
         if not self.module.target.is_gpu:
             raise Refusal("this module is for the CPU", 'Use parallel, or lower with target="cuda".')
         if not isinstance(axis, str) or axis not in GPU_VARS:
-            raise Refusal(f"{axis!r} is not a GPU axis", suggestion(str(axis), GPU_VARS))
+            is_virtual = str(axis).startswith(("vthread", "cthread"))
+            raise Refusal(
+                f"{axis!r} is not a GPU axis", VIRTUAL_THREADS if is_virtual else suggestion(str(axis), GPU_VARS)
+            )
         self._mark(loop, axis)
+
+    def _split_off(self, loop: Loop, factor: int) -> list[Loop]:
+        body, parts = split_loop(self._tree, self._path(loop), [-1, factor], self._new_var)
+        self._commit(body, reorders=False)
+        return parts
 
     def _mark(self, loop: Loop, kind: str) -> None:
         path = self._path(loop)

@@ -29,7 +29,7 @@ class LoopSteps(ScheduleBase):
     def split(self, loop: Loop, factors: Sequence[int | None]) -> list[Loop]:
         """Splits a loop into one loop per factor, outermost first.
 
-        One factor may be -1, to have it inferred. The factors need not divide the extent: the tail is guarded.
+        One factor may be -1 or None, to have it inferred. The factors need not divide the extent: the tail is guarded.
 
         Before:
 
@@ -72,7 +72,7 @@ class LoopSteps(ScheduleBase):
 
     @primitive
     def fuse(self, loops: Sequence[Loop]) -> Loop:
-        """Fuses perfectly nested loops, given outermost first, into one.
+        """Fuses perfectly nested loops, given outermost first, into one. `fuse(i, j)` is short for `fuse([i, j])`.
 
         Before:
 
@@ -110,6 +110,8 @@ class LoopSteps(ScheduleBase):
     @primitive
     def reorder(self, loops: Sequence[Loop]) -> None:
         """Puts loops of one nest in the order given, outermost first. Loops that are not named stay where they are.
+
+        `reorder(j, i)` is short for `reorder([j, i])`.
 
         A triangular loop can move outside the loop that its extent depends on. It then runs as far as any iteration
         of that loop needs, and a guard skips the rest.

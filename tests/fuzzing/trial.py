@@ -40,7 +40,7 @@ class _RandomTuner(Choices):
     """Takes any of the options that the tuner might try."""
 
     def __init__(self, seed):
-        super().__init__()
+        super().__init__(is_wide=seed % 2 == 1)
         self._seed = seed
 
     def pick(self, key, rule, others):

@@ -17,7 +17,7 @@ from support.paths import DATA
 
 import cinnpy as cn
 from cinnpy.ir import serialize
-from cinnpy.tuning import bench, records, search
+from cinnpy.tuning import bench, records, spaces
 from cinnpy.tuning.bench import Outcome, Problem
 from cinnpy.tuning.worker import Worker
 
@@ -66,7 +66,7 @@ def path(tmp_path):
 @pytest.fixture
 def tuned(monkeypatch, path):
     """Tunes `doubling` under the toy rules, and gives the tile that it chose."""
-    monkeypatch.setattr(search, "schedule_with", toy_rules)
+    monkeypatch.setattr(spaces, "schedule_with", toy_rules)
 
     def tune(executor, module=None, x=X, **options):
         options = {"seconds": 100, "records": path, "jobs": 1, "progress": False} | options
@@ -212,7 +212,7 @@ def test_an_old_result_has_to_beat_new_rules(tuned, monkeypatch, ratio, tile):
         return s
 
     tuned(Scripted())
-    monkeypatch.setattr(search, "schedule_with", new_rules)
+    monkeypatch.setattr(spaces, "schedule_with", new_rules)
     assert tuned(Scripted(lambda tile, final: ratio)) == tile
 
 
@@ -297,7 +297,7 @@ def test_dask_s_executor(path):
 
 
 def test_arguments_are_left_as_they_were(monkeypatch, path):
-    monkeypatch.setattr(search, "schedule_with", toy_rules)
+    monkeypatch.setattr(spaces, "schedule_with", toy_rules)
     A, rate = cn.placeholder((64, 64), name="A"), cn.Var("rate", "float32")
     B = cn.compute((64, 64), lambda i, j: A[i, j] + rate, name="B")
     group, x = cn.TensorGroup(B), X.copy()
@@ -308,7 +308,7 @@ def test_arguments_are_left_as_they_were(monkeypatch, path):
 
 
 def test_an_error_in_the_rule_s_own_run_is_raised(monkeypatch, path):
-    monkeypatch.setattr(search, "schedule_with", toy_rules)
+    monkeypatch.setattr(spaces, "schedule_with", toy_rules)
     A, K = cn.placeholder((4,)), cn.placeholder((64, 64), "int64")
     module = cn.lower("f", [A, K, cn.compute((64, 64), lambda i, j: A[K[i, j]], name="B")])
     with raises(cn.ArgumentError, "out of range"):

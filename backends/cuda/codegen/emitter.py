@@ -73,6 +73,20 @@ def emit(program: Program, variant: Variant) -> LaunchPlan:
     )
 
 
+def lines_by_statement(program: Program) -> Iterator[tuple[Nest, Body, dict[Stmt, list[str]]]]:
+    """For each kernel of the default variant: the statements that were written, and the lines of each."""
+    unit = _Unit(program, Variant(), keeps_spans=True)
+    for nest, writer in [(nest, _KernelWriter(unit, nest)) for nest in program.nests]:
+        writer.text()
+        yield nest, writer._body, writer.spans
+
+
+def written_by(body: Body) -> list[Buffer]:
+    moves = [x.memory if x.is_store else x.registers for x in walk(body) if isinstance(x, VectorMove)]
+    copies = [x.shared for x in walk(body) if isinstance(x, AsyncCopy)]
+    return [*buffers_written(body), *[place.buffer for place in moves + copies]]
+
+
 def _bytes(buffer: Buffer) -> Expr:
     return plain(buffer.size) * buffer.dtype.itemsize
 
@@ -80,8 +94,8 @@ def _bytes(buffer: Buffer) -> Expr:
 class _Unit:
     """The state shared by all the kernels of one source file."""
 
-    def __init__(self, program: Program, variant: Variant) -> None:
-        signature = program.signature
+    def __init__(self, program: Program, variant: Variant, keeps_spans: bool = False) -> None:
+        signature, self.keeps_spans = program.signature, keeps_spans
         self.program, self.variant, self.names = program, variant, CNames()
         values: list[Var | Buffer] = [*signature.scalars, *signature.buffers]
         self.slots = {value: slot for slot, value in enumerate(values)}
@@ -119,6 +133,7 @@ class _KernelWriter:
         self._launch = {axis: plain(dict(nest.launch).get(axis, ONE)) for axis in AXES}
         self._body = expand_reductions(unit.vectorizer(nest.body), self._launch)
         self._lines: list[str] = []
+        self.spans: dict[Stmt, list[str]] = {}
         self._depth = 1
         self._exprs = ExpressionWriter(unit.names, unit.widths, self._line)
         self._labels = self._exprs.labels
@@ -179,8 +194,7 @@ class _KernelWriter:
         return "\n".join([f'extern "C" __global__ void __launch_bounds__({bounds})', head, *self._lines, "}"])
 
     def _declare_params(self) -> list[tuple[str, str]]:
-        moved = [stmt.memory.buffer for stmt in walk(self._body) if isinstance(stmt, VectorMove) and stmt.is_store]
-        written = {*buffers_written(self._body), *moved}
+        written = set(written_by(self._body))
         buffers = [value for value in self._params if isinstance(value, Buffer)]
         # __restrict__ would let the compiler move an access across a barrier, as if no other thread had the pointer.
         exchanged = written if any(isinstance(stmt, Barrier) for stmt in walk(self._body)) else ()
@@ -259,7 +273,9 @@ class _KernelWriter:
 
     def _write(self, body: Body) -> None:
         for stmt in body:
+            first = len(self._lines)
             self._statement(stmt)
+            self.spans[stmt] = self._lines[first:] if self._unit.keeps_spans else []
 
     def _statement(self, stmt: Stmt) -> None:
         addresses = self._unit.addresses

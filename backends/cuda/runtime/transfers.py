@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from cinnpy.backends.cuda.launches import DeviceProblem
-from cinnpy.backends.cuda.runtime.gpu_queue import GpuQueue
+from cinnpy.backends.cuda.runtime import foreign
+from cinnpy.backends.cuda.runtime.gpu_queue import GpuQueue, queue_for
 from cinnpy.backends.runtime import dlpack
 from cinnpy.backends.runtime.arrays import View, allocate, dense_strides, view_of
-from cinnpy.backends.runtime.binding import Binding
+from cinnpy.backends.runtime.binding import Binding, bind
 from cinnpy.backends.runtime.staging import Aliases, is_usable, overwritten_inputs
 from cinnpy.ir.expr import Buffer
-from cinnpy.ir.nodes.signature import Argument
+from cinnpy.ir.nodes.signature import Argument, Signature
 
 
 class Transfers:
@@ -58,24 +59,12 @@ class Transfers:
             return self._temporary_output(buffer, view, param.in_place)
         key = id(binding.passed[buffer])
         if key not in self._uploaded:
-            self._uploaded[key] = self._dense(buffer, view, is_read=True)
+            self._uploaded[key] = _dense(self._queue, buffer, view, is_read=True)
         return self._uploaded[key]
 
     def _temporary_output(self, buffer: Buffer, output: View, is_read: bool) -> View:
-        dense = self._dense(buffer, output, is_read)
+        dense = _dense(self._queue, buffer, output, is_read)
         self._copy_backs.append((buffer, output, dense))
-        return dense
-
-    def _dense(self, buffer: Buffer, view: View, is_read: bool) -> View:
-        """Temporary memory on the GPU in the shape of `view`, and with its values if they will be read."""
-        if view.on_host and is_read:
-            address = self._queue.upload(np.require(view.as_numpy(buffer.dtype), buffer.dtype.numpy, "C"))
-        else:
-            address = self._queue.scratch(math.prod(view.shape) * view.itemsize)
-        strides, device = dense_strides(view.shape, view.itemsize), (dlpack.CUDA, self._queue.device.ordinal)
-        dense = replace(view, address=address, strides=strides, owner=None, device=device, swapped=False)
-        if is_read and not view.on_host:
-            self._queue.copy(dense, view)
         return dense
 
     def finish(self) -> list[Any]:
@@ -92,3 +81,31 @@ class Transfers:
         if self._from_host:  # the caller is free to change a host array as soon as the call returns
             self._queue.wait()
         return self._results
+
+
+def _dense(queue: GpuQueue, buffer: Buffer, view: View, is_read: bool) -> View:
+    """Temporary memory on the GPU in the shape of `view`, and with its values if they will be read."""
+    if view.on_host and is_read:
+        address = queue.upload(np.require(view.as_numpy(buffer.dtype), buffer.dtype.numpy, "C"))
+    else:
+        address = queue.scratch(math.prod(view.shape) * view.itemsize)
+    strides, device = dense_strides(view.shape, view.itemsize), (dlpack.CUDA, queue.device.ordinal)
+    dense = replace(view, address=address, strides=strides, owner=None, device=device, swapped=False)
+    if is_read and not view.on_host:
+        queue.copy(dense, view)
+    return dense
+
+
+def host_copies(signature: Signature, args: Sequence[Any]) -> list[Any]:
+    """A kernel's arguments, with a NumPy array in place of each one that is on a GPU."""
+    if all(foreign.ordinal_of(x) is None and not foreign.has_only_interface(x) for x in args):
+        return list(args)  # this machine need not have a GPU
+    copies = {}
+    with queue_for(args, None) as queue:
+        binding = bind(signature, args, queue.view)
+        for buffer, view in binding.views.items():
+            if not view.on_host:
+                array = copies[id(binding.passed[buffer])] = allocate(view.shape, buffer.dtype)
+                queue.download(_dense(queue, buffer, view, is_read=True).address, array)
+        queue.wait()
+    return [copies.get(id(value), value) for value in args]

@@ -8,8 +8,10 @@ from typing import Any
 
 from llvmlite import ir
 
+from cinnpy.backends.llvm.codegen.lines import LineTable, key_of
 from cinnpy.backends.llvm.machine import Machine
 from cinnpy.ir.expr.dtypes import BOOL, DType
+from cinnpy.ir.nodes.stmt import Stmt
 
 Value = Any
 Type = Any
@@ -99,12 +101,27 @@ def mangled(kind: Type) -> str:
 class Builder(ir.IRBuilder):  # type: ignore[misc]
     """Builds the body of one function. A mask is a vector of i1, or None when every lane is active."""
 
-    def __init__(self, function: Any, machine: Machine) -> None:
+    def __init__(self, function: Any, machine: Machine, table: LineTable | None = None) -> None:
         self._allocas = ir.IRBuilder(function.append_basic_block())
         super().__init__(function.append_basic_block())
         self._allocas.position_before(self._allocas.branch(self.block))
         self.machine = machine
         self._scratch: dict[tuple[int, int], Value] = {}
+        self._table = table
+
+    def attribute_to(self, stmt: Stmt, is_step: bool = False) -> None:
+        """Gives the next instructions the line of `stmt`, if there is a line table."""
+        if self._table is not None:
+            self.debug_metadata = self._table.location(self.function, key_of(stmt, is_step))
+
+    @contextmanager
+    def _attributed(self, is_unlikely: bool) -> Iterator[None]:
+        table, before = self._table, self.debug_metadata
+        if table is not None and is_unlikely:
+            self._table, self.debug_metadata = None, table.location(self.function, None)
+        yield
+        if is_unlikely:
+            self._table, self.debug_metadata = table, before
 
     def stack(self, size: int, align: int = CACHE_LINE) -> Value:
         """Allocates `size` bytes in the function's stack frame."""
@@ -239,7 +256,8 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         results = []
         for block, side in zip(sides, (then, otherwise), strict=True):
             self.position_at_end(block)
-            results.append((side(), self.block))
+            with self._attributed(is_unlikely=likely == (block is sides[1])):
+                results.append((side(), self.block))
             self.branch(join)
         self.position_at_end(join)
         if results[0][0] is None:
@@ -257,7 +275,8 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         if likely is not None:
             branch.set_weights([99, 1] if likely else [1, 99])
         self.position_at_end(body)
-        yield
+        with self._attributed(is_unlikely=likely is False):
+            yield
         if not self.block.is_terminated:
             self.branch(after)
         self.position_at_end(after)
@@ -340,4 +359,5 @@ class _Shuffle(ir.Instruction):  # type: ignore[misc]
     """llvmlite's own shuffle makes and checks an object for each lane, which is slow for wide vectors."""
 
     def descr(self, out: list[str]) -> None:
-        out.append(f"shufflevector {', '.join(f'{x.type} {x.get_reference()}' for x in self.operands)}\n")
+        out.append(f"shufflevector {', '.join(f'{x.type} {x.get_reference()}' for x in self.operands)}")
+        out.append(f"{self._stringify_metadata(leading_comma=True)}\n")

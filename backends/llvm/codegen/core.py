@@ -23,6 +23,7 @@ from cinnpy.backends.llvm.codegen import frames
 from cinnpy.backends.llvm.codegen.builder import I32, I64, NULL, PTR, Builder, Value, memory_type
 from cinnpy.backends.llvm.codegen.conversions import from_memory
 from cinnpy.backends.llvm.codegen.functions import OutlinedFunction, Unit
+from cinnpy.backends.llvm.codegen.lines import LineTable
 from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.backends.llvm.machine import Machine
 from cinnpy.ir.expr import Buffer, Expr, Var
@@ -34,12 +35,12 @@ from cinnpy.ir.nodes.stmt import Body, If, IfDistinct, Stmt, transform
 MAIN_SYMBOL, CHECK_SYMBOL = "cinnpy_main", "cinnpy_check"
 
 
-def emit_core(program: Program, machine: Machine) -> Any:
+def emit_core(program: Program, machine: Machine, table: LineTable | None = None) -> Any:
     """An llvmlite module."""
     module = ir.Module("cinnpy", context=ir.Context())
     module.triple = machine.triple
     slots = {buffer: slot for slot, buffers in enumerate(program.workspace) for buffer in buffers}
-    unit = Unit(module, machine, slots)
+    unit = Unit(module, machine, slots, table)
     arguments = _Arguments(program)
     check = _emit_check(unit, program, arguments)
     nests = [

@@ -15,6 +15,7 @@ from llvmlite import ir
 from cinnpy.backends.llvm.codegen import frames
 from cinnpy.backends.llvm.codegen.builder import I1, I32, I64, NULL, PTR, Builder, Literal, Type, Value, register_type
 from cinnpy.backends.llvm.codegen.frames import OUT_OF_MEMORY, Captures, Frame
+from cinnpy.backends.llvm.codegen.lines import LineTable
 from cinnpy.backends.llvm.codegen.memory import BufferPointer
 from cinnpy.backends.llvm.codegen.statements import Statements
 from cinnpy.backends.llvm.codegen.values import Values
@@ -31,6 +32,7 @@ class Unit:
     module: Any
     machine: Machine
     slots: Mapping[Buffer, int]
+    table: LineTable | None = None
 
     def define(self, name: str, parameters: Sequence[Type], exported: bool = False) -> Builder:
         function = ir.Function(self.module, ir.FunctionType(I32, parameters), self.module.get_unique_name(name))
@@ -38,7 +40,7 @@ class Unit:
         if not exported:
             function.linkage = "internal"
             function.attributes.add("noinline")
-        return Builder(function, self.machine)
+        return Builder(function, self.machine, None if exported else self.table)
 
 
 class OutlinedFunction:

@@ -75,6 +75,7 @@ class Statements:
         transposer = Transposer(self.values, body)
         for stmt in body:
             self.values.invalidate_loads()
+            self.b.attribute_to(stmt)
             if isinstance(stmt, For) and stmt.kind == "vectorize":
                 self._write_later = partial(transposer.holds, stmt)
                 self._vector_loop(stmt, transposer.loaded(stmt))
@@ -121,6 +122,7 @@ class Statements:
         with self.values.scope(lanes, mask):
             self.values.bind(loop.var, counter)
             self.emit(loop.body)
+        self.b.attribute_to(loop, is_step=loop.kind != "vectorize")
 
     def _vector_loop(self, loop: For, loaded: Mapping[Load, Value]) -> None:
         assert self.values.lanes is None, "vectorized loops do not nest"

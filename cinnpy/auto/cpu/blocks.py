@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cinnpy.auto.context import ScheduleContext
@@ -32,24 +31,24 @@ class DotProducts:
 
 
 Candidate = Plan | Blocking | DotProducts
-_OFFERED = 8  # the tuner tries this many
+_OFFERED, _WIDE_TILES = 8, 24
 _TRIED = 3  # if a step of a candidate is refused, the next is tried
 
 
 def candidates(
-    ctx: ScheduleContext, processor: Processor, described: LoopNest, has_tasks: bool
+    ctx: ScheduleContext, processor: Processor, described: LoopNest, has_tasks: bool, is_wide: bool = False
 ) -> list[tuple[float, Candidate]]:
     """With their cycles, the fastest first. A `Plan` is for `described` once it is coalesced."""
     found: list[tuple[float, Candidate]] = []
     if as_contraction(ctx, ctx.block(described.name)) and (narrow := converted(ctx, described, in_passes=True)):
-        found += (blockings := ranked_blockings(ctx, processor, narrow, has_tasks))
+        found += (blockings := ranked_blockings(ctx, processor, narrow, has_tasks, is_wide))
         if blockings and not blockings[0][1].is_narrow:
             return found
     found += (dots := _dot_products(ctx, processor, described, has_tasks))
     if not dots:
-        found += (blockings := ranked_blockings(ctx, processor, described, has_tasks))
-        if not blockings or blockings[0][1].is_narrow:
-            found += ranked_plans(described.coalesced().nest, processor, has_tasks)
+        found += (blockings := ranked_blockings(ctx, processor, described, has_tasks, is_wide))
+        if not blockings or blockings[0][1].is_narrow or is_wide:
+            found += ranked_plans(described.coalesced().nest, processor, has_tasks, *[_WIDE_TILES] * is_wide)
     return sorted(found, key=lambda each: each[0])
 
 
@@ -68,17 +67,21 @@ def _dot_products(
     return [(cycles, DotProducts(narrow, x)) for cycles, x in plans if along and [d for d, _ in x.tile.lanes] == along]
 
 
-def shortlist(ctx: ScheduleContext, key: str, ranked: Sequence[tuple[float, Candidate]]) -> list[Candidate]:
+def shortlist(
+    ctx: ScheduleContext, processor: Processor, described: LoopNest, has_tasks: bool, key: str = ""
+) -> list[Candidate]:
     """The candidates to try in turn: the model's pick, unless the tuner has another, and those after it."""
-    named: dict[str, Candidate] = {}
-    forms: dict[object, None] = {}
-    for _, each in ranked:  # the best of each form, since near twins would crowd the others out
+    forms: dict[object, tuple[float, Candidate]] = {}
+    for cycles, each in candidates(ctx, processor, described, has_tasks):
         plan = each if isinstance(each, Plan) else each.plan
         form = plan.tile, plan.passes, (each.packed, each.converted) if isinstance(each, Blocking) else ()
-        if form not in forms and len(named) < _OFFERED:
-            forms[form], named[str(each)] = None, each
-    first = named[ctx.choices.pick(f"{key}.plan", next(iter(named)), named)]
-    return [first, *[each for each in named.values() if each is not first]][:_TRIED]
+        forms.setdefault(form, (cycles, each))  # near twins would crowd the others out
+    offered = [*forms.values()][:_OFFERED]
+    offered += candidates(ctx, processor, described, has_tasks, is_wide=True) if ctx.choices.is_wide else []
+    names = [str(each) for _, each in offered]
+    prices = {name: cycles for name, (cycles, _) in zip(names, offered, strict=True)}
+    first = offered[names.index(ctx.choices.priced(f"{key or described.name}.plan", names[0], prices))][1]
+    return [first, *[each for _, each in offered[:_TRIED] if each is not first]][:_TRIED]
 
 
 def schedule_in_tile(
@@ -91,7 +94,7 @@ def schedule_in_tile(
     if not ctx.block(name).is_call:
         described = describe(ctx, name, depth, processor)
         described = replace(described, nest=described.nest._replace(beside=int(tile_cycles)))
-        for each in shortlist(ctx, key or name, candidates(ctx, processor, described, has_tasks=False)):
+        for each in shortlist(ctx, processor, described, False, key):
             if ctx.attempt(carry_out, ctx, processor, described, each, depth):
                 return
 

@@ -34,6 +34,7 @@ _FUSED_BELOW = 48  # shorter rows are fused with the axes outside them, which ma
 _LEFT_TILES = 16  # register tiles in a packed block of the left operand
 _BAND_ROWS = (384, 2048)  # each band of rows packs the right operand again, so it must not be small
 _STREAMED_COLUMNS = 2048
+_Way = Literal["packed", "in place", "streamed"]
 
 
 @dataclass(frozen=True)
@@ -58,21 +59,22 @@ class Blocking:
 @dataclass(frozen=True)
 class _Knobs:
     tile: RegisterTile
-    right: Literal["packed", "in place", "streamed"]
+    right: _Way
     depth: int
     packs_left: bool = False
     split: tuple[int, int] = (1, 1)  # the tasks along the columns and the rows are a multiple of these
 
 
 def ranked_blockings(
-    ctx: ScheduleContext, processor: Processor, described: LoopNest, has_tasks: bool
+    ctx: ScheduleContext, processor: Processor, described: LoopNest, has_tasks: bool, is_wide: bool = False
 ) -> list[tuple[float, Blocking]]:
     """Blockings with their cycles, the fastest first. `described` has one dimension for each loop."""
     given = as_contraction(ctx, ctx.block(described.name))
     sides = (given, given.transposed()) if given else ()
     orientations = [x for each in sides for x in _orientations(ctx, processor, described, each, has_tasks) if x.tiles]
     least = min((each.tiles[0][0] for each in orientations), default=0)
-    found = [x for each in orientations if each.tiles[0][0] <= _HOPELESS * least for x in each.search()]
+    hopeful = [each for each in orientations if each.tiles[0][0] <= _HOPELESS * least * (1 + is_wide)]
+    found = [x for each in hopeful for x in (each.everything() if is_wide else each.search())]
     return sorted(found, key=lambda each: each[0])
 
 
@@ -164,11 +166,25 @@ class _Orientation:
             best = min(tried, key=lambda knobs: tried[knobs][0], default=best)
         return list(tried.values())
 
+    def everything(self) -> list[tuple[float, Blocking]]:
+        """For the tuner: every setting of the knobs, with more register tiles."""
+        threads, tiles = self._processor.threads, [tile for _, tile in self._tiles(each=2, most=6)]
+        splits = [(1, 1), *[(threads, 1), (1, threads), (1, 4 * threads)] * self._has_tasks]
+        ways: dict[_Way, Sequence[int]] = {"packed": _DEPTHS, "in place": _DEPTHS[:2], "streamed": _STREAMED_DEPTHS[:1]}
+        knobs = [
+            _Knobs(tile, right, depth, packs_left, split)
+            for right, depths in ways.items()
+            for tile, depth, packs_left, split in itertools.product(
+                tiles, depths, {False, self._is_left_strided}, splits
+            )
+        ]
+        return list(filter(None, map(self._priced, knobs)))
+
     def _length(self, d: int) -> int:
         return min(self._periods.get(d, self._nest.dims[d].size), self._nest.dims[d].size)
 
-    def _tiles(self) -> list[tuple[float, RegisterTile]]:
-        """The best register tile of each width, with its cycles if memory were free."""
+    def _tiles(self, each: int = 1, most: int = 3) -> list[tuple[float, RegisterTile]]:
+        """The best register tiles, `each` of a width and `most` in all, with their cycles if memory were free."""
         processor, row, column = self._processor, self._row, self._column
         nest = self._with_packed([x for x in (self._right,) if x and x.dimension is not None], 0)
         nest = nest._replace(dims=tuple(x._replace(size=self._length(d)) for d, x in enumerate(nest.dims)))
@@ -186,8 +202,8 @@ class _Orientation:
                 rows = math.prod(self._intrinsic.extents[: self._intrinsic.rank - 1])
                 tiles = tiles[rows - 1 :: rows] if self._right.is_packable(width) else []
             tallest = itertools.islice((x for x in reversed(tiles) if fits(nest, x, processor)), 2)
-            best += sorted((model.tile_cycles(nest, x, processor) * groups, x) for x in tallest)[:1]
-        return sorted(best)[:3]
+            best += sorted((model.tile_cycles(nest, x, processor) * groups, x) for x in tallest)[:each]
+        return sorted(best)[:most]
 
     def _with_packed(self, operands: Sequence[Operand], result_bytes: int) -> Nest:
         nest, held = self._nest, self._processor.caches[1] // 2

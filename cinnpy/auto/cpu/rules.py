@@ -15,16 +15,29 @@ from cinnpy.auto.cpu.wavefronts import as_wavefront
 from cinnpy.auto.cycles import Cycle, cycles_among, distribute_step
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
-from cinnpy.auto.structure import as_contraction, largest_read
+from cinnpy.auto.structure import as_contraction, is_as_lowered, largest_read
 from cinnpy.auto.tiling import fuse_members, tile_root
 from cinnpy.cost import model
 from cinnpy.cost.processor import Processor
+from cinnpy.ir.errors import ScheduleError
 
 
 def schedule_for_cpu(ctx: ScheduleContext) -> None:
     processor = Processor.of(ctx.s.module.target)
     inline_cheap_stages(ctx)
     _schedule_blocks(ctx, processor, [site.name for site in ctx.tree.all_sites()])
+
+
+def schedule_block(ctx: ScheduleContext, name: str) -> None:
+    """Schedules the loops that one block has to itself, in a module that a user has scheduled."""
+    site, processor = ctx.tree.sites.get(name), Processor.of(ctx.s.module.target)
+    depth = ctx.tree.own_depth(site) if site else 0
+    if site is None or len(site.loops) - depth > len(site.block.axes) or ctx.tree.is_on_cycle(site):
+        raise ScheduleError(f"The loops of {name} are not for the rules to shape.")
+    if depth:
+        blocks.schedule_in_tile(ctx, processor, name, depth, 0)
+    elif is_as_lowered(ctx, site):
+        _schedule_group(ctx, processor, group_of(ctx, name, (), min_tiles=2))
 
 
 def _schedule_blocks(ctx: ScheduleContext, processor: Processor, names: list[str]) -> None:
@@ -85,8 +98,7 @@ def _schedule_group(ctx: ScheduleContext, processor: Processor, group: Group) ->
     name = group.contraction or group.root
     if group.contraction or len(group.members) == 1:
         described = describe(ctx, name, ctx.depth, processor)
-        ranked = blocks.candidates(ctx, processor, described, has_tasks=True)
-        for chosen in blocks.shortlist(ctx, name, ranked):
+        for chosen in blocks.shortlist(ctx, processor, described, has_tasks=True):
             done: list[str] = []
             if isinstance(chosen, Blocking):
                 if ctx.attempt(_block_contraction, ctx, processor, group, chosen, done):
@@ -100,9 +112,10 @@ def _schedule_group(ctx: ScheduleContext, processor: Processor, group: Group) ->
     tilings = Tilings(ctx, processor, group)
     fused = tilings.ranked()
     named: dict[str, Tiling | None] = {str(tiling): tiling for _, tiling in fused} | {"apart": None}
+    prices = {str(tiling): cycles for cycles, tiling in fused} | {"apart": tilings.apart()}
     # Outputs that share an input are fused wherever that does no harm.
-    default = "apart" if 1.05 * tilings.apart() < fused[0][0] else next(iter(named))
-    tiling = named[ctx.choices.pick(f"{group.root}.tiling", default, named)]
+    default = "apart" if 1.05 * prices["apart"] < fused[0][0] else next(iter(named))
+    tiling = named[ctx.choices.priced(f"{group.root}.tiling", default, prices)]
     if tiling is None:
         return _schedule_group(ctx, processor, group_of(ctx, group.root, (), min_tiles=2))
     return _fuse(ctx, processor, group, tiling)

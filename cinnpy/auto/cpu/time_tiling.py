@@ -29,6 +29,7 @@ def tile_in_time(ctx: ScheduleContext, processor: Processor, cycle: Cycle) -> No
     if (
         cycle.levels != {ctx.depth}
         or not shape
+        or root not in states
         or any(not x.is_elementwise or x.buffer.shape != root.buffer.shape for x in states)
     ):
         raise Inapplicable("the state is not one grid")
