@@ -76,6 +76,11 @@ class View:
             ends[stride > 0] += (extent - 1) * stride
         return ends[0], ends[1]
 
+    @property
+    def element_strides(self) -> tuple[int, ...]:
+        """As a kernel gets them: 0 along an axis of one element."""
+        return tuple(step // self.itemsize * (n > 1) for n, step in zip(self.shape, self.strides, strict=True))
+
     def as_numpy(self, dtype: DType) -> Array:
         """A NumPy view of the same memory, which must be on the host."""
         if isinstance(self.owner, np.ndarray):

@@ -49,15 +49,17 @@ class CompiledLoop:
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # of each kind, in one iteration
     hot: list[Instruction] = field(default_factory=list)  # the instructions that most iterations run
     latency: float = 0  # of the longest chain that runs from one iteration to the next
+    path: float = 0  # the latency of the longest chain within an iteration
 
     @property
     def throughput(self) -> float:
-        """The cycles of an iteration if nothing waits for a result."""
+        """The cycles of an iteration if it need not wait for the one before. Only a window's worth of them overlap."""
         n = self.counts
         shuffles = n["shuffle"] + n["lane move"]
         vectors = n["multiply-add"] + n["float"] + n["vector"] + shuffles
         ports = n["load"] / _LOADS, n["store"] / _STORES, n["multiply-add"] / _FLOATS, n["float"] / (1.5 * _FLOATS)
-        others = vectors / _VECTORS, shuffles / _SHUFFLES, n["branch"] / _BRANCHES, n["all"] / _ISSUED
+        others = [vectors / _VECTORS, shuffles / _SHUFFLES, n["branch"] / _BRANCHES, n["all"] / _ISSUED]
+        others.append(self.path * min(n["all"] / _REORDER_WINDOW, 1))
         return max(*ports, *others, (n["division"] + n["float division"]) * _DIVISION) + n["call"] * _KINDS["call"][1]
 
     @property
@@ -110,11 +112,11 @@ def _count(loop: CompiledLoop, runs: Mapping[Stmt, float]) -> None:
             moves = ["store" if is_store else "load"] * (bool(places) and not each.name.startswith("lea"))
             for kind in ("all", kind_of(each.name), *moves, *["spill"] * each.is_spill):
                 loop.counts[kind] += share
-    loop.latency = _carried_latency(loop.hot) if loop.is_innermost else 0
+    loop.path, loop.latency = _latencies(loop.hot) if loop.is_innermost else (0, 0)
 
 
-def _carried_latency(body: Sequence[Instruction]) -> float:
-    """Runs the body a few times with unlimited ports, and sees how much later its results are ready each time."""
+def _latencies(body: Sequence[Instruction]) -> tuple[float, float]:
+    """Runs the body a few times with unlimited ports: when its first results are ready, and how much later the next."""
     ready, ends = defaultdict[object, float](float), []
     for _ in range(3):
         for each in body:
@@ -127,7 +129,7 @@ def _carried_latency(body: Sequence[Instruction]) -> float:
                 for place in _places(result)[:1]:
                     ready[place] = 0 if is_zeroed else max((ready[x] for x in read), default=0) + delay
         ends.append(max(ready.values(), default=0))
-    return ends[-1] - ends[-2]
+    return ends[0], ends[-1] - ends[-2]
 
 
 def _places(operand: str) -> list[object]:

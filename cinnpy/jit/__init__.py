@@ -27,6 +27,7 @@ from cinnpy.jit.equivalence import bindings
 from cinnpy.jit.stored import scheduled
 from cinnpy.language.value import Arithmetic, Var
 from cinnpy.scheduling import Schedule, auto_schedule
+from cinnpy.tuning import tune
 from cinnpy.tuning.records import tuned, watchers
 
 File = str | os.PathLike[str]
@@ -106,6 +107,17 @@ class Jitted:
         """The tuned or else the automatic schedule of `lower(*args)`, to print, edit or build."""
         module, path = self.lower(*args, **keywords), self._path
         return (path and tuned(module, path)) or auto_schedule(module)
+
+    def tune(self, /, *args: Any, **options: Any) -> Schedule:
+        """`cn.tune` of the kernel that `self(*args)` runs, with views read in place. Later calls use its result.
+
+        The options are those of `cn.tune`. The records go to this function's file, which it must have been given.
+        """
+        if (path := self._path) is None:
+            raise ArgumentError(f"{self!r} has no file for what it finds. Make it with jit(function, records=path).")
+        call = Call(self._function, args, {}, in_place=True)
+        traced = _trace_floats(call, frozenset())[0]
+        return tune(call.lower(traced), *[call.leaves[k] for k in traced.params], records=path, **options)
 
     def __repr__(self) -> str:
         found = f"; {sum(self._found)} of {len(self._found)} signatures had a tuned schedule" * bool(self._found)

@@ -19,7 +19,7 @@ from cinnpy.ir.errors import ArgumentError
 from cinnpy.ir.expr.dtypes import DType
 from cinnpy.ir.expr.index import SIZE_LIMIT
 from cinnpy.ir.support.locks import critical_section
-from cinnpy.jit.layouts import Layout, strides_of
+from cinnpy.jit.layouts import Layout
 from cinnpy.language.value import Arithmetic
 
 FLOAT = object()  # the key of any Python float
@@ -141,7 +141,7 @@ def describe(name: str, value: Any) -> Any:
     has_strides = isinstance(value, np.ndarray | getattr(sys.modules.get("torch"), "Tensor", np.ndarray))
     layout = Layout.of(view) if has_strides else None
     dtype = _element_type(name, view.type_name)
-    return Array(dtype, view.shape, not view.on_host, layout, strides_of(view) if layout else ())
+    return Array(dtype, view.shape, not view.on_host, layout, view.element_strides if layout else ())
 
 
 def bits_of(scalar: float | np.generic) -> Hashable:

@@ -32,7 +32,7 @@ class Layout:
         """None for an array that is row-major, or that is copied to be so."""
         if view.is_dense or not view.is_addressable or not view.on_host or math.prod(view.shape) < _MIN_ELEMENTS:
             return None
-        steps = strides_of(view)
+        steps = view.element_strides
         order = sorted((axis for axis, step in enumerate(steps) if step), key=lambda axis: (abs(steps[axis]), -axis))
         strides: list[int | Stride] = [step if abs(step) <= _MAX_CONSTANT else Stride.ANY for step in steps]
         for inner, outer in pairwise(order):
@@ -47,8 +47,3 @@ class Layout:
             if self.strides[outer] is Stride.TIGHT:
                 known[outer] = known[inner] * shape[inner]
         return tuple(known)
-
-
-def strides_of(view: View) -> tuple[int, ...]:
-    """In elements, as a kernel gets them: 0 along an axis of one element."""
-    return tuple(step // view.itemsize * (extent > 1) for extent, step in zip(view.shape, view.strides, strict=True))

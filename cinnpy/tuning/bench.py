@@ -40,6 +40,22 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Strided:
+    """A view that a kernel reads in place. Pickling alone would make it dense."""
+
+    values: Array
+    strides: tuple[int, ...]
+
+    def array(self) -> Array:
+        values = self.values
+        reaches = [(n - 1) * step for n, step in zip(values.shape, self.strides, strict=True)]
+        memory = np.zeros(sum(map(abs, reaches)) + values.itemsize, np.uint8)
+        view = np.ndarray(values.shape, values.dtype, memory, -sum(min(x, 0) for x in reaches), self.strides)
+        view[...] = values
+        return view
+
+
+@dataclass(frozen=True)
 class Outcome:
     """A candidate's time divided by the baseline's, or the reason why it failed."""
 
@@ -51,7 +67,7 @@ class Bench:
     def __init__(self, problem: Problem) -> None:
         set_num_threads(problem.threads)
         self._module = serialize.loads(problem.module)
-        self._binding = bind(self._module.signature, problem.args)
+        self._binding = bind(self._module.signature, [x.array() if isinstance(x, Strided) else x for x in problem.args])
         rule, self._timed_args = self._build(problem.rule), self._fresh_args()
         self._expected = self._results(rule)
         self._reference = self._timer(rule), 1.0  # what candidates are timed beside, and its ratio to the baseline

@@ -11,16 +11,17 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
+from cinnpy.backends.runtime.arrays import Array
 from cinnpy.backends.runtime.binding import Binding, bind, is_required
 from cinnpy.backends.runtime.thread_count import get_num_threads
 from cinnpy.ir import serialize
 from cinnpy.ir.errors import ArgumentError, DefinitionError
-from cinnpy.ir.expr import Var
+from cinnpy.ir.expr import Buffer, Var
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.support.locks import critical_section
 from cinnpy.language.value import python_number
 from cinnpy.scheduling import Schedule
-from cinnpy.tuning.bench import Outcome, Problem
+from cinnpy.tuning.bench import Outcome, Problem, Strided
 from cinnpy.tuning.records import Record, Records, announce_result, key_of
 from cinnpy.tuning.search import Candidate, Search
 from cinnpy.tuning.spaces import RuleSpace, ScheduleFunction, UserSpace
@@ -57,6 +58,8 @@ def tune(
     seconds, jobs, timeout, seed = map(python_number, (seconds, jobs, timeout, seed))
     binding = bind(module.signature, _on_host(module, args))
     sizes = {var: int(size) for var, size in binding.scalars.items() if var in module.signature.sizes}
+    for buffer, view in binding.views.items():
+        sizes |= zip(buffer.strides or (), view.element_strides, strict=False)
     space = RuleSpace(module, sizes) if schedule is None else UserSpace(module, schedule)
     search, store = Search(space, seed, seconds), Records(_key(module, binding), records)
     rule, past = search.digest, store.read()
@@ -149,8 +152,13 @@ def _on_host(module: Module, args: Sequence[Any]) -> Sequence[Any]:
 
 def _portable(binding: Binding) -> tuple[Any, ...]:
     """The input arguments as numbers and NumPy arrays, which can be sent to a worker process."""
+
+    def array(buffer: Buffer) -> Array | Strided:
+        values = binding.views[buffer].as_numpy(buffer.dtype)
+        return Strided(values, values.strides) if buffer.strides and values.size else values
+
     values = [param.value for param in binding.signature.params if is_required(param)]
-    return tuple(binding.scalars[x] if isinstance(x, Var) else binding.views[x].as_numpy(x.dtype) for x in values)
+    return tuple(binding.scalars[x] if isinstance(x, Var) else array(x) for x in values)
 
 
 def _proposals(search: Search, count: int, deadline: float) -> list[Candidate]:

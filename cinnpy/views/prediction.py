@@ -97,5 +97,6 @@ class Prediction:
         least = sum(
             caches.streaming_cycles(x.elements(extents) * x.itemsize, x.held, self.processor) for x in nest.accesses
         )
-        share = min(survey.runs[site] / math.prod(extents), 1)
+        is_sliding = site.block.buffer in survey.plan.windows  # its loops pass over the elements that it has kept
+        share = min((survey.estimates.points(site.block) if is_sliding else survey.runs[site]) / math.prod(extents), 1)
         return cycles * share, least * share

@@ -164,3 +164,15 @@ def test_jit_takes_a_tuned_schedule_from_a_file_of_records(tune, tmp_path, monke
     path.write_text(path.read_text().replace('"block": "B"', '"block": "gone"'))
     with pytest.warns(UserWarning, match="now refused"):
         assert_array_equal(cn.jit(double)(X), X * 2)
+
+
+@pytest.mark.parametrize("view", [np.s_[::-2, 3:], np.s_[:, ::3]])
+def test_a_jit_function_tunes_the_kernel_that_reads_a_view_in_place(view, tmp_path):
+    x, path = numbers(150, 200)[view].T, tmp_path / "records"
+    with raises(cn.ArgumentError, "records=path"):
+        cn.jit(double).tune(x)
+    function = cn.jit(lambda x, scale: double(x) * scale, records=path)
+    function.tune(x, 0.5, schedule=lambda s, choose: s.unroll(s.get_loops("B")[1], choose("by", [2, 3])), progress=False)
+    assert '"failure": "' not in path.read_text() and len(path.read_text().splitlines()) > 1
+    assert_array_equal(function(x, 1.5), x * 3)
+    assert "1 of 1 signatures" in repr(function)
