@@ -1,4 +1,4 @@
-"""Follows `explain`'s first finding from flawed schedules until it is silent, and times the result beside the rules'."""
+"""Follows `explain`'s first finding from flawed schedules until it is silent, and times the result."""
 
 import argparse
 import statistics
@@ -37,9 +37,7 @@ def advice(seed=0, numbers=range(30), rounds=3):
         row(number, case.flaw, *shares, ", ".join(followed), f"{ratios[-1]:.2f}", f"{seconds:.1f}")
     print(f"\n* The fix was the automatic schedule itself, as in {starts} of the cases.")
     good, mean = sum(x >= 0.8 for x in ratios), statistics.geometric_mean(ratios)
-    print(
-        f"{good} of {len(ratios)} end at 0.8 or more. The geometric mean is {mean:.2f}, and the worst {min(ratios):.2f}."
-    )
+    print(f"{good} of {len(ratios)} end at 0.8 or more. Geometric mean: {mean:.2f}. Worst: {min(ratios):.2f}.")
 
 
 def main():

@@ -28,7 +28,7 @@ def _matmul(rng, transposed=False, sizes=None):
 
 def _register_tile(s, rows, vectors):
     i, j, r = s.get_loops("C")
-    band, panel, row, lanes = s.tile(i, j, rows, int(vectors * Processor.of(s.module.target).lanes(4)))
+    band, _, row, lanes = s.tile(i, j, rows, int(vectors * Processor.of(s.module.target).lanes(4)))
     s.reorder(r, row, lanes)
     s.unroll(row)
     s.vectorize(lanes)
@@ -128,7 +128,7 @@ def stages_apart(rng):
 
 def overlapping_tiles(rng):
     s = _blur(rng)
-    strips, row = s.split(s.get_loops("Y")[0], [None, rng.choice([32, 64])])
+    _, row = s.split(s.get_loops("Y")[0], [None, rng.choice([32, 64])])
     s.compute_at("P", row)
     s.vectorize(s.get_loops("P")[-1], 16)
     return _rows(s, "Y")

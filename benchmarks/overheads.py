@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +106,48 @@ def chain(stages, diamonds=False):
     for block in s.get_all_blocks()[:-1]:
         s.compute_inline(block)
     return str(s), cn.build(s)
+
+
+def _doubling():
+    A = cn.placeholder((cn.Var("n"),))
+    s = cn.Schedule(cn.lower("double", [A, cn.compute(A.shape, lambda i: A[i] * 2 + 1, name="B")]))
+    return s, *s.get_loops("B")
+
+
+def unrolled(copies):
+    s, loop = _doubling()
+    s.unroll(loop, copies)
+    cn.build(s)
+
+
+def nested_splits(count):
+    s, loop = _doubling()
+    for _ in range(count):
+        loop, _ = s.split(loop, [-1, 2])
+    cn.build(s)
+
+
+def multiply_adds(count):
+    cn.jit(lambda x, a: reduce(lambda x, _: x * a + 1, range(count), x))(*np.ones((2, 1000), np.float32))
+
+
+def argmaxes(count):
+    def top(x):
+        for _ in range(count):
+            yield (best := cn.ops.argmax(x, 1))
+            x = cn.compute(x.shape, lambda i, j, x=x, best=best: cn.where(best[i] == j, -np.inf, x[i, j]))
+
+    cn.jit(lambda x: list(top(x)))(random(64, 1000))
+
+
+def growth():
+    row = table("Long programs, in a fresh process", "Program", "Size", "ms", "Size", "ms")
+    for name, sizes in {"unrolled": (250, 1000), "nested_splits": (10, 20), "multiply_adds": (750, 3000)}.items():
+        seconds = [fresh_process(f"{LOADED}; import overheads", f"overheads.{name}({n})", runs=1) for n in sizes]
+        row(name, *[x for size, each in zip(sizes, seconds, strict=True) for x in (size, ms(each))])
+    with tempfile.TemporaryDirectory() as folder:
+        run = partial(fresh_process, "import overheads", "overheads.argmaxes(50)", 1, CINNPY_CACHE_DIR=folder)
+        row("argmaxes", 50, ms(run(CINNPY_CACHE="1")), "50, cached", ms(run(CINNPY_CACHE="1")))
 
 
 def compiles():

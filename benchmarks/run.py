@@ -14,6 +14,7 @@ SECTIONS = {
     "pool": "overheads",
     "many": "overheads",
     "compiles": "overheads",
+    "growth": "overheads",
     "functions": "vector_maths",
     "suite": "suite",
     "shapes": "suite",

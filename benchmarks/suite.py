@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import tempfile
 from functools import partial
 
 import jax
@@ -68,7 +69,16 @@ def shapes():
 
 
 def first_results():
-    row = table("First result through jit, in a fresh process with the cache off", "Kernel", "ms")
+    """A second process counts from `import cinnpy`, and also from the import of the CPU's back end."""
+    columns = "Kernel", "cinnpy", "XLA", "Cached", "Cached, with LLVM imported"
+    row = table("First result through jit, in a fresh process, in ms", *columns)
     for name in SUITE:
-        setup = f"{LOADED}; from workloads import SUITE; from harness import random; w = SUITE[{name!r}]"
-        row(name, ms(fresh_process(f"{setup}; x = [random(*s) for s in w.shapes]", "cn.jit(w.ours)(*x)", runs=1)))
+        arrays = f"from workloads import SUITE; from harness import random; w = SUITE[{name!r}]"
+        arrays, ours = f"{arrays}; x = [random(*s) for s in w.shapes]", "cn.jit(w.ours)(*x)"
+        started = "import jax; x = list(map(jax.device_put, x)); jax.jit(lambda a: a + 1)(1.0).block_until_ready()"
+        xla = fresh_process(f"{arrays}; {started}", "jax.jit(lambda *x: w.jax(jax, *x))(*x).block_until_ready()")
+        with tempfile.TemporaryDirectory() as folder:
+            cached = partial(fresh_process, CINNPY_CACHE="1", CINNPY_CACHE_DIR=folder)
+            cached(f"{LOADED}; {arrays}", ours, runs=1)
+            warm = [cached(f"{each}; {arrays}", ours) for each in ("import cinnpy as cn", LOADED)]
+        row(name, *map(ms, (fresh_process(f"{LOADED}; {arrays}", ours), xla, *warm)))

@@ -1,4 +1,4 @@
-"""Tunes the slowest tenth of the survey's cases, and times each result beside the untuned schedule in a separate race."""
+"""Tunes the slowest tenth of the survey's cases, and times each result beside the untuned one in a new race."""
 
 import argparse
 import statistics

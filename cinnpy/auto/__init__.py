@@ -8,10 +8,10 @@ from typing import TypeVar, cast
 from cinnpy.auto.choices import Choices
 from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.cpu.rules import schedule_for_cpu
-from cinnpy.auto.gpu.rules import schedule_for_gpu
 from cinnpy.auto.structure import is_as_lowered
 from cinnpy.ir.errors import ScheduleError
 from cinnpy.ir.expr import Var
+from cinnpy.ir.support.locks import critical_section
 from cinnpy.schedule import Schedule
 
 __all__ = ["Choices", "apply_rules"]
@@ -28,5 +28,11 @@ def apply_rules(schedule: S, choices: Choices, sizes: Mapping[Var, int]) -> S:
                 f"auto_schedule: the loops of {site.name} have been scheduled already. Give it the module that "
                 "cn.lower returned, and edit the result."
             )
-    (schedule_for_gpu if schedule.module.target.is_gpu else schedule_for_cpu)(ctx)
+    if schedule.module.target.is_gpu:
+        with critical_section():
+            from cinnpy.auto.gpu.rules import schedule_for_gpu
+
+        schedule_for_gpu(ctx)
+    else:
+        schedule_for_cpu(ctx)
     return cast(S, ctx.s)

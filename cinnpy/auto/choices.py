@@ -21,7 +21,7 @@ class Choices:
 
     def pick(self, key: str, default: _Option, others: Iterable[_Option]) -> _Option:
         """The override for `key` if it is one of the options, and otherwise `default`."""
-        options = self.offered[key] = list(dict.fromkeys([default, *others]))
+        options = self.offered[key] = [default, *[option for option in others if option != default]]
         chosen: _Option = self._overrides.get(key, default)
         return chosen if chosen in options else default
 
@@ -31,4 +31,5 @@ class Choices:
 
     def scaled(self, key: str, default: int, unit: int = 1) -> int:
         """Picks a size. The alternatives are 1/4 to 4 times the default, rounded to multiples of `unit`."""
-        return self.pick(key, default, [max(round(default * scale / unit), 1) * unit for scale in (0.5, 2, 0.25, 4)])
+        sizes = [max(round(default * scale / unit), 1) * unit for scale in (0.5, 2, 0.25, 4)]
+        return self.pick(key, default, dict.fromkeys(sizes))

@@ -103,7 +103,7 @@ def kind_of(name: str) -> str:
 
 def _count(loop: CompiledLoop, runs: Mapping[Stmt, float]) -> None:
     for block in loop.blocks:
-        known = [0 if x.is_unlikely else runs[x.source] for x in block.instructions if x.source or x.is_unlikely]
+        known = [runs[x.source] if x.source else 0 for x in block.instructions if x.source or x.is_unlikely]
         share = min(sorted(known)[len(known) // 2] / loop.iterations, 1) if known and loop.iterations else 1
         loop.hot += block.instructions * (share > 0.5)
         for each in block.instructions:

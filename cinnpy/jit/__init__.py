@@ -138,7 +138,7 @@ class Jitted:
         watchers.add(weakref.WeakMethod(self._look_again))
         schedule = tuned(call.lower(exact), path)
         self._found.append(schedule is not None)
-        return schedule and build(schedule)
+        return None if schedule is None else build(schedule)
 
     def _look_again(self) -> None:
         self._runs, self._found = {}, []

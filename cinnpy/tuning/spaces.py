@@ -47,7 +47,7 @@ class UserSpace:
             if not isinstance(name, str) or not listed:
                 raise ArgumentError(f"choose takes a name and a list of options, not {name!r} and {options!r}.")
             labels = _labels(listed)
-            if choices.offered.get(name, labels) != labels:
+            if set(choices.offered.get(name, labels)) != set(labels):
                 raise ArgumentError(f"choose was called twice for {name!r}, with other options. Give each a name.")
             made[name] = listed[labels.index(choices.pick(name, labels[0], labels))]
             return made[name]

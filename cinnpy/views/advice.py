@@ -33,41 +33,38 @@ class Adviser:
         self._s, self._block_rules, self.predicted = survey.schedule, block_rules, Prediction(survey)
         self._gains = {"": 1.0}
         self._new_schedule = "" if automatic is None else edits.replaced_by(self._s, automatic)
-        is_automatic = automatic is not None and automatic.trace == self._s.trace
-        self.gap = None if automatic is None else 1.0 if is_automatic else self._gain(self._new_schedule)
+        self._is_automatic = automatic is not None and automatic.trace == self._s.trace
+        self.gap = None if automatic is None else 1.0 if self._is_automatic else self._gain(self._new_schedule)
 
     def findings(self) -> list[Finding]:
         """Small fixes if any pays. Else the rules' loops for a block, or as a last resort the rules' whole schedule."""
-        if self.gap is not None and self.gap < _LEAST_GAP:
-            return []
-        costs = self.predicted.costs
-        sites = [
-            x
-            for x in sorted(costs, key=lambda x: -costs[x].cycles)
-            if costs[x].cycles > _LEAST_SHARE * self.predicted.cycles
-        ]
-        found = [x for site in sites[:_MAX_BLOCKS] for x in self._mended(site)]
-        paying = [x for x in found if (x.gain or 0) >= _LEAST_GAIN]
-        for site in sites[:_MAX_BLOCKS] if not paying else ():
-            own = next((x for x in found if x.block == site.name), None) or self._unexplained(site)
-            paying += [x for x in [self._with(own, self._rescheduled(site))] if (x.gain or 0) >= _LEAST_GAIN]
-        if not paying and self.gap is not None and sites:
-            paying = [self._with(found[0] if found else self._unexplained(sites[0]), self._new_schedule)]
+        costs, least = self.predicted.costs, _LEAST_SHARE * self.predicted.cycles
+        sites = sorted((x for x in costs if costs[x].cycles > least), key=lambda x: -costs[x].cycles)[:_MAX_BLOCKS]
+        is_good = self.gap is not None and self.gap < _LEAST_GAP
+        found = [] if self._is_automatic else [x for site in sites for x in self._mended(site, is_good)]
+        paying = [x for x in found if (x.gain or 0) >= (_ENOUGH if is_good else _LEAST_GAIN)]
+        if not (paying or is_good):
+            causes = [
+                next((x for x in found if x.block == site.name), None) or self._unexplained(site) for site in sites
+            ]
+            anew = [self._with(x, self._rescheduled(site)) for x, site in zip(causes, sites, strict=True)]
+            paying = [x for x in anew if (x.gain or 0) >= _LEAST_GAIN]
+            paying = paying or [self._with(x, self._new_schedule) for x in causes[:1] if self.gap]
         return sorted(paying, key=lambda x: -(x.gain or 0))
 
-    def _mended(self, site: Site) -> Iterator[Finding]:
-        """Each of the block's findings, with the best of its fixes."""
+    def _mended(self, site: Site, is_good: bool) -> Iterator[Finding]:
+        """Each of the block's findings, with its best fix. A good schedule is searched for gross faults only."""
         survey = self.predicted.survey
         is_tensorized = any(match.site is site for match in survey.plan.matches.values())
         checked = [check(survey, site) for check in (_BESIDE_INSTRUCTIONS if is_tensorized else _LOOP_CHECKS)]
-        for each in checked + [check(self.predicted, site) for check in checks_code.CHECKS]:
-            for _, options in itertools.groupby(each, lambda x: (x.kind, x.problem)):
-                tried: list[Finding] = []
-                for option in options:
-                    tried.append(self._with(option, option.fix))
-                    if (tried[-1].gain or 0) >= _ENOUGH or sum(x.gain != 1 for x in tried) == _MAX_FIXES:
-                        break
-                yield max(tried, key=lambda x: x.gain or 0)
+        checked += [] if is_good else [check(self.predicted, site) for check in checks_code.CHECKS]
+        for _, options in itertools.groupby(itertools.chain(*checked), lambda x: (x.kind, x.problem)):
+            tried: list[Finding] = []
+            for option in options:
+                tried.append(self._with(option, option.fix))
+                if (tried[-1].gain or 0) >= _ENOUGH or sum(x.gain != 1 for x in tried) == _MAX_FIXES:
+                    break
+            yield max(tried, key=lambda x: x.gain or 0)
 
     def _unexplained(self, site: Site) -> Finding:
         share = self.predicted.costs[site].cycles / self.predicted.cycles

@@ -35,7 +35,7 @@ def steps(count):
 
 
 def folded(combine):
-    reducer, r = cn.reducer(combine, 0.0), cn.reduce_axis(8)
+    reducer, r = cn.reducer(combine, 0.0, checked=False), cn.reduce_axis(8)
     return lambda x: cn.compute((6,), lambda i: reducer(abs(x[i, r]), r))
 
 

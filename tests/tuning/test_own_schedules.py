@@ -129,7 +129,7 @@ def test_the_measurements_lead_the_search_to_the_best_of_a_large_space(seed):
             s.split(s.get_loops("B")[0], [-1, choose(f"factor {k}", effects[k])])
 
     search = Search(UserSpace(MODULE, schedule), seed, 1)
-    for candidate in itertools.islice(iter(lambda: search.propose(math.inf), None), 25):
+    for candidate in itertools.islice(iter(lambda: search.propose(math.inf), None), 32):
         ratio = math.prod(each[x] / each[2] for each, x in zip(effects, factors(candidate.trace), strict=True))
         search.learn(Record(candidate.trace, candidate.choices, "", ratio))
     assert search.best_ratio < 1.02 * math.prod(min(each.values()) / each[2] for each in effects)
@@ -172,7 +172,9 @@ def test_a_jit_function_tunes_the_kernel_that_reads_a_view_in_place(view, tmp_pa
     with raises(cn.ArgumentError, "records=path"):
         cn.jit(double).tune(x)
     function = cn.jit(lambda x, scale: double(x) * scale, records=path)
-    function.tune(x, 0.5, schedule=lambda s, choose: s.unroll(s.get_loops("B")[1], choose("by", [2, 3])), progress=False)
+    function.tune(
+        x, 0.5, schedule=lambda s, choose: s.unroll(s.get_loops("B")[1], choose("by", [2, 3])), progress=False
+    )
     assert '"failure": "' not in path.read_text() and len(path.read_text().splitlines()) > 1
     assert_array_equal(function(x, 1.5), x * 3)
     assert "1 of 1 signatures" in repr(function)

@@ -1,5 +1,6 @@
 """Each finding appears where it should, its fix runs and removes it, and good schedules have none."""
 
+import re
 import runpy
 
 import numpy as np
@@ -10,6 +11,11 @@ from support.views import blur, mapped
 
 import cinnpy as cn
 from cinnpy import demo, ops
+from cinnpy.cost.processor import Processor
+from cinnpy.cost.sizes import Estimates
+from cinnpy.views import checks_code
+from cinnpy.views.prediction import Prediction
+from cinnpy.views.survey import Survey
 
 GPU_KERNELS = runpy.run_path(str(ROOT / "benchmarks" / "gpu_kernels.py"))
 
@@ -26,15 +32,21 @@ def found(s, kind, **sizes):
     return [finding for finding in s.explain(**sizes) if finding.kind == kind]
 
 
+def seen_in_code(s):
+    """The kinds of fault in the compiled loops, whether or not a fix would pay."""
+    predicted = Prediction(Survey(s, Estimates({})))
+    return {x.kind for site in predicted.costs for check in checks_code.CHECKS for x in check(predicted, site)}
+
+
 def mend(s, kind, block, loop):
     (finding,) = found(s, kind)
-    assert (finding.block, finding.loop) == (block, loop)
+    assert (finding.block, finding.loop) == (block, loop) and (finding.gain or s.module.target.is_gpu)
     exec(finding.fix, {"s": s})
     assert not found(s, kind)
 
 
 def follow_advice(s):
-    for _ in range(6):
+    for _ in range(8):
         if findings := s.explain():
             exec(findings[0].fix, {"s": s})
     assert not s.explain()
@@ -43,8 +55,11 @@ def follow_advice(s):
 
 def test_following_the_advice_leaves_a_matmul_with_no_findings():
     s = demo.matmul()
-    places = [(x.kind, x.block, x.loop) for x in s.explain()]
-    assert places == [("strided access", "C", "r"), ("not vectorized", "C", "j"), ("single-threaded", "C", "i")]
+    findings = s.explain()
+    places = {(x.kind, x.block, x.loop) for x in findings}
+    assert places == {("strided access", "C", "r"), ("not vectorized", "C", "j"), ("single-threaded", "C", "i")}
+    assert findings.automatic > findings[0].gain > findings[-1].gain > 1
+    assert re.search(r"reach (under 1|\d)% of the machine's limit, which arithmetic sets", repr(findings))
     a, b = np.random.default_rng(0).random((2, 37, 37), np.float32)
     assert_allclose(follow_advice(s)(a, b), a @ b, rtol=1e-5)
 
@@ -79,7 +94,7 @@ def test_strided_vector_accesses():
     for kind in ("strided vector load", "strided vector store"):
         (finding,) = found(s, kind)
         assert "1024 elements apart" in finding.problem
-        assert "Vectorize j instead" in finding.fix
+        assert finding.fix.startswith("s.rewind(1)") and "s.vectorize(j, " in finding.fix
 
 
 def test_a_strided_operand_that_is_reused_is_packed():
@@ -97,17 +112,16 @@ def test_only_a_guard_that_the_passes_leave_is_reported():
     s = mapped((1000, 1000), lambda X, i, j: X[i, j] + 1)
     outer, inner = s.split(s.get_loops("Y")[1], [-1, 7])
     assert " if " in repr(s)
-    assert not found(s, kind)
+    assert not {kind, "division"} & seen_in_code(s)
     s.fuse([s.get_loops("Y")[0], outer, inner])
-    assert [(x.block, x.loop) for x in found(s, kind)] == [("Y", s.get_loops("Y")[0].name)]
+    assert {kind, "division"} <= seen_in_code(s)
 
 
 def test_a_where_on_an_index_is_mended_by_unrolling_its_period():
     kind = "guard in the innermost loop"
     s = mapped((1 << 20,), lambda X, i: cn.where(i % 3 == 0, X[i // 3], 0.0), source=((1 << 20) // 3 + 1,))
-    assert found(s, kind)
-    s.unroll(s.split(s.get_loops("Y")[0], [-1, 3])[1])
-    assert not found(s, kind)
+    assert found(s, kind)[0].fix.endswith("[0], 3)")
+    mend(s, kind, "Y", "i")
 
 
 def test_overlapping_tiles_are_mended_by_a_window():
@@ -126,7 +140,12 @@ def outer_product():
 
 def test_a_producer_under_a_loop_that_it_does_not_need_is_moved_out():
     s = outer_product()
-    s.compute_at("E", s.get_loops("Y")[1])
+    i, j = s.get_loops("Y")
+    s.compute_at("E", j)
+    assert not found(s, "recomputed work")  # LLVM lifts it out, so moving it would gain nothing
+    s.rewind(0)
+    s.reorder(j, i)
+    s.compute_at("E", i)
     mend(s, "recomputed work", "E", "j")
 
 
@@ -138,6 +157,78 @@ def test_inlining_is_reported_only_if_it_repeats_work():
     s = outer_product()
     s.compute_inline("E")  # LLVM lifts it out of the inner loop
     assert not found(s, "recomputed work")
+
+
+FLAWS = runpy.run_path(str(ROOT / "benchmarks" / "flaws.py"))
+# What is to be found of each flaw, at first or once the other findings have been followed.
+KINDS = {
+    "tile that spills": "spills",
+    "one accumulator": "too few accumulators",
+    "lanes across rows": "strided vector load",
+    "unpacked operand": "unpacked operand",
+    "sums in memory": "too few accumulators",
+    "short vectors in a sum": "too few accumulators",
+    "stages apart": "unfused producer",
+    "overlapping tiles": "recomputed work",
+    "dear stage inlined": "recomputed work",
+    "padding in the sum": "branch in a multiply-add loop",
+}
+
+
+@pytest.fixture
+def skylake(monkeypatch):
+    """Predictions for a named processor are the same on every host."""
+    monkeypatch.setattr(cn, "lower", lambda name, args, lower=cn.lower: lower(name, args, cn.Target("skylake")))
+
+
+@pytest.mark.parametrize("number", range(len(FLAWS["FLAWS"])))
+def test_following_the_advice_names_each_flaw_and_ends_near_the_automatic_schedule(number, skylake):
+    case, kinds = FLAWS["drawn"](0, number), set()
+    for _ in range(8):
+        if not (findings := case.schedule.explain()):
+            break
+        kinds |= {x.kind for x in findings}
+        exec(findings[0].fix, {"s": case.schedule})
+    assert kinds and not findings and findings.automatic < 1.25
+    assert KINDS.get(case.flaw) in {*kinds, None}
+
+
+def test_a_tile_that_overflows_the_cache_is_made_smaller(skylake):
+    X = cn.placeholder((4096, 2048), name="X")
+    P = cn.compute(X.shape, lambda i, j: X[i, j] * 2, "P")
+    s = cn.Schedule(cn.lower("f", [X, cn.compute(X.shape, lambda i, j: P[i, j] + P[i, 2047 - j], "Y")]))
+    strips, _ = s.split(s.get_loops("Y")[0], [-1, 1024])
+    s.compute_at(P, strips)
+    s.parallel(strips)
+    for block in "PY":
+        s.vectorize(s.get_loops(block)[-1], 16)
+    (finding,) = [x for x in found(s, "cache overflow") if x.block == "P"]
+    assert "tile of 8192 KiB overflows the second cache level" in finding.problem
+    assert re.search(r"split\(i, \[-1, (16|64|256)\]\)", finding.fix)
+
+
+def test_lanes_that_are_loaded_one_by_one_are_found_in_the_assembly(skylake):
+    case = FLAWS["drawn"](0, 8)
+    assert "vector built lane by lane" in seen_in_code(case.schedule)
+    assert "vector built lane by lane" not in seen_in_code(FLAWS["drawn"](0, 6).schedule)
+
+
+@pytest.mark.parametrize("arch", ["skylake", "znver5", "neoverse-n1"])
+def test_the_assembly_is_read_for_each_architecture(arch):
+    """A tile of 4 x 2 vectors, and one of a single vector."""
+    X, r = cn.placeholder((64, 512), name="X"), cn.reduce_axis(64)
+    Y = cn.compute((64, 512), lambda i, j: cn.reduce_sum(X[i, r] * X[r, j], r), "Y")
+    for rows, vectors in (4, 2), (1, 1):
+        s = cn.Schedule(cn.lower("f", [X, Y], cn.Target(arch)))
+        i, j, term = s.get_loops(Y)
+        *_, row, lanes = s.tile(i, j, rows, vectors * Processor.of(s.module.target).lanes(4))
+        s.reorder(term, row, lanes)
+        s.unroll(row)
+        s.vectorize(lanes)
+        (cost,) = Prediction(Survey(s, Estimates({}))).costs.values()
+        assert cost.loop.source.var is term.var and cost.loop.counts["multiply-add"] == rows * vectors
+        assert cost.loop.iterations * rows * vectors * Processor.of(s.module.target).lanes(4) == 64 * 64 * 512
+        assert (cost.loop.latency, cost.loop.counts["spill"]) == (4, 0)
 
 
 def test_an_unbound_gpu_kernel():

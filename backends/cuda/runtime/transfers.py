@@ -101,7 +101,7 @@ def host_copies(signature: Signature, args: Sequence[Any]) -> list[Any]:
     if all(foreign.ordinal_of(x) is None and not foreign.has_only_interface(x) for x in args):
         return list(args)  # this machine need not have a GPU
     copies = {}
-    with queue_for(args, None) as queue:
+    with queue_for(list(args), None) as queue:
         binding = bind(signature, args, queue.view)
         for buffer, view in binding.views.items():
             if not view.on_host:

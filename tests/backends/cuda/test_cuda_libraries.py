@@ -17,6 +17,7 @@ from support.gpu_run import FAKE_DRIVER
 
 import cinnpy as cn
 from cinnpy.backends.cuda.runtime import driver
+from cinnpy.backends.cuda.runtime.transfers import host_copies
 
 pytestmark = pytest.mark.gpu
 N = 1000
@@ -373,3 +374,21 @@ def test_a_compiled_model_replays_in_a_cuda_graph(torch):
         replay()
         torch.testing.assert_close(result, model(x), rtol=1e-4, atol=1e-5)
     assert_ran_as_gpu_kernels(report)
+
+
+def test_the_tuner_copies_a_library_s_arrays_to_the_host(library, adder):
+    a, b = host_copies(adder.module.signature, [library.array(np.repeat(A, 2))[::2], ZEROS])
+    assert_array_equal(a, A)
+    assert b is ZEROS
+
+
+def test_tuning_on_the_gpu(torch, tmp_path):
+    def schedule(s, choose):
+        blocks, threads = s.split(s.get_loops(s.get_all_blocks()[0])[0], [None, choose("threads", [2048, 32, 256])])
+        s.bind(blocks, "blockIdx.x")
+        s.bind(threads, "threadIdx.x")
+
+    function, x = cn.jit(lambda x: x + 1, records=tmp_path / "records"), torch.zeros(1 << 22, device="cuda")
+    function.tune(x, schedule=schedule, progress=False)
+    assert '"failure": "' not in (tmp_path / "records").read_text()
+    assert torch.from_dlpack(function(x)).sum() == 1 << 22 and "1 of 1" in repr(function)
