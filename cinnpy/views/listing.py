@@ -102,10 +102,12 @@ def _assembly(survey: Survey, sites: Sequence[Site], loop: Var | None) -> Iterat
     program = tuple(x for nest in predicted.program.nests for x in nest.body)
     wanted = {x for x in walk(_inside(program, loop)) if names.intersection(predicted.origins.get(x, ()))}
     loops = {each.label: each for each in predicted.loops}
+    # Outside the loops there is mostly the start of a function or of its threads.
+    is_in_loops = any(x.source in wanted for each in predicted.loops if each.source for x in each.hot)
     for label, run in itertools.groupby(predicted.blocks, lambda block: block.loop):
         blocks, compiled = list(run), loops[label]
         leaves = list(dict.fromkeys(x.source for block in blocks for x in block.instructions if x.source in wanted))
-        if not leaves:
+        if not leaves or (is_in_loops and not compiled.source):
             continue
         own = (compiled.source,) if compiled.source and set(leaves) <= set(walk((compiled.source,))) else program
         in_order = [x for x in walk(own) if x in leaves]
