@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import random
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -38,7 +39,7 @@ class Search:
     """The baseline, `rule`, takes the first option of each decision, or is the first candidate that is not refused."""
 
     def __init__(self, space: Space, seed: int, seconds: float) -> None:
-        self._space, self._random = space, np.random.default_rng(abs(hash(seed)))
+        self._space, self._random = space, random.Random(seed)
         self._tried: dict[str, tuple[Chosen, dict[str, list[Any]]]] = {}  # with the options that each met
         self._defaults: dict[str, Any] = {}
         self._cycles: dict[str, dict[str, float]] = {}
@@ -90,10 +91,12 @@ class Search:
             if not pool:
                 break
             for choices in self._by_promise(pool):
-                schedule = self._schedule(choices) if time.monotonic() < deadline else None
+                schedule = self._schedule(choices)
                 if schedule is not None and (trace := canonical(schedule.trace.to_json())) not in self._seen:
                     self._seen.add(trace)
                     return Candidate(trace, choices)
+                if time.monotonic() >= deadline:
+                    break
         return None
 
     def _schedule(self, chosen: Chosen, must_build: bool = False) -> Schedule | None:
@@ -135,12 +138,8 @@ class Search:
             for ratio, x in self._measured.values()
         ]
         mean, deviation = surrogate.predicted(known, [self._features(x) for x in pool])
-        scores = (
-            np.array([*map(self._prior, pool)])
-            + mean
-            - _OPTIMISM * deviation
-            + self._random.normal(0, _JITTER, len(pool))
-        )
+        priors = np.array([self._prior(x) + self._random.gauss(0, _JITTER) for x in pool])
+        scores = priors + mean - _OPTIMISM * deviation
         return [pool[k] for k in scores.argsort()]
 
     def _prior(self, chosen: Chosen) -> float:

@@ -67,6 +67,9 @@ def tune(
     results = [record for record in past if record.budget is not None and (schedule is None or record.rule == rule)]
     for result in results[-1:]:
         if result.rule == rule and (result.budget or 0) >= seconds and (stored := result.replayed(module)):
+            if result is not [record for record in past if record.budget is not None][-1]:
+                store.add(result)  # `jit` takes the last
+                announce_result()
             return stored
     for record in past:
         if record.rule == rule:

@@ -25,9 +25,9 @@ def built(monkeypatch):
     """The module of each kernel that `jit` builds."""
     modules = []
 
-    def build(schedule):
-        modules.append(schedule.module)
-        return cn.build(schedule)
+    def build(module):
+        modules.append(module)
+        return cn.build(module)
 
     monkeypatch.setattr(importlib.import_module("cinnpy.jit"), "build", build)
     return modules

@@ -158,6 +158,9 @@ def test_jit_takes_a_tuned_schedule_from_a_file_of_records(tune, tmp_path, monke
         assert built.pop() == str(best) and each.schedule(X).trace == best.trace
     assert_array_equal(function(X[:5]), X[:5] * 2)
     assert "1 of 2 signatures had a tuned schedule" in repr(function)
+    other = tune(lambda s, choose: s.tile(*s.get_loops("B"), 2, 2))
+    assert function.schedule(X).trace == other.trace
+    assert tune(tiled).trace == function.schedule(X).trace == best.trace
     assert cn.jit(double).schedule(X).trace != best.trace
     monkeypatch.setenv("CINNPY_RECORDS", str(path))
     assert cn.jit(double).schedule(X).trace == best.trace
