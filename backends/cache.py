@@ -111,25 +111,23 @@ def _is_private(status: os.stat_result) -> bool:
 
 @functools.cache
 def _compiler_digest() -> bytes:
-    """A hash of the compiler's source files. Empty if the files on disk may differ from the code that is running."""
-    contents = [f"{sys.version} {sys.abiflags} {np.__version__}".encode()]
-    paths = sorted(_source_files(os.path.dirname(os.path.dirname(__file__))))
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)  # a file object would double the time, which a cached first call feels
-        try:
-            status = os.fstat(descriptor)
-            contents.append(os.read(descriptor, status.st_size))
-        finally:
-            os.close(descriptor)
-        if IMPORTED_AT < status.st_mtime <= time.time():  # upgraded under a running process
-            return b""
-    return hashlib.sha256(_join(contents)).digest() if any(path.endswith(".py") for path in paths) else b""
+    """A hash of the paths, sizes and times of the compiler's files, by which Python too tells that a source changed.
+
+    Empty if the files on disk may differ from the code that is running.
+    """
+    files = sorted(_source_files(os.path.dirname(os.path.dirname(__file__))))
+    is_upgraded = any(IMPORTED_AT < modified <= time.time() for _, _, modified in files)  # under a running process
+    if is_upgraded or not any(path.endswith(".py") for path, _, _ in files):
+        return b""
+    return hashlib.sha256(ascii((sys.version, sys.abiflags, np.__version__, files)).encode()).digest()
 
 
-def _source_files(folder: str) -> Iterator[str]:
-    for entry in os.scandir(folder) if os.path.isdir(folder) else ():
-        if entry.name != "__pycache__":
-            yield from _source_files(entry.path) if entry.is_dir() else [entry.path]
+def _source_files(folder: str) -> Iterator[tuple[str, int, float]]:
+    for entry in list(os.scandir(folder)) if os.path.isdir(folder) else ():
+        if not entry.is_dir():
+            yield entry.path, entry.stat().st_size, entry.stat().st_mtime
+        elif entry.name != "__pycache__":
+            yield from _source_files(entry.path)
 
 
 def _join(parts: Sequence[bytes]) -> bytes:

@@ -15,6 +15,8 @@ from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.stmt import For
 from cinnpy.ir.support.caching import cached_property
 
+_GUARDED_SPLITS = 3
+
 
 def guards(block: Block, element_only: bool = False) -> list[Expr]:
     """The conditions, on the loop variables, under which an iteration runs. All guards are derived here.
@@ -23,13 +25,27 @@ def guards(block: Block, element_only: bool = False) -> list[Expr]:
     """
     ignored = block.stepping["reduce"] | block.stepping["ordered"] if element_only else frozenset()
     splits = [split for split in block.splits if ignored.isdisjoint(stepping_vars([split]))]
-    conditions = [guard for split in splits for guard in split_guards(split)]
+    conditions = [guard for split in _without_implied(splits) for guard in split_guards(split)]
     for axis, binding in zip(block.axes, block.bindings, strict=True):
         extent = block.bind(axis.extent)
         is_implied = isinstance(binding, SplitIndex | FusedIndex) and binding.extent is extent
         if not is_implied and (axis.kind == "spatial" or not element_only):
             conditions += [index.non_negative(binding), index.less(binding, extent)]
     return conditions if element_only else [*conditions, block.bind(block.where)]
+
+
+def _without_implied(splits: Sequence[SplitIndex]) -> Sequence[SplitIndex]:
+    """A split of the outer part of an earlier split is in range whenever that is.
+
+    Its guard lets a pass skip whole tiles, but in a long chain of them the proofs cost more than that saves.
+    """
+    depths = dict.fromkeys(splits, 0)
+    for split in reversed(splits) if len(splits) > _GUARDED_SPLITS else ():
+        high, size = split.high, index.as_int(split.stride)
+        is_chain = type(split) is SplitIndex and type(high) is SplitIndex and high in depths
+        if is_chain and isinstance(high, SplitIndex) and size and high.extent is index.tiles(split.extent, size):
+            depths[high] = depths[split] + 1
+    return [split for split in splits if depths[split] < _GUARDED_SPLITS]
 
 
 def _digit_of_split(node: Expr) -> Expr:

@@ -140,6 +140,15 @@ def ceildiv(a: Expr, b: Expr | int) -> Expr:
     return floordiv(a + b - 1, b)
 
 
+def tiles(extent: Expr, size: int) -> Expr:
+    """`ceildiv`, but an extent that counts tiles already is divided once by both sizes, so that it stays small."""
+    coefficients, offset = terms(extent)
+    match [*coefficients.items()]:
+        case [(IndexOp("floordiv", (inner, Const(first))), 1)] if first * size <= 1 << 31:
+            return floordiv(inner + (offset + size - 1) * first, first * size)
+    return ceildiv(extent, size)
+
+
 def minimum(a: Expr | int, b: Expr | int) -> Expr:
     return _extreme("min", of(a), of(b))
 

@@ -34,7 +34,7 @@ from cinnpy.ir.passes.lowering.widen_lanes import widen_lanes
 from cinnpy.ir.planning.storage import StoragePlan
 from cinnpy.ir.printing.statements import program_text
 from cinnpy.ir.support.dump import dump, start_clock
-from cinnpy.ir.verify.memory import verify_memory
+from cinnpy.ir.support.locks import critical_section
 from cinnpy.ir.verify.structure import is_verifying, verify_module, verify_program
 
 CPU, GPU, BOTH = ("cpu",), ("cuda",), ("cpu", "cuda")
@@ -80,6 +80,9 @@ def lower_to_program(module: Module) -> Program:
         if module.target.kind in targets:
             program = _after(run.__name__, run(program))
     if is_verifying():
+        with critical_section():
+            from cinnpy.ir.verify.memory import verify_memory
+
         verify_program(program, "the last pass", final=True)
         verify_memory(program)
     return program

@@ -10,7 +10,7 @@ from itertools import pairwise
 from cinnpy.ir.analysis.tree import Path, Tree
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.arith.simplify import simplify
-from cinnpy.ir.expr import Const, Expr, IndexOp, SplitIndex, Var, index
+from cinnpy.ir.expr import Expr, SplitIndex, Var, index
 from cinnpy.ir.expr.walk import plain, substituter
 from cinnpy.ir.nodes.block import padded, with_split
 from cinnpy.ir.nodes.stmt import GPU_VARS, Body, For, map_exprs
@@ -204,17 +204,8 @@ def _split_extents(tree: Tree, path: Path, factors: object) -> list[Expr]:
         raise Refusal(problem, "Make one of them -1, to have it worked out.", loop.var)
     if loop.stop.has_load and None in known[1:]:
         raise Refusal(f"the extent of {loop.var.name} depends on data", "Make the first factor the -1.", loop.var)
-    rest = _ceildiv(loop.stop, product)
+    rest = index.tiles(loop.stop, product)
     return [index.of(factor) if factor else rest if rest.has_load else simplify(rest, ranges) for factor in known]
-
-
-def _ceildiv(extent: Expr, factor: int) -> Expr:
-    """The extent of an earlier split is divided once by both factors, so that it stays small."""
-    coefficients, offset = index.terms(extent)
-    match [*coefficients.items()]:
-        case [(IndexOp("floordiv", (inner, Const(first))), 1)] if first * factor <= _MAX_FACTOR_PRODUCT:
-            return index.floordiv(inner + (offset + factor - 1) * first, first * factor)
-    return index.ceildiv(extent, factor)
 
 
 def _fused(tree: Tree, around: Path, chain: Sequence[For], var: Var) -> tuple[dict[Var, Expr], Expr]:

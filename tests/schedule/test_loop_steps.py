@@ -239,3 +239,21 @@ def test_a_misspelt_gpu_axis_and_threads_on_the_gpu():
         s.bind(s.get_loops(T)[0], "threadidx.x")
     with refused(s, "bind(loop"):
         s.parallel(s.get_loops(T)[0])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_long_chain_of_splits_keeps_few_guards_and_every_iteration(seed):
+    rng, X = np.random.default_rng(seed), cn.placeholder((cn.Var("n"),))
+    r = cn.reduce_axis(X.shape[0])
+    Y = (
+        cn.compute((), lambda: cn.reduce_sum(X[r], r), "Y")
+        if seed % 2
+        else cn.compute(X.shape, lambda i: X[i] + 1, "Y")
+    )
+    s = schedule(X, Y)
+    for _ in range(7):
+        s.split(s.get_loops(Y)[0], [-1, int(rng.integers(2, 4))])
+    assert str(s).count(" < ") <= 3
+    kernel = cn.build(s)
+    for x in [numbers(int(n)) for n in (0, 1, *rng.integers(2, 3000, 8))]:
+        assert np.array_equal(kernel(x), x.sum() if seed % 2 else x + 1)
