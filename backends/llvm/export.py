@@ -18,12 +18,13 @@ from cinnpy.backends.cuda.codegen.names import CNames, identifier
 from cinnpy.backends.exporting import export_stem, write_export
 from cinnpy.backends.llvm.codegen.core import MAIN_SYMBOL
 from cinnpy.backends.llvm.machine import Machine
-from cinnpy.backends.llvm.processors import HWCAPS
+from cinnpy.backends.llvm.processors import HWCAPS, TILE_PERMIT
 from cinnpy.backends.llvm.runtime import pool
 from cinnpy.ir.expr import Buffer, Var
 from cinnpy.ir.expr.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from cinnpy.ir.expr.index import SIZE_LIMIT
 from cinnpy.ir.expr.printer import ExprPrinter, Names
+from cinnpy.ir.nodes.intrinsic import TILES
 from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.support.locks import critical_section
 
@@ -153,10 +154,16 @@ def _entry(name: str, symbol: str, parameters: list[_Parameter], machine: Machin
         tests = [f'__builtin_cpu_supports("{_c_text(x)}")' for x in features]
     else:
         tests = [f"(getauxval({HWCAPS[x][0]}) >> {HWCAPS[x][1]} & 1)" for x in features if x in HWCAPS]
+    permit = f"""
+    {{ /* Linux lends the tile registers only to a process that asks. */
+        long _status = {TILE_PERMIT[0]};
+        __asm__ volatile("syscall" : "+a"(_status) : "D"({TILE_PERMIT[1]}L), "S"({TILE_PERMIT[2]}L) : "rcx", "r11");
+        if (_status) return {_NO_INSTRUCTION};
+    }}"""
     return f"""\
 static inline int {name}({declared}) {{
     int {symbol}({declared});
-    if (!({" && ".join(tests) or "1"})) return {_NO_INSTRUCTION};
+    if (!({" && ".join(tests) or "1"})) return {_NO_INSTRUCTION};{permit * (TILES in features)}
     return {symbol}({", ".join(parameter.name for parameter in parameters)});
 }}"""
 

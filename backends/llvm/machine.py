@@ -14,8 +14,9 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from cinnpy.backends.llvm.processors import EXTENSIONS, HWCAPS, OPTIONAL_FEATURES, PROCESSORS
+from cinnpy.backends.llvm.processors import EXTENSIONS, HWCAPS, OPTIONAL_FEATURES, PROCESSORS, TILE_PERMIT
 from cinnpy.ir.errors import BackendError
+from cinnpy.ir.nodes.intrinsic import TILES
 from cinnpy.ir.support.caching import cached_property
 from cinnpy.ir.support.locks import critical_section, hold_across_fork
 from cinnpy.ir.target import Target
@@ -63,7 +64,8 @@ class Machine:
 
     def lacks(self, features: Iterable[str]) -> list[str]:
         always = () if self.is_x86 else ("neon",)
-        return [x for x in features if x not in (*self._enabled, *self.extensions, *always)]
+        has = {*self._enabled, *self.extensions, *always}
+        return [x for x in features if x not in has or (x == TILES and self is Machine.host() and not _permit_tiles())]
 
     def including(self, features: Iterable[str]) -> Machine:
         flags = [f"+{feature}" for feature in features if feature not in self._enabled]
@@ -89,7 +91,7 @@ class Machine:
     @property
     def runs_on_host(self) -> bool:
         host = Machine.host()
-        return self.triple == host.triple and not host.lacks(self._enabled)
+        return self is host or (self.triple == host.triple and not host.lacks(self._enabled))
 
     @property
     def cache_key(self) -> list[str]:
@@ -173,6 +175,11 @@ def _named(name: str) -> Machine:
     triple = host.triple if host.triple.startswith(architecture) else f"{architecture}-unknown-linux-gnu"
     flags = [f"-{feature}" for feature in OPTIONAL_FEATURES[architecture]] + [f"+{feature}" for feature in features]
     return Machine(triple, "generic" if name == "aarch64" else name, ",".join(flags), tuple(EXTENSIONS.get(name, ())))
+
+
+@cache
+def _permit_tiles() -> bool:
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_PERMIT)) == 0
 
 
 def _arm_extensions(triple: str) -> tuple[str, ...]:

@@ -33,13 +33,14 @@ PROCESSORS = {
 # Disabling these, and with them every feature that depends on them, leaves the baseline. Code then uses only the
 # features listed above, so whether the host can run it is known exactly.
 OPTIONAL_FEATURES = {
-    "x86_64": ["sse3", "gfni", "popcnt", "bmi", "bmi2", "lzcnt", "movbe", "adx", "prfchw"],
+    "x86_64": ["sse3", "gfni", "popcnt", "bmi", "bmi2", "lzcnt", "movbe", "adx", "prfchw", "amx-tile"],
     "aarch64": ["sve", "sme", "lse", "rcpc", "rdm", "dotprod", "fullfp16", "i8mm", "bf16", "sha3", "complxnum"],
 }
 
 # What a processor has beyond that. A kernel uses one only if it was tensorized with an instruction that needs it.
 _EXTENSIONS = [
-    ("avx512bf16 avxvnni", "sapphirerapids emeraldrapids graniterapids znver5"),
+    ("avx512bf16 avxvnni amx-tile amx-int8 amx-bf16", "sapphirerapids emeraldrapids graniterapids"),
+    ("avx512bf16 avxvnni", "znver5"),
     ("avx512bf16", "cooperlake znver4"),
     ("dotprod", "cortex-a76 cortex-a78 neoverse-n1 apple-m1"),
     ("dotprod i8mm bf16", "ampere1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m2 apple-m3 apple-m4"),
@@ -48,3 +49,6 @@ EXTENSIONS = {name: features.split() for features, names in _EXTENSIONS for name
 
 # Where Linux reports those of AArch64, which LLVM does not read: the entry of the auxiliary vector, and its bit.
 HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
+
+# Linux kills a process that uses AMX's registers without this system call: arch_prctl(ARCH_REQ_XCOMP_PERM, XTILEDATA).
+TILE_PERMIT = (158, 0x1023, 18)

@@ -21,6 +21,7 @@ _UNALIGNED, _SLIDING = 1.25, 2
 # The instructions of a long formula wait for each other, unless there are several vectors to work on.
 _LONG_CHAIN, _CHAIN_STALLS = 8, 0.4
 _LATENCY_MARGIN = 1.15  # with just enough accumulators, any delay is lost for good
+_TILE_VECTORS, _TILE_FLUSH = 16, 4  # vectors of dot products in a cycle, and cycles to clear and store one
 _REORDER_WINDOW = 160  # instructions: a shorter chain of updates overlaps with the next chain
 
 
@@ -69,6 +70,8 @@ def step_of(nest: Nest, tile: RegisterTile, processor: Processor) -> Step:
     registers, copies = registers_of(nest, tile, processor), math.prod(n for _, n in tile.unrolled)
     if nest.is_memcpy:
         return Step(nest.itemsize / processor.vector_bytes, 0, 1)
+    if nest.is_on_tiles:
+        return Step(registers * copies / _TILE_VECTORS, _TILE_FLUSH * registers * copies, 1)
     # A vector that straddles the pieces of a concatenation loads from each of them.
     pieces = math.prod(
         min(1 + nest.dims[d].pieces * n / nest.dims[d].size, nest.dims[d].pieces, n) for d, n in tile.lanes

@@ -66,6 +66,7 @@ class Nest(NamedTuple):
     reused: int = 0  # the values that its formula uses more than once, and so keeps in registers
     is_memcpy: bool = False  # it is one of many plain copies, each left to the C library to keep the code short
     beside: int = 0  # the cycles of the other blocks in the same tile, which dwarf a small gain in this one
+    is_on_tiles: bool = False  # its products are those of AMX, which loads whole tiles beside them
 
     @property
     def sizes(self) -> tuple[int, ...]:

@@ -26,6 +26,11 @@ from cinnpy.instructions.nvidia import (
     mma_u8_s8,
 )
 from cinnpy.instructions.x86 import (
+    amx_tdpbf16ps,
+    amx_tdpbssd,
+    amx_tdpbsud,
+    amx_tdpbusd,
+    amx_tdpbuud,
     avx2_vpmaddubsw_s7,
     avx2_vpmaddubsw_u7,
     avx2_vpmaddwd,
@@ -41,6 +46,11 @@ from cinnpy.instructions.x86 import (
 )
 
 __all__ = [
+    "amx_tdpbf16ps",
+    "amx_tdpbssd",
+    "amx_tdpbsud",
+    "amx_tdpbusd",
+    "amx_tdpbuud",
     "avx2_vpmaddubsw_s7",
     "avx2_vpmaddubsw_u7",
     "avx2_vpmaddwd",

@@ -1,4 +1,4 @@
-"""The two shapes that the library's instructions have."""
+"""The shapes that the library's instructions have."""
 
 from __future__ import annotations
 
@@ -25,4 +25,13 @@ def product_of(a: Tensor, b: Tensor, total: str) -> Tensor:
     shape, r = (a.shape[0], b.shape[0]), reduce_axis(a.shape[1], "r")
     return compute_one(
         shape, lambda i, j: reduce_sum(a[i, r].astype(total) * b[j, r].astype(total), r, dtype=total), "c"
+    )
+
+
+def tile_product(group: int, left: str, right: str, total: str) -> Tensor:
+    """A product of 16 x 16 matrices, whose elements are groups of terms that are multiplied as dot products."""
+    a, b = placeholder((16, 16, group), left, "a"), placeholder((16, 16, group), right, "b")
+    q, r = reduce_axis(16, "q"), reduce_axis(group, "r")
+    return compute_one(
+        (16, 16), lambda i, j: reduce_sum(a[i, q, r].astype(total) * b[q, j, r].astype(total), [q, r], dtype=total), "c"
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cinnpy.instructions.definitions import dots
+from cinnpy.instructions.definitions import dots, tile_product
 from cinnpy.language.instruction import Instruction
 
 
@@ -40,6 +40,21 @@ def _vnni(name: str, feature: str, lanes: int, left: str, right: str) -> Instruc
     return Instruction(name, dots(lanes, depth, left, right), features=[feature], llvm=llvm)
 
 
+def _amx(name: str, left: str, right: str) -> Instruction:
+    is_half = left == "bfloat16"
+    group, total, feature = (2, "float32", "amx-bf16") if is_half else (4, "int32", "amx-int8")
+    sums, terms = ("<256 x float>", "<512 x i16>") if is_half else ("<256 x i32>", "<1024 x i8>")
+    llvm = f"""
+        %x = call x86_amx @llvm.x86.cast.vector.to.tile({terms} %a)
+        %y = call x86_amx @llvm.x86.cast.vector.to.tile({terms} %b)
+        %old = call x86_amx @llvm.x86.cast.vector.to.tile({sums} %acc)
+        %new = call x86_amx @llvm.x86.{name.partition("_")[2]}.internal(
+            i16 16, i16 64, i16 64, x86_amx %old, x86_amx %x, x86_amx %y)
+        %total = call {sums} @llvm.x86.cast.tile.to.vector(x86_amx %new)
+        ret {sums} %total"""
+    return Instruction(name, tile_product(group, left, right, total), features=["amx-tile", feature], llvm=llvm)
+
+
 sse2_pmaddwd = _pairs("sse2_pmaddwd", "sse2", 4, "sse2.pmadd.wd")
 avx2_vpmaddwd = _pairs("avx2_vpmaddwd", "avx2", 8, "avx2.pmadd.wd")
 avx512_vpmaddwd = _pairs("avx512_vpmaddwd", "avx512bw", 16, "avx512.pmaddw.d.512")
@@ -70,3 +85,9 @@ avx512_vdpbf16ps = Instruction(
             <16 x float> %acc, <32 x bfloat> %x, <32 x bfloat> %y)
         ret <16 x float> %total""",
 )
+
+amx_tdpbssd = _amx("amx_tdpbssd", "int8", "int8")
+amx_tdpbsud = _amx("amx_tdpbsud", "int8", "uint8")
+amx_tdpbusd = _amx("amx_tdpbusd", "uint8", "int8")
+amx_tdpbuud = _amx("amx_tdpbuud", "uint8", "uint8")
+amx_tdpbf16ps = _amx("amx_tdpbf16ps", "bfloat16", "bfloat16")

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.errors import DefinitionError
-from cinnpy.ir.expr import Buffer, Load, Select, Var, index
+from cinnpy.ir.expr import Buffer, Expr, Load, Select, Var, index
 from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.evaluate import evaluate
 from cinnpy.ir.expr.walk import free_vars, load_rewriter, loads, postorder
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.fragment import WARP, digits_of
-from cinnpy.ir.nodes.intrinsic import Intrinsic, Point, Register
+from cinnpy.ir.nodes.intrinsic import TILE_ROW_BYTES, TILE_ROWS, TILES, Intrinsic, Point, Register
 from cinnpy.ir.nodes.stmt import Body, For
 from cinnpy.ir.printing.statements import excerpt
 from cinnpy.language.tensor import Tensor
@@ -35,6 +36,7 @@ class Instruction:
     the operands. `llvm` is the body of an LLVM function that returns the result as a vector. It gets each operand as
     the vector `%` and its name, and for a reduction the result so far as `%acc`. `features` are LLVM's names for what
     the processor must have. `tolerance` is the relative error of a float result. Halves are passed as their bits.
+    With the feature "amx-tile", each of them is a tile register: 16 rows of 64 bytes.
 
     The other arguments map tensors to what the instruction wants of them. `layouts`: a function from an element's
     indices to its place in the vector, which is row-major by default. `memory`: "local" for a pointer to the vector in
@@ -78,8 +80,9 @@ class Instruction:
         self._block = block = self._checked_block()
         self._extents = tuple(index.as_int(axis.extent) or 0 for axis in block.axes)
         self._require(all(x > 0 for x in self._extents), "its extents must be constants of at least 1")
-        is_small = math.prod(self._extents) <= MAX_POINTS and len(self._extents) <= MAX_AXES
-        self._require(is_small and self._extents, f"it must have 1 to {MAX_AXES} axes, and at most {MAX_POINTS} points")
+        most = 4 * MAX_POINTS if TILES in self.features else MAX_POINTS
+        is_small = math.prod(self._extents) <= most and len(self._extents) <= MAX_AXES
+        self._require(is_small and self._extents, f"it must have 1 to {MAX_AXES} axes, and at most {most} points")
         reads = self._checked_reads()
         operands = [load.buffer for load in reads]
         self._layouts = self._by_buffer("layouts", layouts, [*operands, block.buffer])
@@ -163,7 +166,7 @@ class Instruction:
     def _register(self, name: str, load: Load) -> Register:
         buffer, variables = load.buffer, [axis.var for axis in self._block.axes]
         size, axes = index.as_int(buffer.size), [k for k, var in enumerate(variables) if var in load.free]
-        most = MAX_WARP_LANES if self._is_warp_wide else MAX_LANES
+        most = MAX_WARP_LANES if self._is_warp_wide or TILES in self.features else MAX_LANES
         self._require(size and size <= most and buffer.dtype is not BOOL, f"{buffer.name} must be 1 to {most} numbers")
         self._require(
             load.free.issubset(variables) and not any(x.has_load for x in load.indices),
@@ -171,9 +174,9 @@ class Instruction:
         )
         places: dict[Any, Point] = {}
         points = [*itertools.product(*[range(x if k in axes else 1) for k, x in enumerate(self._extents)])]
-        for point in points:
-            element = tuple(int(evaluate(x, dict(zip(variables, point, strict=True)))) for x in load.indices)
-            places[self._place(buffer, element)] = point
+        columns = [_at_each(x, variables, points) for x in load.indices]
+        for point, *element in zip(points, *columns, strict=True):
+            places[self._place(buffer, tuple(element))] = point
         self._require(
             len(places) == len(points) == size,
             f"each element of {buffer.name} must have one place, and be read at one point of its axes",
@@ -188,6 +191,15 @@ class Instruction:
         register = Register(Var(name, buffer.dtype), tuple(axes), lanes, memory, self._limits(buffer))
         if self._is_warp_wide:
             self._check_fragment(buffer.name, register)
+        if TILES in self.features:
+            is_tile = [self._extents[k] for k in axes[:1]] == [TILE_ROWS] and buffer not in self._layouts | self._memory
+            self._require(
+                is_tile
+                and len(lanes) * buffer.dtype.itemsize == TILE_ROWS * TILE_ROW_BYTES
+                and [*lanes] == sorted(lanes, key=operator.itemgetter(*axes)),
+                f"with {TILES}, {buffer.name} must be {TILE_ROWS} rows of {TILE_ROW_BYTES} bytes, read in order, with "
+                "no layout or memory of its own",
+            )
         return register
 
     def _check_fragment(self, name: str, register: Register) -> None:
@@ -204,8 +216,10 @@ class Instruction:
             )
 
     def _place(self, buffer: Buffer, element: tuple[int, ...]) -> tuple[int, ...]:
+        if buffer not in self._layouts:
+            return element
         try:
-            place = self._layouts[buffer](*element) if buffer in self._layouts else element
+            place = self._layouts[buffer](*element)
             return tuple(x.__index__() for x in (place if isinstance(place, tuple) else [place]))
         except (TypeError, AttributeError) as error:
             problem = (
@@ -224,6 +238,12 @@ class Instruction:
         raise DefinitionError(
             f"The instruction {self.name}: the range of {buffer.name} must be two integers of its type, in order."
         )
+
+
+def _at_each(value: Expr, variables: list[Var], points: list[Point]) -> list[int]:
+    if value in variables:  # the usual case, and the library has thousands of points
+        return [*map(operator.itemgetter(variables.index(value)), points)]
+    return [int(evaluate(value, dict(zip(variables, point, strict=True)))) for point in points]
 
 
 def _is_name(name: object) -> bool:

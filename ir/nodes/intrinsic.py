@@ -9,6 +9,7 @@ from cinnpy.ir.expr.reducers import Reducer
 from cinnpy.ir.nodes.fragment import WARP, Digit, digits_of
 
 Point = tuple[int, ...]  # a value for each axis of an intrinsic
+TILES, TILE_ROWS, TILE_ROW_BYTES = "amx-tile", 16, 64  # the feature of AMX's tile registers, and their shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +55,10 @@ class Intrinsic:
     tolerance: float
     text: str  # the definition as loops, for messages
     cuda: str = ""  # if given, the threads of a warp run it together
+
+    @property
+    def is_on_tiles(self) -> bool:
+        return TILES in self.features
 
 
 @dataclass(frozen=True)

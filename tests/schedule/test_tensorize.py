@@ -18,7 +18,7 @@ from cinnpy.ir.nodes.stmt import Issue
 from cinnpy.ir.passes.pipeline import lower_to_program
 
 m, n, k = cn.Var("m"), cn.Var("n"), cn.Var("k")
-LIBRARY = {name: getattr(instructions, name) for name in instructions.__all__ if not vetting.library()[name].cuda}
+LIBRARY = {name: getattr(instructions, name) for name, x in vetting.library().items() if not (x.cuda or x.is_on_tiles)}
 HERE = {name: x for name, x in LIBRARY.items() if not vetting.missing_features(x._intrinsic, cn.Target("cpu"))}
 PAIRS = """%x = fmul <2 x float> %a, %b
     %y = fadd <2 x float> %x, %acc
@@ -222,7 +222,7 @@ def test_saturation_is_found_and_the_rules_do_without_the_instruction(monkeypatc
     llvm = instructions.avx2_vpmaddubsw_u7._intrinsic.llvm
     careless = cn.Instruction("careless", dots(8, 4, "uint8", "int8"), features=["avx2"], llvm=llvm)
     monkeypatch.setitem(vetting.library(), "careless", careless._intrinsic)
-    for name in [x for x in HERE if "512" in x or "vnni" in x]:
+    for name in [x for x in vetting.library() if x.startswith(("avx512", "avxvnni", "amx"))]:
         monkeypatch.delitem(vetting.library(), name)
     with pytest.warns(UserWarning, match="careless cannot be used"):
         s = cn.auto_schedule(product("uint8", "int8", "int32", (20, 64, 32)).module)

@@ -17,7 +17,7 @@ class _Inline(ir.Function):  # type: ignore[misc]
     """A function whose body is text."""
 
     def __init__(self, module: Any, intrinsic: Intrinsic, parameters: dict[str, Type]) -> None:
-        result, name = _vector_type(intrinsic.result), module.get_unique_name(f"instruction.{intrinsic.name}")
+        result, name = vector_type(intrinsic.result), module.get_unique_name(f"instruction.{intrinsic.name}")
         super().__init__(module, ir.FunctionType(result, parameters.values()), name)
         self.intrinsic, listed = intrinsic, ", ".join(f"{kind} %{x}" for x, kind in parameters.items())
         self._text = (
@@ -31,14 +31,18 @@ class _Inline(ir.Function):  # type: ignore[misc]
 def emit_issue(values: Values, stmt: Issue) -> None:
     b, intrinsic = values.b, stmt.intrinsic
     given = {register.value.name: _gathered(values, intrinsic, register, staged) for register, staged in stmt.registers}
-    known = (x for x in b.module.globals.values() if isinstance(x, _Inline) and x.intrinsic is intrinsic)
-    function = next(known, None) or _Inline(b.module, intrinsic, {name: x.type for name, x in given.items()})
     picks = [stmt.result.position(point, intrinsic.extents) for point in intrinsic.result.lanes]
-    result = b.call(function, [*given.values()])
+    result = inlined(b, intrinsic, given)
     b.write(_shuffled(b, result, sorted(range(len(picks)), key=picks.__getitem__)), values.storage[stmt.output].pointer)
 
 
-def _vector_type(register: Register) -> Type:
+def inlined(b: Builder, intrinsic: Intrinsic, given: dict[str, Value]) -> Value:
+    known = (x for x in b.module.globals.values() if isinstance(x, _Inline) and x.intrinsic is intrinsic)
+    function = next(known, None) or _Inline(b.module, intrinsic, {name: x.type for name, x in given.items()})
+    return b.call(function, [*given.values()])
+
+
+def vector_type(register: Register) -> Type:
     return ir.VectorType(memory_type(register.value.dtype), len(register.lanes))
 
 

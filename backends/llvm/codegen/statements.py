@@ -12,6 +12,7 @@ from cinnpy.backends.llvm.codegen.conversions import to_memory
 from cinnpy.backends.llvm.codegen.frames import Frame, is_parallel_loop
 from cinnpy.backends.llvm.codegen.instructions import emit_issue
 from cinnpy.backends.llvm.codegen.lanes import Lanes
+from cinnpy.backends.llvm.codegen.tile_registers import TileRegisters, is_on_tiles
 from cinnpy.backends.llvm.codegen.transpose import Transposer
 from cinnpy.backends.llvm.codegen.unread_lanes import with_unread_lanes
 from cinnpy.backends.llvm.codegen.values import Values
@@ -69,8 +70,12 @@ class Statements:
         self._unmasked: set[Buffer] = set()
         self._write_later: Callable[[Store, Value], bool] | None = None  # in a vectorized loop
         self._stage_word: Value | None = None
+        self._tiles = TileRegisters(values)
 
     def emit(self, body: Body) -> None:
+        if any(map(is_on_tiles, body)):
+            self._tiles.emit(body, self.emit)
+            return
         body = tuple(piece for stmt in body for piece in _in_powers_of_two(stmt))
         transposer = Transposer(self.values, body)
         for stmt in body:
@@ -95,7 +100,7 @@ class Statements:
                 self._unrolled_loop(stmt, trips)
             case For():
                 start, stop = self.values.of(stmt.start), self.values.of(stmt.stop)
-                with self.b.loop(start, stop, index.as_int(stmt.extent)) as counter:
+                with self._tiles.kept_during(stmt), self.b.loop(start, stop, index.as_int(stmt.extent)) as counter:
                     self.iteration(stmt, counter)
             case If():
                 self._if(stmt)

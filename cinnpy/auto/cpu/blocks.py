@@ -115,8 +115,8 @@ def carry_out(ctx: ScheduleContext, processor: Processor, described: LoopNest, c
 
 
 def _tensorize(ctx: ScheduleContext, described: LoopNest, applied: Applied) -> None:
-    if described.conversion and described.conversion.intrinsic and applied.group:
-        ctx.attempt(issue, ctx, applied.inner, described.conversion.intrinsic, applied.group)
+    if described.conversion and described.conversion.intrinsic:
+        ctx.attempt(issue, ctx, applied.inner, described.conversion.intrinsic, applied.sums)
 
 
 def wants_threads(

@@ -16,14 +16,15 @@ from cinnpy.auto.context import ScheduleContext, balanced_tile, ceil_div, round_
 from cinnpy.auto.cpu import packing
 from cinnpy.auto.cpu.candidates import split_sum
 from cinnpy.auto.cpu.describing import LoopNest
-from cinnpy.auto.cpu.low_precision import is_decoded
+from cinnpy.auto.cpu.low_precision import is_decoded, oriented
 from cinnpy.auto.cpu.packing import Operand
-from cinnpy.auto.structure import Contraction, as_contraction
+from cinnpy.auto.structure import Contraction, as_contraction, main_load
 from cinnpy.cost import model
 from cinnpy.cost.instructions import fits
 from cinnpy.cost.nests import Access, Factors, Nest, Plan, RegisterTile
 from cinnpy.cost.processor import Processor
 from cinnpy.ir.nodes.block import Axis
+from cinnpy.ir.nodes.intrinsic import TILE_ROWS
 
 _DEPTHS = (512, 256, 1024)  # terms that are summed in each pass over the results: BLAS's KC
 _STREAMED_DEPTHS = (16, 8)
@@ -109,6 +110,8 @@ class _Orientation:
         periods: dict[int, int],
         has_tasks: bool,
     ) -> None:
+        if described.conversion and (left := main_load(contraction.left)):
+            described = replace(described, conversion=oriented(described.conversion, left))
         self._conversion = conversion = described.conversion
         self._intrinsic = conversion.intrinsic if conversion else None
         # Some instructions need a register for their products before those are added.
@@ -194,6 +197,13 @@ class _Orientation:
         if self._right and self._right.alignment and self._nest.accesses[self._right.access].strides[column] > 1:
             widths = [x for x in range(4 * lanes, 1, -1) if self._right.alignment % x == 0][:4] or widths
         limits = [dim.size if dim.is_fixed else math.inf for dim in nest.dims]
+        if nest.is_on_tiles:  # four registers of results, or fewer, leave two for each operand
+            width, height = (TILE_ROWS * (1 + (limits[d] > TILE_ROWS)) for d in (column, row))
+            tile = RegisterTile(((column, width),), ((row, height),))
+            is_possible = (
+                self._right and self._right.is_packable(width) and min(limits[row], limits[column]) >= TILE_ROWS
+            )
+            return [(model.tile_cycles(nest, tile, processor) * groups, tile)] if is_possible else []
         best = []
         for width in dict.fromkeys(int(min(width, limits[column])) for width in widths):
             heights = range(1, int(min(_MAX_ROWS, limits[row])) + 1)
@@ -285,7 +295,11 @@ class _Orientation:
         if is_short or any(nest.dims[d].is_ragged for d in self._terms):
             passes: Factors = ()
         else:
-            passes, terms = split_sum(nest, factors, terms, knobs.depth)
+            axis = self._conversion.axis if self._conversion and nest.is_on_tiles else None
+            steps = [
+                TILE_ROWS if x[-1].axis == axis else n for x, n in zip(self._described.loops, factors, strict=True)
+            ]
+            passes, terms = split_sum(nest, steps, terms, knobs.depth // (TILE_ROWS if axis else 1))
         # The longest loop goes innermost: LLVM would unroll a short one, and run out of registers.
         long = max((span for _, span in terms), default=0) // 2
         return passes, tuple(sorted(terms, key=lambda term: term[1] > long))

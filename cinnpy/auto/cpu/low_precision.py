@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from cinnpy.auto.context import Inapplicable, ScheduleContext, ceil_div
 from cinnpy.auto.cpu.describing import Conversion, LoopNest
-from cinnpy.auto.structure import largest_read, main_load
+from cinnpy.auto.structure import as_contraction, largest_read, main_load
 from cinnpy.cost.caches import LINE
 from cinnpy.cost.nests import Access
 from cinnpy.cost.points import arithmetic_cost
@@ -23,7 +23,7 @@ from cinnpy.ir.expr import Buffer, Cast, Expr, Load, index
 from cinnpy.ir.expr.dtypes import DType
 from cinnpy.ir.expr.walk import loads, plain, postorder
 from cinnpy.ir.nodes.block import Axis
-from cinnpy.ir.nodes.intrinsic import Intrinsic
+from cinnpy.ir.nodes.intrinsic import TILE_ROWS, Intrinsic
 from cinnpy.ir.planning.matching import Mismatch, operands_for, values_for
 from cinnpy.schedule.handles import Loop
 from cinnpy.schedule.primitives.matmuls import factors
@@ -64,6 +64,7 @@ def converted(ctx: ScheduleContext, described: LoopNest, in_passes: bool) -> Loo
         )
         mergeable = frozenset(pair for pair in nest.mergeable if along not in pair)
         nest = nest._replace(dims=dims, mergeable=mergeable, itemsize=4, latency=_LATENCY)
+        nest = nest._replace(is_on_tiles=bool(conversion.intrinsic and conversion.intrinsic.is_on_tiles))
     return replace(described, nest=nest, conversion=conversion)
 
 
@@ -99,7 +100,9 @@ def _instructions(
     if axis is None or ctx.size(axis.extent) < 2 or any(x.is_ragged or x.is_pinned for x in dims):
         return
     terms = math.prod(dims[d].size if dims[d].is_fixed else math.inf for d in described.nest.of_kind("reduce"))
-    usable = [x for x in library().values() if not missing_features(x, target) and (in_passes or x.rank == 1)]
+    usable = [x for x in library().values() if in_passes or x.rank == 1]
+    usable = [x for x in usable if not x.is_on_tiles or _fills_tiles(ctx, described, axis, x)]
+    usable = [x for x in usable if not missing_features(x, target)]
     for intrinsic in sorted(usable, key=lambda x: (-math.prod(x.extents), len(x.llvm.splitlines()))):
         try:
             values = values_for(ctx.tree, block, intrinsic, min(terms, _PASS_TERMS) if in_passes else terms)
@@ -117,6 +120,24 @@ def _instructions(
         yield Conversion(dtypes, intrinsic, axis)
 
 
+def _fills_tiles(ctx: ScheduleContext, described: LoopNest, axis: Axis, intrinsic: Intrinsic) -> bool:
+    """A tile that is partly padding costs several whole ones."""
+    contraction, sizes = as_contraction(ctx, ctx.block(described.name)), {x.axis: x.size for (x,) in described.loops}
+    sides = [contraction.rows, contraction.columns] if contraction and not contraction.periods else [()]
+    is_wide = all(math.prod(sizes.get(x, 1) for x in side) >= TILE_ROWS for side in sides)
+    return is_wide and sizes[axis] >= math.prod(intrinsic.extents[intrinsic.rank :])
+
+
+def oriented(conversion: Conversion, left: Load) -> Conversion:
+    """With the instruction that takes `left` as its rows, since tiles want their two operands in different layouts."""
+    given = conversion.intrinsic
+    if given is None or not given.is_on_tiles or conversion.dtypes.get(left.buffer) is given.operands[0].value.dtype:
+        return conversion
+    wanted = [x.value.dtype for x in reversed(given.operands)]
+    mirrors = (x for x in library().values() if x.is_on_tiles and [y.value.dtype for y in x.operands] == wanted)
+    return replace(conversion, intrinsic=next(mirrors, given))
+
+
 def _can_group(axis: Axis, mains: Sequence[Load]) -> bool:
     """Whether the reduction axis steps through one dimension of each operand, element by element."""
     places = [[(k, x) for k, x in enumerate(load.indices) if axis.var in x.free] for load in mains]
@@ -126,17 +147,19 @@ def _can_group(axis: Axis, mains: Sequence[Load]) -> bool:
     return is_consistent and all(axis.var not in (x - axis.var).free for ((_, x),) in places)
 
 
-def issue(ctx: ScheduleContext, name: str, intrinsic: Intrinsic, group: Loop) -> None:
-    """Puts the instruction in a register tile, whose vector loop is innermost and whose loop `group` is outside it."""
-    s, loops = ctx.s, ctx.tree.sites[name].loops
+def issue(ctx: ScheduleContext, name: str, intrinsic: Intrinsic, sums: Sequence[Loop]) -> None:
+    """Puts the instruction in a register tile. `sums` are the loops outside it over the groups, and over one group."""
+    s, loops, terms = ctx.s, ctx.tree.sites[name].loops, [group := sums[-1]]
+    if intrinsic.is_on_tiles:  # it takes a run of groups
+        terms.insert(0, s.split(sums[-2], [-1, intrinsic.extents[-2]])[1])
     outer, inner = list[Loop](), list[Loop]()
     for loop, extent in zip(loops[-intrinsic.rank :], intrinsic.extents, strict=False):
         *copies, own = [Loop(loop.var)] if index.as_int(loop.stop) == extent else s.split(Loop(loop.var), [-1, extent])
         outer, inner = outer + copies, [*inner, own]
     for each in outer:
         s.unroll(each)
-    rows = [Loop(x.var) for x in loops[ctx.depth_of(group) : -intrinsic.rank]]
-    ctx.reorder([*rows, *outer, *inner, group])
+    rows = [Loop(x.var) for x in ctx.tree.sites[name].loops[ctx.depth_of(group) :] if Loop(x.var) not in outer + inner]
+    ctx.reorder([*rows, *outer, *inner, *terms])
     s.tensorize(inner[0], intrinsic.name)
 
 

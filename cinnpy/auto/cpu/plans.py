@@ -20,7 +20,7 @@ class Applied:
     depth: int  # the loops round the plan's own, with that of its tasks
     loops: list[Loop | None]  # for each of the plan's `loops`, or None where it has one iteration
     is_finished: bool  # if not, the original block combines a vector's lanes, and is still to be scheduled
-    group: Loop | None  # over the terms that an instruction will take at once
+    sums: list[Loop]  # along the axis whose terms an instruction will take. The last is over one group of them
 
 
 def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int, is_parallel: bool = False) -> Applied:
@@ -44,6 +44,8 @@ def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int
         take(d, next((span for other, span in plan.loops[k + 1 :] if other == d), factors[d]))
         for k, (d, _) in enumerate(plan.loops)
     ]
+    axis = described.conversion and described.conversion.axis
+    sums = [x for (d, _), x in zip(plan.loops, loops, strict=True) if any(y.axis == axis for y in described.loops[d])]
     unrolled, lanes = ([x for d, _ in part if (x := rest[d])] for part in (tile.unrolled, tile.lanes))
     placed = {d for d, _ in tile.unrolled + tile.lanes}
     units = [*described.units, *[x for d, x in enumerate(rest) if x and d not in placed]]
@@ -75,10 +77,10 @@ def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int
         loops[plan.passes[-1]] = each_pass = _fuse(ctx, passes)
         loops[plan.passes[0] : plan.passes[-1]] = [None] * (len(plan.passes) - 1)
         around = _present([each_pass, *[loop for (d, _), loop in later if dims[d].kind == "spatial"]])[-1]
-        inner = _add_each_pass(ctx, inner, each_pass, around)
+        inner = _add_each_pass(ctx, inner, each_pass, around, not described.nest.is_on_tiles)
         is_spatial = tile.lanes and dims[tile.lanes[-1][0]].kind == "spatial"
         store_innermost(ctx, inner, innermost, len(described.loops[tile.lanes[-1][0]]) if is_spatial else 1)
-    return Applied(inner, depth, loops, partial is None, group)
+    return Applied(inner, depth, loops, partial is None, _present([*sums, group]))
 
 
 def _grouped(ctx: ScheduleContext, described: LoopNest) -> tuple[LoopNest, Loop | None]:
@@ -112,7 +114,7 @@ def _fused(ctx: ScheduleContext, described: LoopNest) -> list[AxisLoop | None]:
     return [ctx.fused(group) if group else None for group in described.loops]
 
 
-def _add_each_pass(ctx: ScheduleContext, name: str, each_pass: Loop, around: Loop) -> str:
+def _add_each_pass(ctx: ScheduleContext, name: str, each_pass: Loop, around: Loop, is_unrolled: bool) -> str:
     """Sums each pass in registers, and adds that tile to the results with the same vectors. Returns the sum's block."""
     s = ctx.s
     site = ctx.tree.sites[name]
@@ -126,7 +128,7 @@ def _add_each_pass(ctx: ScheduleContext, name: str, each_pass: Loop, around: Loo
     if in_lanes:
         s.vectorize(ctx.fused(in_lanes).loop)
     for each in loops:
-        if each not in in_lanes:
+        if is_unrolled and each not in in_lanes:
             s.unroll(each.loop)
     return inner
 

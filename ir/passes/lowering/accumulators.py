@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Final
 
 from cinnpy.ir.analysis.accesses import constant_stride
 from cinnpy.ir.analysis.region import invariant_bound
@@ -82,11 +83,11 @@ def lower_reduction(plan: StoragePlan, site: Site, match: Match | None) -> Lower
         loop, counter, _ = positions
         dtypes, identity = (counter, dtypes[1]), (Const(0, counter), identity[1])
         values = (cast(loop.var, counter), values[1])
-    cells = _accumulators(plan, site, tile, dtypes, required=bool(across), prefers_own=match is not None)
-    if (
-        match is not None and not match.intrinsic.cuda
-    ):  # the results are set and stored in vectors, as the instruction holds them
-        tile = [replace(x, kind="vectorize" if x is tile[-1] else "unroll") if x in match.nest else x for x in tile]
+    cells = _accumulators(plan, site, tile, dtypes, required=bool(across), match=match)
+    if match is not None and not match.intrinsic.cuda:
+        # The results are set and stored in vectors, as the instruction holds them.
+        rows: Final = "serial" if match.intrinsic.is_on_tiles else "unroll"
+        tile = [replace(x, kind="vectorize" if x is tile[-1] else rows) if x in match.nest else x for x in tile]
     if cells is None:
         before = _cloned(tile, guarded(exists, _stores(places, identity)))
         held: tuple[Expr, ...] = places
@@ -168,7 +169,7 @@ def _starts_at_zero(tree: Tree, site: Site, reducing: Sequence[For]) -> bool:
 
 
 def _accumulators(
-    plan: StoragePlan, site: Site, tile: Sequence[For], dtypes: tuple[DType, ...], required: bool, prefers_own: bool
+    plan: StoragePlan, site: Site, tile: Sequence[For], dtypes: tuple[DType, ...], required: bool, match: Match | None
 ) -> tuple[Load, ...] | None:
     """Accumulators with one element per iteration of `tile`, or None to accumulate in the block's own buffer."""
     block = site.block
@@ -181,10 +182,10 @@ def _accumulators(
         return None
     shape = [index.maximum(bound, 0) for bound in bounds if bound is not None]
     size = index.as_int(index.product(shape))
-    is_small = size is not None and size <= _MAX_REGISTER_TILE
+    is_small = size is not None and size <= _MAX_REGISTER_TILE * (4 if match and match.intrinsic.is_on_tiles else 1)
     placement = plan.placements.get(block.buffer)
     is_tile = placement and placement.buffer.memory == "local" and index.as_int(placement.buffer.size) == size
-    if not required and (not is_small or (is_tile and not prefers_own)):
+    if not required and (not is_small or (is_tile and not match)):
         return None
     indices: list[Expr] = [loop.var for loop in loops]
     in_workspace = plan.module.target.is_gpu and not is_small

@@ -18,7 +18,7 @@ from dataclasses import replace
 from cinnpy.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Var, index
 from cinnpy.ir.expr.operators import all_of
 from cinnpy.ir.expr.walk import free_vars, substitute, substituter
-from cinnpy.ir.nodes.intrinsic import Register, Staged
+from cinnpy.ir.nodes.intrinsic import TILE_ROWS, Register, Staged
 from cinnpy.ir.nodes.stmt import Body, For, Issue, Stmt, Store, guarded, map_exprs
 from cinnpy.ir.planning.tensorizing import Match
 
@@ -36,7 +36,7 @@ class LoweredInstruction:
         self.buffers = tuple(x.buffer for x in (*self._operands, self._result))
 
     def _staged(self, register: Register, varying: frozenset[Var]) -> Staged:
-        axes = tuple(k for k in register.axes if self._match.axes[k] in varying)
+        axes = tuple(k for k in register.axes if self._match.axes[k] in varying or self._intrinsic.is_on_tiles)
         size = index.of(math.prod(self._intrinsic.extents[k] for k in axes))
         return Staged(Buffer(register.value.name, (size,), register.value.dtype, memory="local"), axes)
 
@@ -69,12 +69,19 @@ class LoweredInstruction:
         return all_of(guard for guard in guards if not guard.free.isdisjoint(own))
 
     def _over(self, staged: Staged, guards: Sequence[Expr], store: Callable[[Load], Stmt]) -> Stmt:
-        """A vector loop over the staged elements. The instruction's other axes are at their first point."""
-        lane, stride = Var("lane"), 1
+        """A vector loop over the staged elements, or one for each row of a tile register.
+
+        The instruction's other axes are at their first point.
+        """
+        row, lane, stride, has_rows = Var("row"), Var("lane"), 1, self._intrinsic.is_on_tiles
         point: dict[Var, Expr] = dict.fromkeys(self._match.axes, ZERO)
-        for k in reversed(staged.axes):
+        if has_rows:
+            point[self._match.axes[staged.axes[0]]] = row
+        for k in reversed(in_lanes := staged.axes[has_rows:]):
             digit = lane // stride
-            point[self._match.axes[k]] = digit if k == staged.axes[0] else digit % self._intrinsic.extents[k]
+            point[self._match.axes[k]] = digit if k == in_lanes[0] else digit % self._intrinsic.extents[k]
             stride *= self._intrinsic.extents[k]
-        body = guarded(self._condition(staged, guards), (store(Load(staged.buffer, (lane,))),))
-        return For(lane, index.of(stride), map_exprs(body, substituter(point)), "vectorize")
+        cell = Load(staged.buffer, (row * stride + lane if has_rows else lane,))
+        body = guarded(self._condition(staged, guards), (store(cell),))
+        vector = For(lane, index.of(stride), map_exprs(body, substituter(point)), "vectorize")
+        return For(row, index.of(TILE_ROWS), (vector,)) if has_rows else vector

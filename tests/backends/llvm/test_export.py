@@ -166,9 +166,15 @@ def test_a_failed_export_changes_nothing(tmp_path):
 
 @pytest.mark.skipif(not Machine.host().is_x86, reason="links x86 code")
 @pytest.mark.parametrize(
-    ("target", "feature"), [("haswell", "avx2"), ("alderlake", "avxvnni"), ("znver4", "avx512vnni")]
+    ("target", "features"),
+    [
+        ("haswell", ["avx2"]),
+        ("alderlake", ["avxvnni"]),
+        ("znver4", ["avx512vnni"]),
+        ("sapphirerapids", ["amx-tile", "amx-int8"]),
+    ],
 )
-def test_a_tensorized_kernel_asks_the_processor_before_it_runs(tmp_path, target, feature):
+def test_a_tensorized_kernel_asks_the_processor_before_it_runs(tmp_path, target, features):
     x, w = cn.placeholder((32, 64), "uint8"), cn.placeholder((64, 32), "int8")
     y = x.astype("int32") @ w.astype("int32")
     cn.build(cn.auto_schedule(cn.lower("product", [x, w, y], cn.Target(target)))).export(tmp_path / "product")
@@ -177,5 +183,7 @@ def test_a_tensorized_kernel_asks_the_processor_before_it_runs(tmp_path, target,
         int status = product(x, w, y);
         printf("%d %s", y[0], product_message(status));
     }"""
-    expected = "-32640 Success." if Machine.host().has(feature) else f"0 This processor lacks {feature}."
+    expected = (
+        f"0 This processor lacks {' or '.join(features)}." if Machine.host().lacks(features) else "-32640 Success."
+    )
     assert run_c(tmp_path, body) == [expected]
