@@ -179,7 +179,7 @@ def _named(name: str) -> Machine:
 
 @cache
 def _permit_tiles() -> bool:
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_PERMIT)) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_PERMIT))
 
 
 def _arm_extensions(triple: str) -> tuple[str, ...]:

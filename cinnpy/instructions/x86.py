@@ -41,17 +41,10 @@ def _vnni(name: str, feature: str, lanes: int, left: str, right: str) -> Instruc
 
 
 def _amx(name: str, left: str, right: str) -> Instruction:
-    is_half = left == "bfloat16"
-    group, total, feature = (2, "float32", "amx-bf16") if is_half else (4, "int32", "amx-int8")
-    sums, terms = ("<256 x float>", "<512 x i16>") if is_half else ("<256 x i32>", "<1024 x i8>")
+    group, total, feature = (2, "float32", "amx-bf16") if left == "bfloat16" else (4, "int32", "amx-int8")
     llvm = f"""
-        %x = call x86_amx @llvm.x86.cast.vector.to.tile({terms} %a)
-        %y = call x86_amx @llvm.x86.cast.vector.to.tile({terms} %b)
-        %old = call x86_amx @llvm.x86.cast.vector.to.tile({sums} %acc)
-        %new = call x86_amx @llvm.x86.{name.partition("_")[2]}.internal(
-            i16 16, i16 64, i16 64, x86_amx %old, x86_amx %x, x86_amx %y)
-        %total = call {sums} @llvm.x86.cast.tile.to.vector(x86_amx %new)
-        ret {sums} %total"""
+        call void @llvm.x86.{name.partition("_")[2]}(i8 %acc, i8 %a, i8 %b)
+        ret void"""
     return Instruction(name, tile_product(group, left, right, total), features=["amx-tile", feature], llvm=llvm)
 
 

@@ -17,7 +17,7 @@ from cinnpy.ir.expr.evaluate import evaluate
 from cinnpy.ir.expr.walk import free_vars, load_rewriter, loads, postorder
 from cinnpy.ir.nodes.block import Block
 from cinnpy.ir.nodes.fragment import WARP, digits_of
-from cinnpy.ir.nodes.intrinsic import TILE_ROW_BYTES, TILE_ROWS, TILES, Intrinsic, Point, Register
+from cinnpy.ir.nodes.intrinsic import TILE_COUNT, TILE_ROW_BYTES, TILE_ROWS, TILES, Intrinsic, Point, Register
 from cinnpy.ir.nodes.stmt import Body, For
 from cinnpy.ir.printing.statements import excerpt
 from cinnpy.language.tensor import Tensor
@@ -36,7 +36,7 @@ class Instruction:
     the operands. `llvm` is the body of an LLVM function that returns the result as a vector. It gets each operand as
     the vector `%` and its name, and for a reduction the result so far as `%acc`. `features` are LLVM's names for what
     the processor must have. `tolerance` is the relative error of a float result. Halves are passed as their bits.
-    With the feature "amx-tile", each of them is a tile register: 16 rows of 64 bytes.
+    With the feature "amx-tile", these names stand for the numbers of tile registers, and it returns nothing.
 
     The other arguments map tensors to what the instruction wants of them. `layouts`: a function from an element's
     indices to its place in the vector, which is row-major by default. `memory`: "local" for a pointer to the vector in
@@ -91,6 +91,7 @@ class Instruction:
             self._by_buffer("ranges", ranges, operands),
         )
         self._require([*self._memory.values()].count("shared") < 2, 'only one operand can be in "shared" memory')
+        self._require(TILES not in self.features or len(reads) < TILE_COUNT, f"there are only {TILE_COUNT} tiles")
         registers = {load: self._register(load.buffer.name, load) for load in reads}
         values = tuple(map(load_rewriter(lambda load: registers[load].value), block.values))
         strays = free_vars(values) - {x.value for x in registers.values()}

@@ -9,7 +9,8 @@ from cinnpy.ir.expr.reducers import Reducer
 from cinnpy.ir.nodes.fragment import WARP, Digit, digits_of
 
 Point = tuple[int, ...]  # a value for each axis of an intrinsic
-TILES, TILE_ROWS, TILE_ROW_BYTES = "amx-tile", 16, 64  # the feature of AMX's tile registers, and their shape
+TILES = "amx-tile"  # the feature of AMX's tile registers
+TILE_COUNT, TILE_ROWS, TILE_ROW_BYTES = 8, 16, 64
 
 
 @dataclass(frozen=True, eq=False)

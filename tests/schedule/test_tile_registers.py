@@ -93,7 +93,7 @@ def test_the_rules_use_tiles(seed):
 
 @pytest.mark.parametrize("name", ["amx_tdpbusd", "amx_tdpbf16ps"])
 def test_results_stay_in_registers_and_each_operand_is_loaded_once(name):
-    asm = cn.build(cn.auto_schedule(product(name, (256, 512, 256)))).asm
+    asm = cn.build(cn.auto_schedule(product(name, (256, 1280, 256)))).asm
     (loop,) = [x for x in re.split(r"\n\.LBB|\n\tj", asm) if "\ttdp" in x]
     assert [loop.count(x) for x in ("\ttdp", "\ttileloadd", "\ttilestored", "zmm")] == [4, 4, 0, 0]
 

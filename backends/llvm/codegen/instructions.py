@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 
-from cinnpy.backends.llvm.codegen.builder import Builder, Type, Value, bytes_of, memory_type
+from cinnpy.backends.llvm.codegen.builder import VOID, Builder, Type, Value, bytes_of, memory_type
 from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.ir.nodes.intrinsic import Intrinsic, Register, Staged
 from cinnpy.ir.nodes.stmt import Issue
@@ -16,13 +17,12 @@ from cinnpy.ir.nodes.stmt import Issue
 class _Inline(ir.Function):  # type: ignore[misc]
     """A function whose body is text."""
 
-    def __init__(self, module: Any, intrinsic: Intrinsic, parameters: dict[str, Type]) -> None:
-        result, name = vector_type(intrinsic.result), module.get_unique_name(f"instruction.{intrinsic.name}")
+    def __init__(self, module: Any, intrinsic: Intrinsic, body: str, parameters: dict[str, Type]) -> None:
+        result = VOID if intrinsic.is_on_tiles else _vector_type(intrinsic.result)
+        name = module.get_unique_name(f"instruction.{intrinsic.name}")
         super().__init__(module, ir.FunctionType(result, parameters.values()), name)
-        self.intrinsic, listed = intrinsic, ", ".join(f"{kind} %{x}" for x, kind in parameters.items())
-        self._text = (
-            f"define internal {result} {self.get_reference()}({listed}) alwaysinline {{\n{intrinsic.llvm}\n}}\n"
-        )
+        self.key, listed = (intrinsic, body), ", ".join(f"{kind} %{x}" for x, kind in parameters.items())
+        self._text = f"define internal {result} {self.get_reference()}({listed}) alwaysinline {{\n{body}\n}}\n"
 
     def descr(self, out: list[str]) -> None:
         out.append(self._text)
@@ -32,17 +32,23 @@ def emit_issue(values: Values, stmt: Issue) -> None:
     b, intrinsic = values.b, stmt.intrinsic
     given = {register.value.name: _gathered(values, intrinsic, register, staged) for register, staged in stmt.registers}
     picks = [stmt.result.position(point, intrinsic.extents) for point in intrinsic.result.lanes]
-    result = inlined(b, intrinsic, given)
+    result = _call(b, intrinsic, intrinsic.llvm, given)
     b.write(_shuffled(b, result, sorted(range(len(picks)), key=picks.__getitem__)), values.storage[stmt.output].pointer)
 
 
-def inlined(b: Builder, intrinsic: Intrinsic, given: dict[str, Value]) -> Value:
-    known = (x for x in b.module.globals.values() if isinstance(x, _Inline) and x.intrinsic is intrinsic)
-    function = next(known, None) or _Inline(b.module, intrinsic, {name: x.type for name, x in given.items()})
+def emit_on_tiles(b: Builder, intrinsic: Intrinsic, registers: Sequence[int]) -> None:
+    """`registers` are those of the operands and then the result's. LLVM takes their numbers only as literals."""
+    numbers = {x.value.name: k for x, k in zip((*intrinsic.operands, intrinsic.result), registers, strict=True)}
+    _call(b, intrinsic, re.sub(r"%([\w.]+)", lambda x: str(numbers.get(x[1], x[0])), intrinsic.llvm), {})
+
+
+def _call(b: Builder, intrinsic: Intrinsic, body: str, given: dict[str, Value]) -> Value:
+    known = (x for x in b.module.globals.values() if isinstance(x, _Inline) and x.key == (intrinsic, body))
+    function = next(known, None) or _Inline(b.module, intrinsic, body, {name: x.type for name, x in given.items()})
     return b.call(function, [*given.values()])
 
 
-def vector_type(register: Register) -> Type:
+def _vector_type(register: Register) -> Type:
     return ir.VectorType(memory_type(register.value.dtype), len(register.lanes))
 
 

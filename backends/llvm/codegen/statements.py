@@ -70,11 +70,11 @@ class Statements:
         self._unmasked: set[Buffer] = set()
         self._write_later: Callable[[Store, Value], bool] | None = None  # in a vectorized loop
         self._stage_word: Value | None = None
-        self._tiles = TileRegisters(values)
+        self._tiles = TileRegisters(values, self.emit)
 
     def emit(self, body: Body) -> None:
         if any(map(is_on_tiles, body)):
-            self._tiles.emit(body, self.emit)
+            self._tiles.emit(body)
             return
         body = tuple(piece for stmt in body for piece in _in_powers_of_two(stmt))
         transposer = Transposer(self.values, body)
@@ -100,7 +100,7 @@ class Statements:
                 self._unrolled_loop(stmt, trips)
             case For():
                 start, stop = self.values.of(stmt.start), self.values.of(stmt.stop)
-                with self._tiles.kept_during(stmt), self.b.loop(start, stop, index.as_int(stmt.extent)) as counter:
+                with self._tiles.around(stmt), self.b.loop(start, stop, index.as_int(stmt.extent)) as counter:
                     self.iteration(stmt, counter)
             case If():
                 self._if(stmt)

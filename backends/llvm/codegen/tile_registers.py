@@ -2,33 +2,28 @@
 
 In the IR such an instruction stages its registers as any other does. A staging that only copies rows is left out here,
 and the register is loaded from their source. Results that a loop only adds to stay in registers throughout it.
+
+The registers are allocated here, because LLVM aborts on some of the branches that its own passes put round them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+import struct
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from itertools import combinations
 from typing import NamedTuple
 
-from llvmlite import ir
-
-from cinnpy.backends.llvm.codegen.builder import I16, VOID, Type, Value, mangled
-from cinnpy.backends.llvm.codegen.instructions import inlined, vector_type
+from cinnpy.backends.llvm.codegen.builder import I8, VOID, constant_vector
+from cinnpy.backends.llvm.codegen.instructions import emit_on_tiles
 from cinnpy.backends.llvm.codegen.values import Values
 from cinnpy.ir.analysis.accesses import constant_stride, stride
-from cinnpy.ir.expr import ZERO, Buffer, Const, Expr, Load, index
-from cinnpy.ir.expr.walk import substitute
-from cinnpy.ir.nodes.intrinsic import TILE_ROW_BYTES, TILE_ROWS, TILES
-from cinnpy.ir.nodes.stmt import Body, For, If, Issue, Stmt, Store, buffers_used, buffers_written, walk
+from cinnpy.ir.expr import ZERO, Buffer, Expr, Load, index
+from cinnpy.ir.expr.walk import loads, substitute
+from cinnpy.ir.nodes.intrinsic import TILE_COUNT, TILE_ROW_BYTES, TILE_ROWS, TILES
+from cinnpy.ir.nodes.stmt import Body, Call, For, If, Issue, Stmt, Store, buffers_used, buffers_written, walk
 
-
-class _TileType(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "x86_amx"
-
-
-_TILE, _SHAPE = _TileType(), (I16(TILE_ROWS), I16(TILE_ROW_BYTES))
+_CONFIGURATION = struct.pack("<B15x8H16x8B8x", 1, *[TILE_ROW_BYTES] * TILE_COUNT, *[TILE_ROWS] * TILE_COUNT)
 
 
 class _Rows(NamedTuple):
@@ -42,77 +37,115 @@ class _Rows(NamedTuple):
     def of(staged: Buffer) -> _Rows:
         return _Rows(staged, ZERO, index.of(TILE_ROW_BYTES // staged.dtype.itemsize))
 
-    @property
-    def elements(self) -> set[int] | None:
-        start, pitch, width = index.as_int(self.start), index.as_int(self.pitch), _Rows.of(self.buffer).pitch
-        if start is None or pitch is None or not isinstance(width, Const):
-            return None
-        return {start + row * pitch + k for row in range(TILE_ROWS) for k in range(int(width.value))}
+    def elements(self) -> list[int]:
+        """Empty unless they are known."""
+        start, pitch = index.as_int(self.start), index.as_int(self.pitch)
+        if start is None or pitch is None:
+            return []
+        row = range(TILE_ROW_BYTES // self.buffer.dtype.itemsize)
+        return [start + number * pitch + k for number in range(TILE_ROWS) for k in row]
 
 
 class _Use(NamedTuple):
-    """An instruction, where it finds the registers that it reads, and where its result goes."""
+    """An instruction, the statements that stage each register that it reads, and where its result goes."""
 
     issue: Issue
-    sources: tuple[_Rows, ...]
+    fills: dict[Buffer, Body]
     target: _Rows
 
 
 class TileRegisters:
-    def __init__(self, values: Values) -> None:
-        self._values = values
-        self._held: dict[_Rows, Value] = {}  # a variable for each result that a loop keeps in a register
+    def __init__(self, values: Values, emit: Callable[[Body], None]) -> None:
+        self._values, self._emit = values, emit
+        self._held: dict[_Rows, int] = {}  # the register of each result that a loop keeps
+        self._is_configured = False
 
-    def emit(self, body: Body, emit_others: Callable[[Body], None]) -> None:
-        loaded: dict[_Rows, Value] = {}
+    def emit(self, body: Body) -> None:
+        """`body` has an instruction among its own statements."""
+        loaded: dict[int, Hashable] = {}  # what each register was filled from, the least recently used first
         for step in _steps(body):
             if isinstance(step, _Use):
-                self._issue(step, loaded)
+                with self._configured():
+                    self._issue(step, loaded)
+                if step.target in self._held:  # nothing was stored
+                    continue
             else:
-                emit_others((step,))
-            written = [step.target.buffer] if isinstance(step, _Use) else buffers_written([step])
-            loaded = {rows: x for rows, x in loaded.items() if rows.buffer not in written}
+                self._emit((step,))
+            loaded.clear()
 
     @contextmanager
-    def kept_during(self, loop: For) -> Iterator[None]:
-        b = self._values.b
-        found = _accumulators(loop) if b.machine.has(TILES) else {}
-        kept = {rows: kind for rows, kind in found.items() if rows not in self._held}
-        for rows, kind in kept.items():
-            variable = b.stack(TILE_ROWS * TILE_ROW_BYTES)
-            b.write(self._load(rows, kind), variable)
-            self._held[rows] = variable
-        yield
-        for rows, kind in kept.items():
-            self._store(b.read(kind, self._held.pop(rows)), rows)
-
-    def _issue(self, use: _Use, loaded: dict[_Rows, Value]) -> None:
-        given = {}
-        for (register, _), rows in zip(use.issue.registers, use.sources, strict=True):
-            if rows not in loaded:
-                loaded[rows] = self._load(rows, vector_type(register))
-            given[register.value.name] = loaded[rows]
-        self._store(inlined(self._values.b, use.issue.intrinsic, given), use.target)
-
-    def _operands(self, rows: _Rows) -> list[Value]:
-        pitch = self._values.of(rows.pitch * rows.buffer.dtype.itemsize)
-        return [*_SHAPE, self._values.address(rows.buffer, rows.start), pitch]
-
-    def _load(self, rows: _Rows, kind: Type) -> Value:
-        b = self._values.b
-        if rows in self._held:
-            return b.read(kind, self._held[rows])
-        tile = b.external("llvm.x86.tileloadd64.internal", _TILE, self._operands(rows))
-        return b.external(f"llvm.x86.cast.tile.to.vector.{mangled(kind)}", kind, [tile])
-
-    def _store(self, vector: Value, rows: _Rows) -> None:
-        b = self._values.b
-        if rows in self._held:
-            b.write(vector, self._held[rows])
+    def around(self, loop: For) -> Iterator[None]:
+        inside = [*walk(loop.body)] if self._values.b.machine.has(TILES) else []
+        issues = [x for x in inside if isinstance(x, Issue) and is_on_tiles(x)]
+        # Other code may use the registers in its own way.
+        if not issues or any(isinstance(x, Call) or (isinstance(x, For) and x.kind == "parallel") for x in inside):
+            yield
             return
-        tile = b.external(f"llvm.x86.cast.vector.to.tile.{mangled(vector.type)}", _TILE, [vector])
-        b.external("llvm.x86.tilestored64.internal", VOID, [*self._operands(rows), tile])
-        self._values.invalidate_loads()
+        spare = self._free()[: -max(len(x.operands) + 1 for x in issues)]
+        kept = dict(zip([x for x in _accumulators(loop) if x not in self._held], spare, strict=False))
+        with self._configured():
+            for rows, register in kept.items():
+                self._move("tileloadd64", register, rows)
+            self._held |= kept
+            yield
+            for rows in kept:
+                self._move("tilestored64", self._held.pop(rows), rows)
+
+    @contextmanager
+    def _configured(self) -> Iterator[None]:
+        b, was_configured = self._values.b, self._is_configured
+        if not was_configured:
+            b.write(constant_vector(I8, _CONFIGURATION), shapes := b.stack(len(_CONFIGURATION)))
+            b.external("llvm.x86.ldtilecfg", VOID, [shapes])
+        self._is_configured = True
+        yield
+        self._is_configured = was_configured
+        if not was_configured:
+            b.external("llvm.x86.tilerelease", VOID, [])
+
+    def _free(self) -> list[int]:
+        return [x for x in range(TILE_COUNT) if x not in self._held.values()]
+
+    def _issue(self, use: _Use, loaded: dict[int, Hashable]) -> None:
+        issue, held = use.issue, self._held.get(use.target)
+        taken: list[int] = []
+
+        def take(key: Hashable) -> tuple[int, bool]:
+            """A register that no other operand has, and whether it holds `key` already."""
+            unused = [x for x in [*[x for x in self._free() if x not in loaded], *loaded] if x not in taken]
+            register = next((x for x in unused if key and loaded.get(x) == key), unused[0])
+            is_loaded = loaded.pop(register, None) == key and bool(key)
+            loaded[register] = key
+            taken.append(register)
+            return register, is_loaded
+
+        for staged in issue.operands:
+            register, is_loaded = take(_structure(use.fills[staged.buffer]))
+            if not is_loaded:
+                self._load(register, staged.buffer, use.fills[staged.buffer])
+        result = take(())[0] if held is None else held
+        if held is None and issue.intrinsic.reducer:
+            self._load(result, issue.output, use.fills[issue.output])
+        emit_on_tiles(self._values.b, issue.intrinsic, [*taken[: len(issue.operands)], result])
+        if held is None:
+            self._move("tilestored64", result, use.target)
+
+    def _load(self, register: int, staged: Buffer, fill: Body) -> None:
+        match fill:
+            case (If(condition, then, otherwise),):
+                branches = [lambda x=x: self._load(register, staged, x) for x in (then, otherwise)]
+                self._values.under(self._values.of(condition), *branches)
+            case _ if source := _source(staged, fill):
+                self._move("tileloadd64", register, source)
+            case _:
+                self._emit(fill)
+                self._move("tileloadd64", register, _Rows.of(staged))
+
+    def _move(self, name: str, register: int, rows: _Rows) -> None:
+        values = self._values
+        values.invalidate_loads()
+        pitch = values.of(rows.pitch * rows.buffer.dtype.itemsize)
+        values.b.external(f"llvm.x86.{name}", VOID, [I8(register), values.address(rows.buffer, rows.start), pitch])
 
 
 def is_on_tiles(stmt: Stmt) -> bool:
@@ -120,12 +153,16 @@ def is_on_tiles(stmt: Stmt) -> bool:
 
 
 def _steps(body: Body) -> list[Stmt | _Use]:
-    """`body`, with each instruction in place of the plain copies to and from its staging."""
+    """`body`, with each instruction in place of its staging, and of a plain copy of its result."""
     steps: list[Stmt | _Use] = []
     for stmt in body:
         last, copy = steps[-1] if steps else None, _copy(stmt)
         if isinstance(stmt, Issue) and is_on_tiles(stmt):
-            steps.append(_Use(stmt, tuple(_take_source(steps, x) for x in stmt.inputs), _Rows.of(stmt.output)))
+            staging: Body = ()
+            while steps and isinstance(last := steps[-1], Stmt) and _only_fills(last, stmt.inputs):
+                staging = (last, *staging)
+                del steps[-1]
+            steps.append(_Use(stmt, {x: _writing(x, staging) for x in stmt.inputs}, _Rows.of(stmt.output)))
         elif isinstance(last, _Use) and copy and copy[0] == last.target == _Rows.of(last.issue.output):
             steps[-1] = last._replace(target=copy[1])
         else:
@@ -133,19 +170,34 @@ def _steps(body: Body) -> list[Stmt | _Use]:
     return steps
 
 
-def _take_source(steps: list[Stmt | _Use], staged: Buffer) -> _Rows:
-    """Removes the last of `steps` that fills `staged`, if the register can be loaded from its source instead."""
-    own, written = _Rows.of(staged), set[Buffer]()
-    for k, step in reversed([*enumerate(steps)]):
-        if isinstance(step, _Use):
-            break
-        if (copy := _copy(step)) and copy[1] == own and copy[0].buffer not in written:
-            del steps[k]
-            return copy[0]
-        if staged in buffers_used([step]):
-            break
-        written.update(buffers_written([step]))
-    return own
+def _only_fills(stmt: Stmt, staged: tuple[Buffer, ...]) -> bool:
+    if isinstance(stmt, If):
+        return not stmt.condition.has_load and all(_only_fills(x, staged) for x in stmt.then + stmt.otherwise)
+    written, is_plain = buffers_written([stmt]), not any(isinstance(x, Issue | Call) for x in walk([stmt]))
+    return is_plain and len(written) == 1 and written[0] in staged and _read((stmt,)).isdisjoint(staged)
+
+
+def _writing(staged: Buffer, staging: Body) -> Body:
+    return tuple(
+        If(x.condition, _writing(staged, x.then), _writing(staged, x.otherwise)) if isinstance(x, If) else x
+        for x in staging
+        if staged in buffers_written([x])
+    )
+
+
+def _read(body: Body) -> set[Buffer]:
+    exprs = [x for stmt in walk(body) for x in (stmt.exprs[1:] if isinstance(stmt, Store) else stmt.exprs)]
+    return {load.buffer for load in loads(exprs)}
+
+
+def _structure(body: Body) -> Hashable:
+    """Equal for two copies of the same statements."""
+    return tuple((type(x), getattr(x, "var", None), x.exprs, *map(_structure, x.bodies)) for x in body)
+
+
+def _source(staged: Buffer, fill: Body) -> _Rows | None:
+    copy = _copy(fill[0]) if len(fill) == 1 else None
+    return copy[0] if copy and copy[1] == _Rows.of(staged) else None
 
 
 def _copy(stmt: Stmt) -> tuple[_Rows, _Rows] | None:
@@ -158,41 +210,40 @@ def _copy(stmt: Stmt) -> tuple[_Rows, _Rows] | None:
             ends = []
             for load in source, place:
                 (position,) = load.indices
-                pitch = stride(position, stmt.var)
-                is_regular = pitch is not None and pitch.free.isdisjoint((stmt.var, lanes.var))
-                if pitch is None or not is_regular or position.has_load or constant_stride(position, lanes.var) != 1:
+                pitch, step = stride(position, stmt.var), constant_stride(position, lanes.var)
+                if pitch is None or lanes.var in pitch.free or step != 1 or position.has_load:
                     return None
                 ends.append(_Rows(load.buffer, substitute(position, {stmt.var: ZERO, lanes.var: ZERO}), pitch))
             return ends[0], ends[1]
     return None
 
 
-def _accumulators(loop: For) -> dict[_Rows, Type]:
+def _accumulators(loop: For) -> list[_Rows]:
     """The results at fixed places of a private buffer, which nothing else in the loop touches."""
-    if not any(map(is_on_tiles, walk(loop.body))):
-        return {}
-    uses, others = list[_Use](), set[Buffer]()
+    found, others = dict[_Rows, None](), set[Buffer]()
 
     def visit(body: Body) -> None:
         for step in _steps(body):
             if isinstance(step, _Use):
-                uses.append(step)
-            elif isinstance(step, For | If) and not any(x.has_load for x in step.exprs):
-                for inner in [step.then, step.otherwise] if isinstance(step, If) else [step.body]:
+                staged = step.issue.output
+                is_updated = _source(staged, step.fills.get(staged, ())) == step.target
+                found.update({step.target: None} if is_updated else {})
+                others.update([] if is_updated else [step.target.buffer])
+                others.update(
+                    *[buffers_used(x) for key, x in step.fills.items() if not is_updated or key is not staged]
+                )
+            elif isinstance(step, For | If):
+                others.update(load.buffer for load in loads(step.exprs))
+                for inner in step.bodies:
                     visit(inner)
             else:
                 others.update(buffers_used([step]))
 
     visit(loop.body)
-    kept = {x.target: vector_type(x.issue.intrinsic.result) for x in uses}
-    others.update(rows.buffer for x in uses for rows in x.sources if rows not in kept)
-    others.update(x.issue.output for x in uses)
-    places = {rows: rows.elements for rows in kept}
-    for rows, own in places.items():
-        size = index.as_int(rows.buffer.size) if rows.buffer.memory == "local" else None
-        if not own or not size or min(own) < 0 or max(own) >= size:  # it is loaded even if the loop does not run
-            others.add(rows.buffer)
-    for (a, first), (b, second) in combinations(places.items(), 2):
-        if a.buffer is b.buffer and first and second and first & second:
-            others.add(a.buffer)
-    return {rows: kind for rows, kind in kept.items() if rows.buffer not in others}
+    for buffer in {rows.buffer for rows in found}:
+        places = [rows.elements() for rows in found if rows.buffer is buffer]
+        elements, size = [*itertools.chain(*places)], index.as_int(buffer.size) if buffer.memory == "local" else 0
+        # They must not overlap, and are loaded even if the loop does not reach them.
+        if not all(places) or len({*elements}) < len(elements) or min(elements) < 0 or max(elements) >= (size or 0):
+            others.add(buffer)
+    return [rows for rows in found if rows.buffer not in others]

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cinnpy.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Var, index
-from cinnpy.ir.expr.operators import all_of
+from cinnpy.ir.expr.operators import all_of, select
 from cinnpy.ir.expr.walk import free_vars, substitute, substituter
 from cinnpy.ir.nodes.intrinsic import TILE_ROWS, Register, Staged
 from cinnpy.ir.nodes.stmt import Body, For, Issue, Stmt, Store, guarded, map_exprs
@@ -60,8 +60,13 @@ class LoweredInstruction:
 
     def _filled(self, staged: Staged, value: Expr, guards: Sequence[Expr]) -> Body:
         filling = self._over(staged, guards, lambda cell: Store(cell, value))
-        if self._condition(staged, guards) is TRUE:
+        if (condition := self._condition(staged, guards)) is TRUE:
             return (filling,)
+        if self._intrinsic.is_on_tiles:  # one that is whole is loaded from where it is
+            padded = self._over(staged, (), lambda cell: Store(cell, select(condition, value, Const(0, cell.dtype))))
+            corner = {var: index.of(x - 1) for var, x in zip(self._match.axes, self._intrinsic.extents, strict=True)}
+            plain = self._over(staged, (), lambda cell: Store(cell, value))
+            return guarded(substitute(condition, corner), (plain,), (padded,))
         return self._over(staged, (), lambda cell: Store(cell, Const(0, cell.dtype))), filling
 
     def _condition(self, staged: Staged, guards: Sequence[Expr]) -> Expr:
