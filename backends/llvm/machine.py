@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import difflib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -128,30 +128,18 @@ class Machine:
             yield module
 
     def _run_passes(self, module: Any) -> None:
-        """Only O2's passes for one function. The rest make nothing faster, and only the schedule is to vectorize."""
-
-        def inliner(_: Any) -> Any:
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_always_inliner_pass()
-            return passes
-
-        self._run(inliner, module)
-        for function in [x for x in module.functions if not x.is_declaration]:
-            self._run(lambda builder: builder.getFunctionPassManager(), function)
-
-    def _run(self, passes_of: Callable[[Any], Any], code: Any) -> None:
-        # A builder cannot be used twice: a run leaves it with callbacks into that run's stack.
-        with (
-            closing(llvm.create_pipeline_tuning_options(speed_level=2)) as options,
-            closing(llvm.create_pass_builder(_target_machine(self), options)) as builder,
-        ):
-            passes = passes_of(builder)
-            try:
-                passes.run(code, builder)
-            finally:
-                # `close` finds an empty `_dispose` in another base class first, and would leak the whole pipeline.
-                llvm.newpassmanagers.NewPassManager._dispose(passes)
-                passes.detach()
+        with closing(llvm.create_pipeline_tuning_options(speed_level=2)) as options:
+            # No auto-vectorization: only the schedule decides what is vectorized.
+            options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+            # A builder cannot be used twice: a run leaves it with callbacks into that run's stack.
+            with closing(llvm.create_pass_builder(_target_machine(self), options)) as builder:
+                passes = builder.getModulePassManager()
+                try:
+                    passes.run(module, builder)
+                finally:
+                    # `close` finds an empty `_dispose` in another base class first, and would leak the whole pipeline.
+                    llvm.newpassmanagers.NewPassManager._dispose(passes)
+                    passes.detach()
 
 
 @cache

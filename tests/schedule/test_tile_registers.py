@@ -84,7 +84,7 @@ def test_the_lowered_program_is_exact_at_the_edges():
 @pytest.mark.parametrize("seed", range(10))
 def test_the_rules_use_tiles(seed):
     draw, name = random.Random(seed), NAMES[seed % len(NAMES)]
-    sizes, is_transposed = [draw.randint(48, 200), draw.randint(200, 4000), draw.randint(48, 200)], draw.random() < 0.5
+    sizes, is_transposed = [draw.randint(48, 200), draw.randint(320, 4000), draw.randint(48, 200)], draw.random() < 0.5
     kernel = cn.build(s := cn.auto_schedule(product(name, sizes, is_transposed)))
     assert '"amx_' in str(s)
     if IS_HERE:
@@ -104,11 +104,11 @@ def test_a_thin_product_is_left_to_vectors():
 
 
 def test_a_system_that_does_not_lend_the_registers_lacks_them(monkeypatch):
-    module = product("amx_tdpbusd", (64, 256, 64))
+    module = product("amx_tdpbusd", (64, 512, 64))
     s = cn.auto_schedule(module)
     monkeypatch.setattr("cinnpy.backends.llvm.machine._permit_tiles", lambda: False)
     with raises(cn.BackendError, "needs amx-tile" if IS_HERE else "has instructions that this"):
-        assert_exact(cn.build(s), module, (64, 256, 64))
+        assert_exact(cn.build(s), module, (64, 512, 64))
     assert ('"amx_' in str(cn.auto_schedule(module))) != IS_HERE
 
 

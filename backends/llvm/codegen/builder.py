@@ -23,6 +23,7 @@ NULL = ir.Constant(PTR, None)
 CACHE_LINE = 64
 
 _UNROLLABLE_TRIPS = 16
+_LONG_BLOCK = 1000  # instructions
 
 
 class Literal(ir.Value):  # type: ignore[misc]
@@ -169,6 +170,11 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     ) -> Value:
         callee = _Callee(pointer, ir.FunctionType(result, [x.type for x in operands]))
         return self.call(callee, operands, arg_attrs=attributes)
+
+    def verbatim(self, instruction: str) -> None:
+        """Appends an instruction that llvmlite has no way to make."""
+        self.block.instructions.append(instruction)
+        self.position_at_end(self.block)
 
     def freeze(self, value: Value) -> Value:
         frozen = ir.Instruction(self.block, value.type, "freeze", [value])
@@ -328,6 +334,9 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return state
 
     def _end_loop(self, state: Value, following: Value, again: Value, unrollable: bool) -> None:
+        if len(self.block.instructions) > _LONG_BLOCK:
+            # LLVM compares every two accesses of a loop, to forward stores to loads, unless it has a call like this.
+            self.verbatim('call void asm sideeffect "", ""() nounwind willreturn memory(inaccessiblemem: readwrite)')
         state.add_incoming(following, self.block)
         after = self.append_basic_block()
         latch = self.cbranch(again, state.parent, after)

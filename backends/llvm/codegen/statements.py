@@ -231,10 +231,8 @@ class Statements:
             with b.goto_entry_block():
                 finder, table = (b.inttoptr(I64(address), PTR) for address in (mark.finder, mark.table))
                 self._stage_word = b.call_pointer(finder, PTR, [table])
-        # Volatile, or LLVM would remove these as dead stores. llvmlite has no API for volatile, so append the text.
-        word = self._stage_word.get_reference()
-        b.block.instructions.append(f"store volatile i32 {mark.stage}, ptr {word}")
-        b.position_at_end(b.block)
+        # Volatile, or LLVM would remove these as dead stores.
+        b.verbatim(f"store volatile i32 {mark.stage}, ptr {self._stage_word.get_reference()}")
 
     def _call_extern(self, stmt: Call) -> None:
         given = (*stmt.inputs, stmt.output)

@@ -32,6 +32,7 @@ from cinnpy.vetting import library, missing_features, vet
 _PASS_TERMS = 1 << 14  # no pass of a blocked sum is longer
 _MAX_DECODING = 16  # instructions for each element of a stage that is computed while it is packed
 _LATENCY = 4
+_LEAST_TILED_BYTES = 320  # terms: a shorter sum of bytes is faster with VNNI
 _LEAST_AHEAD, _MOST_AHEAD = 4 << 10, 64 << 10  # bytes
 
 
@@ -121,11 +122,13 @@ def _instructions(
 
 
 def _fills_tiles(ctx: ScheduleContext, described: LoopNest, axis: Axis, intrinsic: Intrinsic) -> bool:
-    """A tile that is partly padding costs several whole ones."""
+    """A tile that is partly padding costs several whole ones. So does moving the results in and out of theirs."""
     contraction, sizes = as_contraction(ctx, ctx.block(described.name)), {x.axis: x.size for (x,) in described.loops}
     sides = [contraction.rows, contraction.columns] if contraction and not contraction.periods else [()]
     is_wide = all(math.prod(sizes.get(x, 1) for x in side) >= TILE_ROWS for side in sides)
-    return is_wide and sizes[axis] >= math.prod(intrinsic.extents[intrinsic.rank :])
+    terms = math.prod(size for each, size in sizes.items() if each.kind == "reduce")
+    is_long = intrinsic.result.value.dtype.is_float or terms >= _LEAST_TILED_BYTES
+    return is_wide and is_long and sizes[axis] >= math.prod(intrinsic.extents[intrinsic.rank :])
 
 
 def oriented(conversion: Conversion, left: Load) -> Conversion:

@@ -175,11 +175,11 @@ def test_a_failed_export_changes_nothing(tmp_path):
     ],
 )
 def test_a_tensorized_kernel_asks_the_processor_before_it_runs(tmp_path, target, features):
-    x, w = cn.placeholder((32, 64), "uint8"), cn.placeholder((64, 32), "int8")
+    x, w = cn.placeholder((32, 512), "uint8"), cn.placeholder((512, 32), "int8")
     y = x.astype("int32") @ w.astype("int32")
     cn.build(cn.auto_schedule(cn.lower("product", [x, w, y], cn.Target(target)))).export(tmp_path / "product")
     body = """int main(void) {
-        static uint8_t x[32 * 64] = {255}; static int8_t w[64 * 32] = {-128}; static int32_t y[32 * 32];
+        static uint8_t x[32 * 512] = {255}; static int8_t w[512 * 32] = {-128}; static int32_t y[32 * 32];
         int status = product(x, w, y);
         printf("%d %s", y[0], product_message(status));
     }"""
