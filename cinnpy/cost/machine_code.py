@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 from cinnpy.backends.llvm.assembly import BasicBlock, Instruction
 from cinnpy.cost.sizes import Estimates
 from cinnpy.ir.expr import Var
+from cinnpy.ir.nodes.intrinsic import Intrinsic
 from cinnpy.ir.nodes.program import Program
 from cinnpy.ir.nodes.stmt import Body, For, If, Stmt
 
@@ -22,6 +24,8 @@ _KINDS = {
     "division": (r"i?div[lq]|[su]div", 14),
     "float division": (r"[vf]?(div|sqrt)\w*", 12),
     "multiply-add": (r"vfn?m(add|sub)\w+|vp?dp\w+|fml[as]|fn?m(add|sub)|\w+(dot|mmla)", 4),
+    "tile product": (r"tdp\w+", 16),
+    "tile move": (r"tile(load|store)d\w*", 8),
     "lane move": (r"v?(insertps|extractps|pinsr\w|pextr\w|movh[pl]\w+)|ins|[su]mov|vp?(gather|scatter)\w+", 3),
     "shuffle": (r"v?p?(shuf|perm|unpck|alignr|insert|extract|pack|mov[sz]x)\w*|(zip|uzp|trn)\d|tbl|ext", 2),
     "move": (r"v?mov\w*|vp?(broadcast|maskmov)\w+|ld\w+|st\w+|fmov|prefetch\w+", 0),
@@ -59,6 +63,7 @@ class CompiledLoop:
         vectors = n["multiply-add"] + n["float"] + n["vector"] + shuffles
         ports = n["load"] / _LOADS, n["store"] / _STORES, n["multiply-add"] / _FLOATS, n["float"] / (1.5 * _FLOATS)
         others = [vectors / _VECTORS, shuffles / _SHUFFLES, n["branch"] / _BRANCHES, n["all"] / _ISSUED]
+        others += [n[kind] * _KINDS[kind][1] for kind in ("tile product", "tile move")]  # these are not pipelined
         others.append(self.path * min(n["all"] / _REORDER_WINDOW, 1))
         return max(*ports, *others, (n["division"] + n["float division"]) * _DIVISION) + n["call"] * _KINDS["call"][1]
 
@@ -94,6 +99,10 @@ def compiled_loops(program: Program, blocks: Sequence[BasicBlock], estimates: Es
         loop.entries = max(min(iterations(outer[loop.label]), loop.iterations), 1e-9) if loop.label else 1
         _count(loop, runs)
     return list(loops.values())
+
+
+def cycles_per_point(intrinsic: Intrinsic) -> float:
+    return (_KINDS["tile product"][1] if intrinsic.is_on_tiles else 1 / _FLOATS) / math.prod(intrinsic.extents)
 
 
 @cache

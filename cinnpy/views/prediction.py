@@ -10,7 +10,7 @@ from cinnpy.backends.llvm.assembly import annotated
 from cinnpy.backends.llvm.kernel import machine_for
 from cinnpy.backends.runtime.thread_count import get_num_threads
 from cinnpy.cost import caches, model, nests, points
-from cinnpy.cost.machine_code import CompiledLoop, compiled_loops
+from cinnpy.cost.machine_code import CompiledLoop, compiled_loops, cycles_per_point
 from cinnpy.cost.processor import Processor
 from cinnpy.ir.analysis.tree import Site
 from cinnpy.ir.expr import Buffer
@@ -63,10 +63,12 @@ class Prediction:
     def limits(self) -> dict[str, float]:
         """The cycles that no schedule can beat: for the definitions' arithmetic, and to move each argument once."""
         estimates, processor, work = self.survey.estimates, self.processor, 0.0
+        tensorized = [cycles_per_point(x.intrinsic) for x in self.survey.module.tensorized if x.intrinsic.reducer]
         for block in [site.block for site in self.survey.initial.all_sites() if not site.block.is_call]:
             shares = points.shares(block)
             lanes = processor.lanes(points.widest_element(block, shares))
-            work += estimates.points(block) * points.vector_instructions(block, shares) / lanes / _OPERATIONS
+            cycles = points.vector_instructions(block, shares) / lanes / _OPERATIONS
+            work += estimates.points(block) * min([cycles, *(tensorized if block.is_reduction else ())])
         moved = caches.streaming_cycles(self._resident, self._resident, processor)
         return {"arithmetic": work / get_num_threads(), "memory": moved / get_num_threads()}
 

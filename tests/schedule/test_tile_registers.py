@@ -115,3 +115,8 @@ def test_a_system_that_does_not_lend_the_registers_lacks_them(monkeypatch):
 def test_each_register_must_be_a_whole_tile():
     with raises(cn.DefinitionError, "a must be 16 rows of 64 bytes"):
         cn.Instruction("bad", dots(16, 4, "uint8", "int8"), features=["amx-tile"], llvm="ret")
+
+
+def test_explain_measures_a_schedule_against_the_instruction_that_it_uses():
+    report = str(cn.auto_schedule(product("amx_tdpbf16ps", (100, 300, 200))).explain())
+    assert 5 <= int(re.search(r"reach (\d+)%", report)[1]) < 90
