@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import difflib
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -167,7 +168,10 @@ def _named(name: str) -> Machine:
 
 @cache
 def _permit_tiles() -> bool:
-    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_PERMIT))
+    is_refused = sys.platform != "linux" or ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_PERMIT))
+    if is_refused:
+        warnings.warn("This processor has AMX, but the system does not let this process use it.", stacklevel=1)
+    return not is_refused
 
 
 def _arm_extensions(triple: str) -> tuple[str, ...]:

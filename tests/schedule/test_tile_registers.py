@@ -1,5 +1,6 @@
 """AMX. A host without it compiles every schedule, and runs one in the interpreter."""
 
+import functools
 import random
 import re
 
@@ -10,12 +11,12 @@ from support.checks import raises
 import cinnpy as cn
 from cinnpy import instructions, ops
 from cinnpy.backends.interpreter import Interpreter
-from cinnpy.backends.llvm.machine import Machine
+from cinnpy.backends.llvm import machine
 from cinnpy.instructions.definitions import dots
 from cinnpy.ir.passes.pipeline import lower_to_program
 
 NAMES = [name for name in instructions.__all__ if name.startswith("amx")]
-IS_HERE = not Machine.host().lacks(["amx-tile"])
+IS_HERE = not machine.Machine.host().lacks(["amx-tile"])
 TARGET = cn.Target("cpu" if IS_HERE else "sapphirerapids")
 
 
@@ -103,13 +104,15 @@ def test_a_thin_product_is_left_to_vectors():
     assert "vpdpbusd" in str(cn.auto_schedule(cn.lower("f", [x, w, ops.quantized_linear(x, w, 0.1, 0.1)], TARGET)))
 
 
+@pytest.mark.skipif(not IS_HERE, reason="needs AMX")
 def test_a_system_that_does_not_lend_the_registers_lacks_them(monkeypatch):
-    module = product("amx_tdpbusd", (64, 512, 64))
-    s = cn.auto_schedule(module)
-    monkeypatch.setattr("cinnpy.backends.llvm.machine._permit_tiles", lambda: False)
-    with raises(cn.BackendError, "needs amx-tile" if IS_HERE else "has instructions that this"):
-        assert_exact(cn.build(s), module, (64, 512, 64))
-    assert ('"amx_' in str(cn.auto_schedule(module))) != IS_HERE
+    s = cn.auto_schedule(module := product("amx_tdpbusd", (64, 512, 64)))
+    monkeypatch.setattr(machine, "TILE_PERMIT", (*machine.TILE_PERMIT[:2], 1000))  # a feature that Linux refuses
+    monkeypatch.setattr(machine, "_permit_tiles", functools.cache(machine._permit_tiles.__wrapped__))
+    with pytest.warns(UserWarning, match="does not let this process use it"):
+        assert "vpdpbusd" in str(cn.auto_schedule(module))
+    with raises(cn.BackendError, "needs amx-tile"):
+        cn.build(s)
 
 
 def test_each_register_must_be_a_whole_tile():
