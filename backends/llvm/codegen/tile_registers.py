@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from cinnpy.backends.llvm.codegen.builder import I8, VOID, constant_vector
@@ -62,7 +63,7 @@ class TileRegisters:
 
     def emit(self, body: Body) -> None:
         """`body` has an instruction among its own statements."""
-        loaded: dict[int, Hashable] = {}  # what each register was filled from, the least recently used first
+        loaded: dict[int, object] = {}  # what each register was filled from, the least recently used first
         for step in _steps(body):
             if isinstance(step, _Use):
                 with self._configured():
@@ -106,11 +107,11 @@ class TileRegisters:
     def _free(self) -> list[int]:
         return [x for x in range(TILE_COUNT) if x not in self._held.values()]
 
-    def _issue(self, use: _Use, loaded: dict[int, Hashable]) -> None:
+    def _issue(self, use: _Use, loaded: dict[int, object]) -> None:
         issue, held = use.issue, self._held.get(use.target)
         taken: list[int] = []
 
-        def take(key: Hashable) -> tuple[int, bool]:
+        def take(key: object) -> tuple[int, bool]:
             """A register that no other operand has, and whether it holds `key` already."""
             unused = [x for x in [*[x for x in self._free() if x not in loaded], *loaded] if x not in taken]
             register = next((x for x in unused if key and loaded.get(x) == key), unused[0])
@@ -133,8 +134,8 @@ class TileRegisters:
     def _load(self, register: int, staged: Buffer, fill: Body) -> None:
         match fill:
             case (If(condition, then, otherwise),):
-                branches = [lambda x=x: self._load(register, staged, x) for x in (then, otherwise)]
-                self._values.under(self._values.of(condition), *branches)
+                load = partial(self._load, register, staged)
+                self._values.under(self._values.of(condition), partial(load, then), partial(load, otherwise))
             case _ if source := _source(staged, fill):
                 self._move("tileloadd64", register, source)
             case _:
@@ -190,7 +191,7 @@ def _read(body: Body) -> set[Buffer]:
     return {load.buffer for load in loads(exprs)}
 
 
-def _structure(body: Body) -> Hashable:
+def _structure(body: Body) -> object:
     """Equal for two copies of the same statements."""
     return tuple((type(x), getattr(x, "var", None), x.exprs, *map(_structure, x.bodies)) for x in body)
 
