@@ -131,10 +131,10 @@ def test_overlapping_tiles_are_mended_by_a_window():
     mend(s, "recomputed work", "bx", "i_1")
 
 
-def outer_product():
+def outer_product(transposed=False):
     X = cn.placeholder((1024,), name="X")
     E = cn.compute((1024,), lambda i: cn.exp(X[i]), name="E")
-    Y = cn.compute((1024, 1024), lambda i, j: E[i] * X[j], name="Y")
+    Y = cn.compute((1024, 1024), lambda i, j: X[i] * E[j] if transposed else E[i] * X[j], name="Y")
     return cn.Schedule(cn.lower("f", [X, Y]))
 
 
@@ -150,9 +150,8 @@ def test_a_producer_under_a_loop_that_it_does_not_need_is_moved_out():
 
 
 def test_inlining_is_reported_only_if_it_repeats_work():
-    s = outer_product()
+    s = outer_product(transposed=True)
     s.compute_inline("E")
-    s.reorder(s.get_loops("Y")[::-1])
     assert "E is inlined" in found(s, "recomputed work")[0].problem
     s = outer_product()
     s.compute_inline("E")  # LLVM lifts it out of the inner loop
