@@ -16,6 +16,11 @@ from cinnpy.language.tensor import Tensor
 from cinnpy.scheduling import schedule_with
 
 
+def machine_key(target: Target) -> str:
+    """All that the rules ask of the machine."""
+    return f"{features_of(target)} {host_caches()} {scheduled_threads()}"
+
+
 def scheduled(call: Call, traced: Traced, hints: Mapping[Var, int]) -> Module:
     tensors, made = _reachable(traced), list[Module]()
 
@@ -28,7 +33,7 @@ def scheduled(call: Call, traced: Traced, hints: Mapping[Var, int]) -> Module:
         return make()
     listed = [x.buffer if isinstance(x, Tensor) else x.node for x in (*traced.params.values(), *traced.outputs)]
     graph = [(x.buffer, x.owner.buffer, x.blocks, x.nesting, x.requirements) for x in tensors]
-    machine = f"{features_of(Target(call.target))} {host_caches()} {scheduled_threads()}"
+    machine = machine_key(Target(call.target))
     program = tuple(listed), tuple(graph), hints
     (text,) = cache.cached(["schedule", call.name, machine, program], lambda: [serialize.dumps(make()).encode()])
     return made[0] if made else serialize.loads(text.decode())

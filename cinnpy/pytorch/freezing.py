@@ -1,116 +1,161 @@
-"""Packs the weights of matmuls and convolutions once, in the order in which register tiles read them."""
+"""Finds what a graph computes from frozen weights alone, and keeps those values until a weight changes."""
 
 from __future__ import annotations
 
+import operator
+import weakref
 from collections.abc import Collection, Sequence
-from functools import cache
+from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
-import cinnpy as cn
-from cinnpy.cost.processor import Processor
-from cinnpy.language.stages import compute_one
-from cinnpy.language.tensor import Tensor
-from cinnpy.pytorch.metadata import Result
+from cinnpy.auto.layouts import ArgumentLayout
+from cinnpy.pytorch.layouts import laid_out
+from cinnpy.pytorch.report import Report
+from cinnpy.pytorch.snapshots import Snapshot
+from cinnpy.pytorch.table import VIEWS
+from cinnpy.pytorch.translation import Subgraph, value_of
 
-aten = torch.ops.aten
-# Which argument holds the weights, and which of their axes runs over the output's features.
-_WEIGHTS = {aten.mm.default: (1, 1), aten.addmm.default: (2, 1), aten.convolution.default: (1, 0)}
-_steps: Any = WeakIdKeyDictionary()  # the number of optimizer steps applied to each packed weight's storage
+_SMALL_BYTES = 1 << 20  # a larger value is kept only if it is no larger than its weights, unlike a broadcast of one
 
 
-def packed(weight: torch.Tensor, dim: int, width: int) -> torch.Tensor:
-    """`weight` as [feature // width, a window's axes..., the summed axis, feature % width]."""
-    last = torch.nn.functional.pad(weight.detach().movedim((1 - dim, dim), (-2, -1)), (0, -weight.shape[dim] % width))
-    return torch.unflatten(last, -1, (-1, width)).movedim(-2, 0).contiguous()
+class Constants:
+    """The nodes that depend only on the `weights`, which are the graph's parameters and buffers.
 
-
-def unpacked(panels: torch.Tensor, dim: int, features: int) -> torch.Tensor:
-    return panels.movedim(0, -2).flatten(-2)[..., :features].movedim((-2, -1), (1 - dim, dim))
-
-
-def unpacked_view(out: Result, panels: Tensor, dim: int, features: int) -> Tensor:
-    width = panels.shape[-1]
-    return compute_one(
-        out.shape, lambda *at: panels[at[dim] // width, *at[2:], at[1 - dim], at[dim] % width], "weights"
-    )
-
-
-class Packer:
-    """Packs a weight when it first sees it, and again after it has changed.
-
-    In-place operators advance a tensor's version counter, but fused optimizers and writes through `.data` do not. So
-    optimizer steps are counted too, and a sample of elements is compared. Comparing all would cost more than it saves.
+    `folded` are those that are computed once. Views are not: a kernel reads through them for nothing.
     """
 
-    def __init__(self, dim: int, width: int, shape: Sequence[int]) -> None:
-        self.__name__ = "pack_once"
-        self._dim, self._width, self._shape = dim, width, tuple(shape)
-        self._known: Any = WeakIdKeyDictionary()  # by storage
-        _count_optimizer_steps()
+    def __init__(self, graph: fx.Graph, positions: Collection[int]) -> None:
+        given = [x for position, x in enumerate(graph.find_nodes(op="placeholder")) if position in positions]
+        self.weights = {x for x in given if _is_plain(value_of(x)) and not any(map(_mutates, x.users))}
+        self.folded: set[fx.Node] = set()
+        self._sources = {weight: frozenset([weight]) for weight in self.weights}
+        for node in graph.nodes if self.weights else ():
+            self.add(node)
 
-    def __call__(self, weight: torch.Tensor) -> torch.Tensor:
-        if weight.is_inference():  # an inference tensor has no version counter
-            return packed(weight, self._dim, self._width)
-        storage = weight.untyped_storage()
-        sample = weight.take(_diagonal(self._shape)).view(torch.uint8)  # as bytes, so that a NaN equals itself
-        state = weight.data_ptr(), weight._version, _steps.setdefault(storage, 0)
-        known: tuple[object, torch.Tensor, torch.Tensor] | None = self._known.get(storage)
-        if known is None or known[0] != state or not known[1].equal(sample):
-            known = self._known[storage] = state, sample, packed(weight, self._dim, self._width)
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, fx.Node) and bool(self._sources.get(node))
+
+    def add(self, node: fx.Node) -> None:
+        """Nodes are added in the graph's order."""
+        if not all(x in self._sources for x in node.all_input_nodes) or not _is_pure(node):
+            return
+        sources = frozenset[fx.Node]().union(*[self._sources[x] for x in node.all_input_nodes])
+        is_part = node.target is operator.getitem
+        is_view = node.target in VIEWS or (is_part and node.args[0] not in self.folded)
+        is_ours = isinstance(node.target, FunctionType)
+        if is_view or is_part or is_ours or _bytes(node) <= max(sum(map(_bytes, sources)), _SMALL_BYTES):
+            self._sources[node] = sources
+            self.folded.update([node] * (bool(sources) and not is_view))
+
+
+def _results(node: fx.Node) -> Sequence[Any]:
+    value = value_of(node)
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _bytes(node: fx.Node) -> int:
+    return sum(x.numel() * x.element_size() for x in _results(node))
+
+
+def _is_plain(x: Any) -> bool:
+    is_dense = isinstance(x, torch.Tensor) and x.is_cpu and x.layout is torch.strided and not x.is_nested
+    return is_dense and all(type(size) is int for size in (*x.shape, *x.stride())) and not x.is_complex()
+
+
+def _mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _is_pure(node: fx.Node) -> bool:
+    op = node.target
+    if isinstance(op, torch._ops.OpOverload):
+        is_known = op.namespace in ("aten", "prims") and torch.Tag.nondeterministic_seeded not in op.tags
+        # These may read memory outside their operand's own elements, or leave their result uninitialised.
+        is_known &= not any(name in str(op) for name in ("as_strided", "empty", "_scatter")) and not _mutates(node)
+    else:
+        is_known = op is operator.getitem or getattr(op, "__module__", "").startswith(__package__)
+    return is_known and all(map(_is_plain, _results(node)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Value:
+    tensors: list[torch.Tensor]
+    snapshot: Snapshot
+
+
+# By how it is computed and from which memory. A value lives while some graph holds it.
+_values: weakref.WeakValueDictionary[object, _Value] = weakref.WeakValueDictionary()
+
+
+class _Recipe:
+    """Computes a node, in a layout, from the weights. A node with several results is computed once for them all."""
+
+    def __init__(self, node: fx.Node, layout: ArgumentLayout | None) -> None:
+        nodes, pending = set(), [node]
+        while pending:
+            if (each := pending.pop()).op != "placeholder" and each not in nodes:
+                nodes.add(each)
+                pending += each.all_input_nodes
+        self._subgraph, self._layout, self._fakes = Subgraph(sorted(nodes), [node]), layout, _results(node)
+        self._subgraph.inputs = self.weights = self._subgraph.inputs or [node]
+        self._key = self._subgraph.key, layout
+
+    def value(self, weights: list[torch.Tensor], report: Report) -> _Value:
+        key = self._key, *[(id(x.untyped_storage()), x.data_ptr()) for x in weights]
+        value = _values.get(key)
+        if value is None or not value.snapshot.matches(weights):
+            report.folds += 1
+            snapshot = Snapshot(weights)
+            with torch.no_grad(), torch._C._DisableAutocast(), torch.inference_mode(False):
+                (result,) = self._subgraph.in_eager([x.detach() for x in weights], {})
+                results = zip(result if isinstance(result, list | tuple) else [result], self._fakes, strict=True)
+                tensors = [laid_out(x, self._layout, fake) for x, fake in results]
+                storages = {id(x.untyped_storage()) for x in weights}
+                # A value that shared a weight's memory would keep it alive.
+                tensors = [x.clone() if id(x.untyped_storage()) in storages else x for x in tensors]
+            value = _values[key] = _Value(tensors, snapshot)
+        return value
+
+
+class FrozenValues:
+    """A step of the compiled graph: called with the `weights`, it returns a tensor for each constant."""
+
+    def __init__(self, report: Report) -> None:
+        self.__name__, self._report = "frozen_values", report
+        self.weights: dict[fx.Node, int] = {}
+        self._recipes: dict[tuple[fx.Node, ArgumentLayout | None], tuple[_Recipe, int]] = {}
+        self._count = 0
+        # By the weights' addresses: one graph serves every model, or layer, of the same structure.
+        self._known: dict[tuple[int, ...], tuple[Snapshot, list[_Value], list[torch.Tensor]]] = {}
+
+    def position(self, node: fx.Node, layout: ArgumentLayout | None) -> int:
+        """Adds the constant to the results if it is not among them."""
+        part: Any = 0
+        if node.target is operator.getitem and layout is None:
+            node, part = node.all_input_nodes[0], node.args[1]
+        if (node, layout) not in self._recipes:
+            recipe = _Recipe(node, layout)
+            self._recipes[node, layout], self._count = (recipe, self._count), self._count + len(_results(node))
+            for weight in recipe.weights:
+                self.weights.setdefault(weight, len(self.weights))
+        return self._recipes[node, layout][1] + int(part)
+
+    def __call__(self, *weights: torch.Tensor) -> list[torch.Tensor]:
+        key = tuple(map(torch.Tensor.data_ptr, weights))
+        known = self._known.get(key)
+        if known is None or not known[0].matches(weights):
+            forget = weakref.WeakMethod(self._forget)
+            snapshot = Snapshot(weights, on_free=lambda _: (method := forget()) and method(key))
+            values = [
+                recipe.value([weights[self.weights[x]] for x in recipe.weights], self._report)
+                for recipe, _ in self._recipes.values()
+            ]
+            known = self._known[key] = snapshot, values, [x for value in values for x in value.tensors]
         return known[2]
 
-
-@cache
-def _diagonal(shape: tuple[int, ...]) -> torch.Tensor:
-    """Flat indices of a sample that hits every index of every axis: for a matrix, each row and each column."""
-    steps = np.arange(max(shape) if all(shape) else 0)
-    return torch.from_numpy(np.ravel_multi_index([steps % max(extent, 1) for extent in shape], shape))
-
-
-@cache
-def _count_optimizer_steps() -> None:
-    def count(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():  # a compiled step advances the versions
-            return
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            if torch._C._has_storage(weight) and (storage := weight.untyped_storage()) in _steps:
-                _steps[storage] += 1
-
-    register_optimizer_step_post_hook(count)
-
-
-def freeze(graph: fx.Graph, constants: Collection[int]) -> None:
-    """Inserts weight packing into the graph. `constants` are the positions of the model's parameters and buffers."""
-    weights = {node for position, node in enumerate(graph.find_nodes(op="placeholder")) if position in constants}
-    for node in list(graph.nodes):
-        if node.target not in _WEIGHTS or (node.target is aten.convolution.default and node.args[8] != 1):
-            continue
-        position, dim = _WEIGHTS[node.target]
-        user, weight = node, node.args[position]
-        if weight.target is aten.permute.default:
-            dim, weight = weight.args[1][dim] % len(weight.args[1]), weight.args[0]
-        fake = weight.meta["val"]
-        width = 2 * Processor.of(cn.Target("cpu")).lanes(max(fake.element_size(), 4))
-        if (
-            weight not in weights
-            or not fake.is_cpu
-            or not all(type(x) is int for x in fake.shape)
-            or fake.shape[dim] < width
-        ):
-            continue
-        with graph.inserting_before(user), fake.fake_mode:
-            panels = graph.call_function(Packer(dim, width, fake.shape), (weight,))
-            panels.meta["val"] = packed(fake, dim, width)
-            whole = graph.call_function(unpacked, (panels, dim, fake.shape[dim]))
-            whole.meta["val"] = fake
-            if user.args[position] is not weight:
-                permute = user.args[position]
-                whole = graph.call_function(permute.target, (whole, permute.args[1]))
-                whole.meta["val"] = permute.meta["val"]
-        user.update_arg(position, whole)
+    def _forget(self, key: tuple[int, ...]) -> None:
+        self._known.pop(key, None)

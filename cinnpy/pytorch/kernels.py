@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Callable
-from concurrent.futures import Executor
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
-from torch import fx
 
 import cinnpy as cn
 from cinnpy.ir.expr.evaluate import evaluate
 from cinnpy.ir.support.locks import critical_section
 from cinnpy.language.value import as_node
-from cinnpy.pytorch.metadata import value_with
+from cinnpy.pytorch.builders import Builders
+from cinnpy.pytorch.layouts import as_traced
+from cinnpy.pytorch.metadata import memory_order
 from cinnpy.pytorch.openmp import on_pytorchs_threads
 from cinnpy.pytorch.report import Group, Report
 from cinnpy.pytorch.table import INDEXED_BY_DATA
-from cinnpy.pytorch.translation import Subgraph, Translation, is_number, operator_name, value_of
+from cinnpy.pytorch.translation import Subgraph, Translation, operator_name, value_of
+
+if TYPE_CHECKING:  # a model on a GPU needs no LLVM
+    from cinnpy.backends.llvm.entry.calls import Caller
+    from cinnpy.backends.llvm.kernel import CpuKernel
 
 Scheduler = Callable[[cn.Module], Any]
 _BAD_INDEX = "at an index that is out of range"  # in the message of every bounds check that runs inside a kernel
@@ -29,37 +34,51 @@ class KernelArgumentError(cn.ArgumentError, RuntimeError):
     """A kernel rejected its arguments. Also a RuntimeError, like PyTorch's own argument errors."""
 
 
+class Form(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 class GroupKernel:
-    """Called with the values of `symbols` and then the subgraph's inputs. Returns a list of its outputs."""
+    """A group's kernel. Its arguments are the values of `symbols`, and then the subgraph's inputs and outputs."""
 
     def __init__(
-        self, name: str, subgraph: Subgraph, scheduler: Scheduler | None, executor: Executor, report: Report
+        self, name: str, subgraph: Subgraph, scheduler: Scheduler | None, builders: Builders, report: Report
     ) -> None:
-        self.__name__, self._report = name, report
+        self.__name__, self._report, self._subgraph = name, report, subgraph
         self._reads_indices = any(node.target in INDEXED_BY_DATA for node in subgraph.nodes)
         translation = Translation(subgraph)
         symbols, fakes = translation.symbols, [value_of(node) for node in subgraph.outputs]
-        self._layouts = [(list(map(symbols.size, x.shape)), list(map(symbols.size, x.stride()))) for x in fakes]
-        self._options = [{"dtype": fake.dtype, "device": fake.device} for fake in fakes]
-        self._orders = [None if list(order) == sorted(order) else order for order in translation.orders]
+        self._layouts, self._device = translation.layouts, fakes[0].device
+        self.dtypes = [value_of(node).dtype for node in subgraph.arguments]
+        self.is_strided = [tensor.buffer.strides is not None for tensor in translation.arguments]
+        self.orders = [None if x.width or list(x.order) == sorted(x.order) else x.order for x in self._layouts]
+        self._shapes = [tensor.buffer.shape for tensor in translation.arguments]
+        self.ranks = list(map(len, self._shapes))
+        # An output that is not dense has PyTorch's strides, and is filled through a copy.
+        self._strides = [
+            [as_node(symbols.size(x)) for x in fake.stride()] if node not in subgraph.layouts else None
+            for node, fake in zip(subgraph.outputs, fakes, strict=True)
+        ]
+        self.is_dense = [x in subgraph.layouts or memory_order(value_of(x)) is not None for x in subgraph.outputs]
         self.symbols, self._variables = list(symbols.variables), [var.node for var in symbols.variables.values()]
-        self._sized_layouts = lru_cache(64)(self._layouts_for)
-        self._eager = _in_eager(subgraph, self.symbols)
+        self.forms = lru_cache(64)(self._forms_for)
 
-        module = cn.lower(name, [*symbols.variables.values(), *translation.arguments], fakes[0].device.type)
+        module = translation.module(name, self._device.type)
         schedule = scheduler(module) if scheduler else None
         if schedule is None:
-            schedule = cn.auto_schedule(module, symbols.hints)
-        elif getattr(getattr(schedule, "module", None), "signature", None) is not module.signature:
+            self._building = builders.scheduled(module, {var.node: size for var, size in symbols.hints.items()})
+        elif getattr(getattr(schedule, "module", None), "signature", None) is module.signature:
+            self._building = builders.built(schedule)
+        else:
             raise cn.ScheduleError(f'options["schedule"] must return None or a Schedule of the module {name}.')
-        self._building = executor.submit(cn.build, schedule)
         operators = [operator_name(node) for node in subgraph.nodes if operator_name(node) != "getitem"]
         inputs = [f"{x.dtype}{list(x.shape)}" for x in translation.arguments[: len(subgraph.inputs)]]
-        self.group = Group(name, operators, inputs, schedule)
+        self.group = Group(name, operators, inputs, lambda: self._building.result().schedule())
 
     def wait(self, sync_checks: bool) -> None:
         """Waits for the build to finish. Must be called before the kernel is."""
-        kernel = self._building.result()
+        kernel = self._building.result().kernel
         if kernel.module.target.is_gpu and not sync_checks:
             with critical_section():
                 from cinnpy.backends.cuda.kernel import without_waiting
@@ -67,54 +86,68 @@ class GroupKernel:
             kernel = without_waiting(kernel)
         self._kernel = on_pytorchs_threads(kernel)
 
-    def _layouts_for(self, sizes: tuple[int, ...]) -> list[list[list[int]]]:
-        known = dict(zip(self._variables, sizes, strict=True))
-        return [[[evaluate(as_node(x), known) for x in values] for values in layout] for layout in self._layouts]
+    @property
+    def core(self) -> Caller:
+        return cast("CpuKernel", self._building.result().kernel)._runnable()
 
-    def __call__(self, *args: Any) -> Any:
+    def may_overwrite(self, old: int, new: int) -> bool:
+        """Whether the argument at position `new` may be the very tensor at position `old`."""
+        buffers = self._building.result().kernel.module.signature.buffers
+        return self._layouts[old] == self._layouts[new] and (buffers[old], buffers[new]) in self.core.may_alias
+
+    def _forms_for(self, sizes: tuple[Any, ...]) -> list[Form]:
+        known, forms = dict(zip(self._variables, sizes, strict=True)), []
+        given = [None] * len(self._subgraph.inputs) + self._strides
+        for extents, order, traced in zip(self._shapes, self.orders, given, strict=True):
+            stored = [int(evaluate(x, known)) for x in extents]
+            axes = range(len(stored)) if order is None else [order.index(axis) for axis in range(len(order))]
+            strides = (
+                [math.prod(stored[k + 1 :]) for k in axes] if traced is None else [evaluate(x, known) for x in traced]
+            )
+            forms.append(Form(tuple(stored[k] for k in axes), tuple(map(int, strides))))
+        return forms
+
+    def __call__(self, *args: Any) -> list[torch.Tensor]:
+        """Takes the sizes and the inputs, and returns new outputs."""
+        sizes, inputs = args[: len(self.symbols)], args[len(self.symbols) :]
+        forms = zip(self.forms(sizes)[len(inputs) :], self.dtypes[len(inputs) :], strict=True)
+        outputs = [torch.empty_strided(*form, dtype=dtype, device=self._device) for form, dtype in forms]
+        self.run(sizes, inputs, outputs)
+        return outputs
+
+    def run(self, sizes: tuple[Any, ...], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         if torch.autograd.profiler._is_profiler_enabled:
             with torch.profiler.record_function(f"cinnpy::{self.__name__}"):
-                return self._run(args)
-        return self._run(args)
+                self._run(sizes, inputs, outputs)
+        else:
+            self._run(sizes, inputs, outputs)
 
-    def _run(self, args: tuple[Any, ...]) -> Any:
-        sizes, inputs = args[: len(self.symbols)], args[len(self.symbols) :]
-        layouts = zip(self._sized_layouts(sizes), self._options, strict=True)
-        outputs = [torch.empty_strided(shape, strides, **options) for (shape, strides), options in layouts]
+    def _run(self, sizes: tuple[Any, ...], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         arrays = [
-            x if order is None else x.permute(order) for x, order in zip((*inputs, *outputs), self._orders, strict=True)
+            x if order is None else x.permute(order) for x, order in zip((*inputs, *outputs), self.orders, strict=True)
         ]
         try:
             self._kernel(*sizes, *arrays)
         except cn.ArgumentError as error:
             if any(x._is_zerotensor() for x in inputs):  # autograd's ZeroTensors have no storage
-                return self._run((*sizes, *[x.clone() if x._is_zerotensor() else x for x in inputs]))
-            if not (self._reads_indices and _BAD_INDEX in str(error)):
+                self._run(sizes, [x.clone() if x._is_zerotensor() else x for x in inputs], outputs)
+            elif self._reads_indices and _BAD_INDEX in str(error):
+                self._rerun(sizes, inputs, outputs, error)
+            else:
                 raise KernelArgumentError(f"The kernel {self.__name__} refused its arguments. {error}") from error
-            # Rerun in eager, so that the model gets PyTorch's own error for the bad index.
-            self._report.reruns[self.__name__] += 1
-            results = self._eager(sizes, inputs)
-            message = f"cinnpy ran {self.__name__} again in eager, which accepted an index that the kernel refused."
-            warnings.warn(f"{message} {error}", RuntimeWarning, stacklevel=1)
-            return [output.copy_(result) for output, result in zip(outputs, results, strict=True)]
-        return outputs
 
-
-def _in_eager(subgraph: Subgraph, symbols: list[Any]) -> Callable[[tuple[int, ...], tuple[Any, ...]], list[Any]]:
-    def run(sizes: tuple[int, ...], inputs: tuple[Any, ...]) -> list[Any]:
-        values = dict(zip(subgraph.inputs, inputs, strict=True))
-        known = dict(zip(symbols, sizes, strict=True))
-
-        def given(node: fx.Node) -> Any:
-            value = value_of(node)
-            if not is_number(node):
-                return values[node]
-            return value_with(value.node.expr, known) if isinstance(value, torch.SymInt | torch.SymFloat) else value
-
-        for node in subgraph.nodes:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), given)
-            assert callable(node.target)
-            values[node] = node.target(*args, **kwargs)
-        return [values[node] for node in subgraph.outputs]
-
-    return run
+    def _rerun(
+        self, sizes: tuple[Any, ...], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], error: Exception
+    ) -> None:
+        """Runs the group in eager, so that the model gets PyTorch's own error for the bad index."""
+        self._report.reruns[self.__name__] += 1
+        subgraph = self._subgraph
+        traced = [
+            as_traced(x, subgraph.layouts[node], value_of(node)) if node in subgraph.layouts else x
+            for x, node in zip(inputs, subgraph.inputs, strict=True)
+        ]
+        results = subgraph.in_eager(traced, dict(zip(self.symbols, sizes, strict=True)))
+        message = f"cinnpy ran {self.__name__} again in eager, which accepted an index that the kernel refused."
+        warnings.warn(f"{message} {error}", RuntimeWarning, stacklevel=1)
+        for output, result in zip(outputs, results, strict=True):
+            output.copy_(result)

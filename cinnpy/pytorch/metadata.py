@@ -41,6 +41,7 @@ class Result:
     dtype: str
     is_on_gpu: bool = False
     is_used: bool = True  # for one of several results: whether anything reads it
+    is_in_place: bool = False  # it is to take its first operand's memory, so only what changes should be written
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -101,7 +102,7 @@ class Symbols:
         return Result(tuple(map(self.size, fake.shape)), dtype_name(fake.dtype), fake.is_cuda)
 
 
-def _hint(value: int | torch.SymInt) -> int:
+def hint(value: int | torch.SymInt) -> int:
     return int(value.node.hint or 0) if isinstance(value, torch.SymInt) else value
 
 
@@ -116,12 +117,12 @@ def memory_order(fake: torch.Tensor) -> tuple[int, ...] | None:
     Symbolic strides are taken at their traced values. If the layout differs at run time, the kernel makes a copy.
     """
     moving = [axis for axis in range(fake.ndim) if _unguarded(fake.shape[axis]) != 1]
-    by_stride = sorted(moving, key=lambda axis: -_hint(fake.stride()[axis]))
+    by_stride = sorted(moving, key=lambda axis: -hint(fake.stride()[axis]))
     expected = 1
     for axis in reversed(by_stride):
-        if _hint(fake.stride()[axis]) != expected and 0 not in map(_hint, fake.shape):
+        if hint(fake.stride()[axis]) != expected and 0 not in map(hint, fake.shape):
             return None
-        expected *= _hint(fake.shape[axis])
+        expected *= hint(fake.shape[axis])
     taken = iter(by_stride)
     return tuple(next(taken) if axis in moving else axis for axis in range(fake.ndim))
 

@@ -90,6 +90,9 @@ def slice_scatter(
     first = 0 if start is None else _slice_bound(start, x.shape[dim])
     op, values = Definition("slice_scatter"), as_result(out, src)
     op.match(src, x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))].buffer.shape, "src")
+    if out.is_in_place:
+        update = op.stage(values.buffer.shape, lambda *p: values[p])
+        return cn.scatter(x, update.shape, lambda *p: (_replace_index(p, dim, p[dim] * step + first), update[p]))
 
     def element(*point: Value) -> Any:
         offset = point[dim] - first
@@ -104,6 +107,9 @@ def select_scatter(out: Result, x: Tensor, src: Tensor, dim: int, index: Any) ->
     extent = x.buffer.shape[dim]
     op.require(in_range(op.size(index, "index") + extent, extent * 2), f"index {index} is out of range")
     op.match(src, _replace_index(x.buffer.shape, dim), "src")
+    if out.is_in_place:
+        update, axis = op.stage(values.buffer.shape, lambda *p: values[p]), dim % x.ndim
+        return cn.scatter(x, update.shape, lambda *p: ((*p[:axis], position, *p[axis:]), update[p]))
     return op.stage(x.buffer.shape, lambda *p: cn.where(p[dim] == position, values[_replace_index(p, dim)], x[p]))
 
 

@@ -15,7 +15,7 @@ from torch._inductor import inductor_prims
 
 import cinnpy as cn
 from cinnpy import ops
-from cinnpy.pytorch import attention, freezing, layers, movement, pointwise, scans, sorting, windows
+from cinnpy.pytorch import attention, layers, movement, pointwise, quantized, scans, sorting, windows, winograd
 from cinnpy.pytorch.pointwise import Lowering, as_given, compared, dividing, promoted
 
 _SAME_NAME = (
@@ -136,8 +136,13 @@ def _by_overload(rows: dict[str, Lowering]) -> dict[Any, Lowering]:
     return found
 
 
-VIEWS: dict[Any, Lowering] = _by_overload(_VIEWS) | {freezing.unpacked: freezing.unpacked_view}
-CONTRACTIONS = _by_overload(_CONTRACTIONS)
+VIEWS = _by_overload(_VIEWS)
+_FROZEN: dict[Any, Lowering] = {
+    quantized.quantized_linear: quantized.lowered,
+    winograd.winograd_convolution: winograd.lowered,
+}
+CONTRACTIONS = _by_overload(_CONTRACTIONS) | _FROZEN
+ATTENTION = [op for op in CONTRACTIONS if "attention" in str(op)]
 INDEXED_BY_DATA = _by_overload(_INDEXED_BY_DATA)
 # In PyTorch these copy the whole storage of their first argument. cinnpy computes only the tensor's own elements.
 COPY_STORAGE = [

@@ -6,6 +6,7 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,10 +14,14 @@ from torch import fx
 
 import cinnpy as cn
 from cinnpy import ops
+from cinnpy.auto.layouts import ArgumentLayout
+from cinnpy.ir.support.caching import cached_property
 from cinnpy.language.stages import compute_one
 from cinnpy.language.tensor import Tensor
-from cinnpy.pytorch.metadata import Result, Symbols, Unsupported, described, memory_order
+from cinnpy.pytorch.metadata import Result, Symbols, Unsupported, described, memory_order, value_with
 from cinnpy.pytorch.table import TABLE
+
+IN_PLACE = "cinnpy_in_place"  # in the `meta` of a scatter whose result may take the memory of its base
 
 
 def value_of(node: fx.Node) -> Any:
@@ -32,22 +37,39 @@ def operator_name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
 
 
+def qualified_name(node: fx.Node) -> str:
+    """Unlike a Python function's repr, it is the same in every process."""
+    return operator_name(node) if isinstance(node.target, FunctionType) else str(node.target)
+
+
 class Subgraph:
-    """`nodes` in topological order, seen as a function from the outside tensors that they use to `outputs`."""
+    """`nodes` in topological order, seen as a function from the outside tensors that they use to `outputs`.
+
+    `layouts` are for the inputs and outputs that are not to have the strides that PyTorch traced.
+    """
 
     def __init__(self, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> None:
+        self.layouts: dict[fx.Node, ArgumentLayout] = {}
         self.nodes, self.outputs, own = nodes, outputs, set(nodes)
         used = [x for node in nodes for x in node.all_input_nodes if x not in own and not is_number(x)]
         self.inputs = list(dict.fromkeys(used))
 
     @property
+    def arguments(self) -> list[fx.Node]:
+        return [*self.inputs, *self.outputs]
+
+    @property
     def key(self) -> str:
         """A cache key, equal for subgraphs that compile to the same code."""
+        return f"{self._operations}{[self.layouts.get(node) for node in self.arguments]}"
+
+    @cached_property
+    def _operations(self) -> str:
         names = {node: f"%{number}" for number, node in enumerate([*self.inputs, *self.nodes])}
         parts = [described(value_of(node)) for node in self.inputs]
         for node in self.nodes:
             arguments = fx.map_arg((node.args, node.kwargs), lambda x: names.get(x) or value_of(x))
-            parts.append(f"{node.target}{arguments}{described(value_of(node))}")
+            parts.append(f"{qualified_name(node)}{arguments}{described(value_of(node))}{IN_PLACE in node.meta}")
         return repr([parts, [names[node] for node in self.outputs]])
 
     def unnamed_key(self, symbols: Mapping[str, Any]) -> tuple[str, list[Any]]:
@@ -57,16 +79,33 @@ class Subgraph:
         def renamed(word: re.Match[str]) -> str:
             return f"#{met.setdefault(symbols[word[0]], len(met))}" if word[0] in symbols else word[0]
 
-        return re.sub(r"\w+", renamed, self.key), list(met)
+        return re.sub(r"\w+", renamed, self.key) if symbols else self.key, list(met)
+
+    def in_eager(self, inputs: Sequence[Any], sizes: Mapping[Any, Any]) -> list[Any]:
+        """Runs it in eager PyTorch. `sizes` has the values of its symbolic numbers."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+
+        def given(node: fx.Node) -> Any:
+            value = value_of(node)
+            if not is_number(node):
+                return values[node]
+            return value_with(value.node.expr, sizes) if isinstance(value, torch.SymInt | torch.SymFloat) else value
+
+        for node in self.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), given)
+            assert callable(node.target)
+            values[node] = node.target(*args, **kwargs)
+        return [values[node] for node in self.outputs]
 
 
 class Translation:
-    """The cinnpy tensors of a subgraph. Each kernel argument has its axes permuted into memory order."""
+    """The cinnpy tensors of a subgraph. Each kernel argument has its axes in memory order, as `layouts` says."""
 
     def __init__(self, subgraph: Subgraph) -> None:
         self.symbols = Symbols()
         self.arguments: list[Tensor] = []
-        self.orders: list[tuple[int, ...]] = []
+        self.layouts: list[ArgumentLayout] = []
+        self._chosen = subgraph.layouts
         self._values: dict[fx.Node, Any] = {}
         for number, node in enumerate(subgraph.inputs):
             self._values[node] = self._input(node, f"in{number}")
@@ -80,11 +119,14 @@ class Translation:
         if not isinstance(fake, torch.Tensor):
             raise Unsupported(f"an argument is a {type(fake).__name__}")
         result, dense = self.symbols.result(fake), memory_order(fake)
-        order = tuple(range(fake.ndim)) if dense is None else dense
-        tensor = cn.placeholder([result.shape[axis] for axis in order], result.dtype, name, strided=dense is None)
+        layout = self._chosen.get(node) or ArgumentLayout(tuple(range(fake.ndim)) if dense is None else dense)
+        is_strided = dense is None and node not in self._chosen
+        tensor = cn.placeholder(layout.shape(result.shape), result.dtype, name, strided=is_strided)
         self.arguments.append(tensor)
-        self.orders.append(order)
-        return _permuted(tensor, [order.index(axis) for axis in range(fake.ndim)])
+        self.layouts.append(layout)
+        if layout.width:
+            return compute_one(result.shape, lambda *point: tensor[layout.indices(point)], "weights")
+        return _permuted(tensor, [layout.order.index(axis) for axis in range(fake.ndim)])
 
     def _lowered(self, node: fx.Node) -> Any:
         args: Any
@@ -97,7 +139,7 @@ class Translation:
             return _conformed(args[0][args[1]], self.symbols.result(value_of(node)))
         fake = value_of(node)
         if isinstance(fake, torch.Tensor):
-            out = self.symbols.result(fake)
+            out = replace(self.symbols.result(fake), is_in_place=IN_PLACE in node.meta)
             return _conformed(TABLE[node.target](out, *args, **kwargs), out)
         used = _used_results(node)
         outs = [
@@ -110,12 +152,16 @@ class Translation:
 
     def _output(self, node: fx.Node) -> None:
         # An output that is not dense is filled through a copy.
-        order = memory_order(value_of(node)) or tuple(range(value_of(node).ndim))
-        tensor = _permuted(self._values[node], order)
+        fake = value_of(node)
+        layout = self._chosen.get(node) or ArgumentLayout(memory_order(fake) or tuple(range(fake.ndim)))
+        tensor = _permuted(self._values[node], layout.order)
         if not tensor.blocks or any(tensor is other for other in self.arguments):
             tensor = _copy(tensor, tensor.shape, tensor.dtype)
         self.arguments.append(tensor)
-        self.orders.append(order)
+        self.layouts.append(layout)
+
+    def module(self, name: str, device: str) -> cn.Module:
+        return cn.lower(name, [*self.symbols.variables.values(), *self.arguments], device)
 
 
 def _used_results(node: fx.Node) -> set[Any]:

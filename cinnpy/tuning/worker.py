@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 
 from cinnpy.ir.errors import BackendError
+from cinnpy.ir.support.processes import start_process
 from cinnpy.tuning.bench import Bench, Outcome, Problem
 
 _MIN_TIMEOUT = 10  # seconds
@@ -43,15 +42,7 @@ class Worker:
             connection.close()
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        # Not multiprocessing.Process: it would import the user's script again, and a Dask worker may not start one.
-        ours, theirs = Pipe()
-        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
-        path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-        environment = {**os.environ, "PYTHONPATH": path, "CINNPY_CACHE": "0", "CINNPY_DUMP_IR": ""}
-        with theirs:
-            process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()], start_new_session=True
-            )
+        process, ours = start_process(serve, {"CINNPY_CACHE": "0", "CINNPY_DUMP_IR": ""})
         self._running = process, ours
         try:
             ours.send(self._problem)

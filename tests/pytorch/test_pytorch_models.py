@@ -15,6 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cinnpy as cn
+from cinnpy.backends.llvm.runtime import pool
 from cinnpy.pytorch import Report, kernels
 from cinnpy.pytorch.compiling import GraphCompiler
 from cinnpy.pytorch.decompositions import decompositions
@@ -71,20 +72,17 @@ def test_a_training_step_matches_eager(make):
 
 @pytest.mark.parametrize("make", [transformer, convnet])
 @torch.no_grad()
-def test_frozen_weights_are_packed_once_and_again_when_changed(make, monkeypatch):
-    from cinnpy.pytorch import freezing
-
+def test_frozen_weights_are_packed_once_and_again_when_changed(make):
     model, x = make()
     fast, report = compiled(model.eval(), freeze=True)
     torch.testing.assert_close(fast(x), model(x))
-    packs, pack = [], freezing.packed
-    monkeypatch.setattr(freezing, "packed", lambda *args: packs.append(args) or pack(*args))
+    folds = report.folds
     fast(x)
-    assert not packs and not report.fallbacks
+    assert report.folds == folds > 0 and not report.fallbacks
     for weight in model.parameters():
         weight.mul_(2)
     torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
-    assert packs
+    assert report.folds == 2 * folds
 
 
 def stepped(optimizer, **options):
@@ -188,9 +186,9 @@ def test_sorts_and_running_extremes_keep_ties_and_nans_in_eagers_order():
         return *down, up, 1 / alone, *x.cummax(1), *x.cummin(1), x.logcumsumexp(1)
 
     fast, report = compiled(function, dynamic=True)
-    pool = torch.tensor([0.0, -0.0, 1, -1, torch.inf, -torch.inf, torch.nan])
+    values = torch.tensor([0.0, -0.0, 1, -1, torch.inf, -torch.inf, torch.nan])
     for shape in [(30, 4), (5, 37), (2, 130)]:
-        x = pool[torch.randint(len(pool), shape)]
+        x = values[torch.randint(len(values), shape)]
         torch.testing.assert_close(fast(x), function(x), equal_nan=True)
     assert not report.fallbacks and len(report.groups) == 1
 
@@ -269,6 +267,7 @@ def break_kernels(monkeypatch, message):
         raise cn.ArgumentError(message)
 
     monkeypatch.setattr(kernels, "on_pytorchs_threads", lambda kernel: broken)
+    monkeypatch.setattr(pool, "native_function", lambda name: lambda *_: 0)
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,14 @@ class Caller:
         """Routes calls of `kernel` to the native entry. `kernel` must keep this object alive."""
         self._entry.attach(kernel, self._plan)
 
+    @property
+    def core_address(self) -> int:
+        return int(self._plan.core)
+
+    @property
+    def may_alias(self) -> Aliases:
+        return self._compiled.may_alias
+
     def use_runtime(self, address: int) -> None:
         self._plan.runtime = address
 

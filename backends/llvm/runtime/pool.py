@@ -22,6 +22,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 from importlib import resources
 from string import Template
 
@@ -41,7 +42,7 @@ _library: loader.LoadedLibrary | None = None
 def runtime_ir(machine: Machine, standalone: bool = True) -> str:
     """A standalone module sizes the pool itself, and `RUNTIME_SYMBOL` is its only external definition."""
     parts = ["pool", "heap", machine.triple.partition("-")[0], "darwin" if "-apple-" in machine.triple else "linux"]
-    parts += ["standalone"] if standalone else ["hosted", "openmp"]
+    parts += ["standalone"] if standalone else ["hosted", "openmp", "sequence", "fingerprint"]
     folder = resources.files(__package__)
     text = "\n".join((folder / f"{part}.ll").read_text(encoding="utf-8") for part in parts)
     return Template(text).substitute(max_threads=thread_count.MAX_THREADS)
@@ -54,6 +55,12 @@ def runtime_address() -> int:
     setting = ctypes.c_int32.from_address(address + THREADS * ctypes.sizeof(ctypes.c_void_p))
     thread_count.watch(lambda count: setattr(setting, "value", count))
     return address
+
+
+@functools.cache
+def native_function(name: str) -> Callable[[int, int, int], int]:
+    """The function of sequence.ll or fingerprint.ll. Each takes three words, and releases the GIL."""
+    return ctypes.CFUNCTYPE(*[ctypes.c_uint64] * 4)(_loaded().address(f"cinnpy_{name}"))
 
 
 class GuestRuntime(ctypes.Structure):

@@ -1,0 +1,80 @@
+"""Tells whether weights have changed, without reading all of them.
+
+In-place operators advance a tensor's version counter, but fused optimizers and writes through `.data` do not. So
+optimizer steps are counted too, and a sample of elements is compared.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from cinnpy.backends.runtime.arrays import Array
+from cinnpy.ir.support.locks import critical_section
+
+_watchers: Any = WeakIdKeyDictionary()  # the snapshots of each storage
+
+
+class Snapshot:
+    def __init__(self, weights: Sequence[torch.Tensor], on_free: Callable[[Any], object] | None = None) -> None:
+        """`on_free` is called if a weight's memory is freed while the snapshot lives."""
+        _watch_optimizers()
+        self._is_stale, self._versions = False, _versions(weights)
+        self._storages = [weakref.ref(x.untyped_storage(), on_free) for x in weights]
+        by_size = defaultdict[int, list[Array]](list)
+        for x in weights:
+            _watchers.setdefault(x.untyped_storage(), weakref.WeakSet()).add(self)
+            if x.numel():
+                by_size[x.element_size()].append(x.data_ptr() + _diagonal(x.shape, x.stride()) * x.element_size())
+        self._samples = [_fingerprinter(np.concatenate(addresses), size) for size, addresses in by_size.items()]
+        self._seen = [sample() for sample in self._samples]
+
+    def matches(self, weights: Sequence[torch.Tensor]) -> bool:
+        """`weights` must be at the addresses of those that it was taken of."""
+        if self._is_stale or not all(map(weakref.ref.__call__, self._storages)):
+            return False
+        return _versions(weights) == self._versions and [sample() for sample in self._samples] == self._seen
+
+
+def _versions(weights: Sequence[torch.Tensor]) -> list[object]:
+    try:
+        return [x._version for x in weights]
+    except RuntimeError:  # an inference tensor has no counter, so it never matches unless its sample is all of it
+        return [
+            x._version if not x.is_inference() else x.numel() <= max(x.shape, default=1) or object() for x in weights
+        ]
+
+
+def _fingerprinter(addresses: Array, size: int) -> Callable[[], int]:
+    with critical_section():
+        from cinnpy.backends.llvm.runtime.pool import native_function
+
+    function, mask = native_function("fingerprint"), 256**size - 1
+    return lambda: function(addresses.ctypes.data, len(addresses), mask)
+
+
+@cache
+def _diagonal(shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    """The offsets of a sample that hits every index of every axis: for a matrix, each row and each column."""
+    steps = np.arange(max(shape, default=1))
+    return sum((steps % extent * stride for extent, stride in zip(shape, strides, strict=True)), 0 * steps)
+
+
+@cache
+def _watch_optimizers() -> None:
+    def stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling():  # a compiled step advances the versions
+            return
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            for snapshot in list(_watchers.get(weight.untyped_storage(), ())) if torch._C._has_storage(weight) else ():
+                snapshot._is_stale = True
+
+    register_optimizer_step_post_hook(stepped)
