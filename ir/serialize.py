@@ -81,6 +81,7 @@ _ADDED = {
     *[(Storage, name) for name in ("carried", "stages", "swizzled")],
     *[(Buffer, name) for name in ("folded", "stages", "swizzle")],
     *[(Axis, "reverse"), (Reducer, "combiner"), (Module, "tensorized"), (Intrinsic, "cuda")],
+    (PrefetchHint, "spread"),
 }
 _CLASSES = {stored_name(cls): cls for cls in (*_NODE_FIELDS, *_DATACLASSES)}
 _ERRORS = {cls.__name__: cls for cls in (ArgumentError, ScheduleError, DefinitionError, BackendError, MemoryError)}

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from cinnpy.auto.context import ScheduleContext
-from cinnpy.auto.structure import as_contraction, reads
+from cinnpy.auto.structure import as_contraction, reads, transformed_along
 from cinnpy.cost.instructions import stencil_cycles
 from cinnpy.cost.points import arithmetic_cost
 from cinnpy.ir.expr import Buffer, Load, NonNegative, Select, Var
@@ -91,6 +91,7 @@ def _inlining(ctx: ScheduleContext, costs: dict[Buffer, int], allowance: int) ->
 
 def _may_inline(ctx: ScheduleContext, block: Block) -> bool:
     is_stored = ctx.tree.is_output(block.buffer) or ctx.tree.is_carried(block.buffer)
+    is_stored |= transformed_along(block) is not None
     return block.is_elementwise and not is_stored and len(ctx.tree.writers(block.buffer)) == 1
 
 
@@ -105,6 +106,7 @@ def _is_last_state(ctx: ScheduleContext, block: Block) -> bool:
 def _is_worth_gathering(ctx: ScheduleContext, view: Block, readers: list[tuple[Block, Load]]) -> bool:
     """Whether it is a strided vector that sums run along many times, as in a matrix times every other element."""
     is_strided = any(ctx.stride(load, axis.var) > 1 for load in reads(view) for axis in view.axes[-1:])
+    is_strided &= all(ctx.stride(load, axis.var) != 1 for load in reads(view) for axis in view.axes)
     return is_strided and any(
         ctx.points(reader) >= _MIN_GATHER_REUSE * ctx.points(view)
         and any(axis.var in use.indices[-1].free for axis in reader.axes_of("reduce"))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import networkx as nx
 
 from cinnpy.auto.choices import Choices
-from cinnpy.auto.context import ScheduleContext, ceil_div
+from cinnpy.auto.context import ScheduleContext, ceil_div, round_up
 from cinnpy.auto.inlining import inline_cheap_stages
 from cinnpy.auto.structure import as_contraction, main_load, reads
 from cinnpy.cost.processor import Processor
@@ -146,7 +146,7 @@ class _Product:
         )
         contraction = as_contraction(ctx, self._block)
         periods = [period for axis, period in (contraction.periods if contraction else ()) if axis.var is self._feature]
-        width = math.gcd(width, *periods) if contraction and self._features() >= width else 0
+        width = math.gcd(min(width, round_up(self._features(), self._lanes())), *periods) if contraction else 0
         if width < self._lanes():
             return ArgumentLayout((*order, last))
         return ArgumentLayout((*order, last), width, sum(not lengths[k] for k in order))

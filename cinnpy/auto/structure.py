@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from cinnpy.auto.context import IRREGULAR, ScheduleContext
 from cinnpy.ir.analysis.tree import Site
-from cinnpy.ir.expr import Const, Expr, IndexOp, Load, Var
+from cinnpy.ir.expr import Const, Expr, IndexOp, Load, NonNegative, Select, Var, index
 from cinnpy.ir.expr.walk import free_vars, loads, postorder
 from cinnpy.ir.nodes.block import Axis, Block
 from cinnpy.schedule.primitives.matmuls import factors
 
 _MIN_PERIOD = 4
+_MAX_CASES = 8
 _MIN_REUSE = 2  # with fewer rows or columns, a contraction is memory-bound like any other reduction
 
 
@@ -72,6 +73,32 @@ def main_load(side: Expr, along: Var | None = None) -> Load | None:
     """The load that has the most axes, as opposed to a scale or a zero point. With `along`, it must have that one."""
     found = [load for load in reversed(loads([side])) if along is None or along in load.free]
     return max(found, key=lambda load: len(load.free), default=None)
+
+
+def panel_width(load: Load, var: Var) -> int:
+    """The width of the panels along `var`, if the tensor is stored in such, or else 0."""
+    match load.indices[-1:]:
+        case (IndexOp("mod", (dividend, Const(width))),) if dividend is var:
+            return int(width)
+    return 0
+
+
+def transformed_along(block: Block) -> tuple[Axis, int] | None:
+    """The axis and the size of a small transform, such as Winograd's, that is written out case by case.
+
+    Each case combines several elements of one tensor. The axis chooses the case, or its remainder by that size does.
+    """
+    value, tests = block.values[0] if block.is_elementwise else None, []
+    while isinstance(value, Select) and isinstance(value.condition, NonNegative) and not value.condition.has_load:
+        if len(loads([value.then])) < 2:
+            return None
+        tests.append(value.condition)
+        value = value.otherwise
+    atoms, size = {x for test in tests for x in index.terms(test.value)[0]}, len(tests) + 1
+    if len(atoms) != 1 or size > _MAX_CASES or len(block.reads) > 1:
+        return None
+    found = [x for x in block.axes if x.var % size in atoms or (x.var in atoms and x.extent is Const(size))]
+    return (found[0], size) if found else None
 
 
 def as_contraction(ctx: ScheduleContext, block: Block) -> Contraction | None:

@@ -149,7 +149,7 @@ class FrozenValues:
         known = self._known.get(key)
         if known is None or not known[0].matches(weights):
             forget = weakref.WeakMethod(self._forget)
-            snapshot = Snapshot(weights, on_free=lambda _: (method := forget()) and method(key))
+            snapshot = Snapshot(weights, on_free=lambda: (method := forget()) and method(key))
             values = [
                 recipe.value([weights[self.weights[x]] for x in recipe.weights], self._report)
                 for recipe, _ in self._recipes.values()

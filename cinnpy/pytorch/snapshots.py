@@ -6,6 +6,8 @@ optimizer steps are counted too, and a sample of elements is compared.
 
 from __future__ import annotations
 
+import ctypes
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,16 +21,25 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from cinnpy.backends.runtime.arrays import Array
 from cinnpy.ir.support.locks import critical_section
+from cinnpy.pytorch.openmp import guest_runtime
 
+_VERSION = operator.attrgetter("_version")
+_Sample = ctypes.c_uint64 * 3  # as in fingerprint.ll
 _watchers: Any = WeakIdKeyDictionary()  # the snapshots of each storage
 
 
 class Snapshot:
-    def __init__(self, weights: Sequence[torch.Tensor], on_free: Callable[[Any], object] | None = None) -> None:
+    def __init__(self, weights: Sequence[torch.Tensor], on_free: Callable[[], object] = lambda: None) -> None:
         """`on_free` is called if a weight's memory is freed while the snapshot lives."""
         _watch_optimizers()
         self._is_stale, self._versions = False, _versions(weights)
-        self._storages = [weakref.ref(x.untyped_storage(), on_free) for x in weights]
+        freed = self._freed = list[object]()
+
+        def note_free(storage: object) -> None:
+            freed.append(storage)
+            on_free()
+
+        self._storages = [weakref.ref(x.untyped_storage(), note_free) for x in weights]
         by_size = defaultdict[int, list[Array]](list)
         for x in weights:
             _watchers.setdefault(x.untyped_storage(), weakref.WeakSet()).add(self)
@@ -39,14 +50,14 @@ class Snapshot:
 
     def matches(self, weights: Sequence[torch.Tensor]) -> bool:
         """`weights` must be at the addresses of those that it was taken of."""
-        if self._is_stale or not all(map(weakref.ref.__call__, self._storages)):
+        if self._is_stale or self._freed:
             return False
         return _versions(weights) == self._versions and [sample() for sample in self._samples] == self._seen
 
 
 def _versions(weights: Sequence[torch.Tensor]) -> list[object]:
     try:
-        return [x._version for x in weights]
+        return list(map(_VERSION, weights))
     except RuntimeError:  # an inference tensor has no counter, so it never matches unless its sample is all of it
         return [
             x._version if not x.is_inference() else x.numel() <= max(x.shape, default=1) or object() for x in weights
@@ -57,15 +68,25 @@ def _fingerprinter(addresses: Array, size: int) -> Callable[[], int]:
     with critical_section():
         from cinnpy.backends.llvm.runtime.pool import native_function
 
-    function, mask = native_function("fingerprint"), 256**size - 1
-    return lambda: function(addresses.ctypes.data, len(addresses), mask)
+    function, runtime = native_function("fingerprint"), ctypes.addressof(guest_runtime())
+
+    def fingerprint() -> int:
+        sample = _Sample(addresses.ctypes.data, 256**size - 1, 0)
+        return function(ctypes.addressof(sample), len(addresses), runtime)
+
+    return fingerprint
 
 
 @cache
 def _diagonal(shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
-    """The offsets of a sample that hits every index of every axis: for a matrix, each row and each column."""
+    """The offsets of a sample that hits every index of every axis: for a matrix, each row and each column.
+
+    Along the shorter axes it moves slowly, so that neighbours share their cache lines where they can.
+    """
     steps = np.arange(max(shape, default=1))
-    return sum((steps % extent * stride for extent, stride in zip(shape, strides, strict=True)), 0 * steps)
+    return sum(
+        (steps * extent // len(steps) * stride for extent, stride in zip(shape, strides, strict=True)), 0 * steps
+    )
 
 
 @cache

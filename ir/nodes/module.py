@@ -47,12 +47,16 @@ class Storage:
 
 @dataclass(frozen=True)
 class PrefetchHint:
-    """At the top of `loop`, fetch what the block named `block` reads of `buffer` `distance` iterations later."""
+    """At the top of `loop`, fetch what the block named `block` reads of `buffer` `distance` iterations later.
+
+    With a `spread`, the fetches are dealt out over the iterations of that many of the block's loops inside `loop`.
+    """
 
     block: str
     buffer: Buffer
     loop: Var
     distance: int
+    spread: int = 0
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -219,6 +219,7 @@ class Prefetch(Stmt):
     """A hint that `place` will be read soon. It may lie outside its buffer."""
 
     place: Load
+    is_far: bool = False  # it is not wanted in the first level of cache yet
 
     @property
     def exprs(self) -> tuple[Expr, ...]:

@@ -58,7 +58,8 @@ class StoragePlan:
         }
         self.prefetches: dict[Var, Body] = {}  # the prefetches at the top of each loop
         for hint in module.prefetches:
-            self.prefetches[hint.loop] = self.prefetches.get(hint.loop, ()) + prefetches_of(self.tree, hint)
+            loop, fetches = prefetches_of(self.tree, hint)
+            self.prefetches[loop] = self.prefetches.get(loop, ()) + fetches
         self.matches = {hint.loop: match_of(self.tree, hint) for hint in module.tensorized}
         self._lifetimes = {
             buffer: Lifetimes(self.tree, buffer, self.kernel_of)

@@ -13,10 +13,14 @@ _MAX_DISTANCE = 1 << 16
 
 class PrefetchSteps(ScheduleBase):
     @primitive
-    def prefetch(self, block: BlockLike, tensor: BlockLike, loop: Loop, distance: int) -> None:
+    def prefetch(self, block: BlockLike, tensor: BlockLike, loop: Loop, distance: int, spread: int = 0) -> None:
         """At the top of `loop`, prefetches what `block` will read of `tensor` `distance` iterations later.
 
         This also works for a gather that reads one row per iteration. Prefetching past the tensor's end is harmless.
+
+        Many prefetches at once stall the core. With `spread`, they are dealt out evenly over the iterations of that many
+        of the block's loops inside `loop`, and stop at the second level of cache. That is for one long run of elements,
+        such as the next panel of a matmul's weights.
 
         Before:
 
@@ -34,7 +38,8 @@ class PrefetchSteps(ScheduleBase):
         """
         site, var = self._site(block), self._path(loop)[-1].var
         buffer = self._state.read_by(site, tensor)
-        hint = PrefetchHint(site.name, buffer, var, whole_number(distance, "the distance", 1, _MAX_DISTANCE))
+        distance = whole_number(distance, "the distance", 1, _MAX_DISTANCE)
+        hint = PrefetchHint(site.name, buffer, var, distance, whole_number(spread, "the spread", 0, len(site.loops)))
         prefetches_of(self._tree, hint)
         others = [x for x in self.module.prefetches if (x.block, x.buffer, x.loop) != (site.name, buffer, var)]
         self._commit(prefetches=(*others, hint))

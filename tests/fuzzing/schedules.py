@@ -301,7 +301,8 @@ class Scheduler:
 
     def prefetch(self):
         site = self.site()
-        self.do("prefetch", site, self._read(site), self.pick(site.loops), self.random.randint(1, 4))
+        read, loop, distance = self._read(site), self.pick(site.loops), self.random.randint(1, 4)
+        self.do("prefetch", site, read, loop, distance, max(distance - 2, 0))
 
     def pad(self):
         site = self.temporary(lambda site: site.block.buffer.shape and not site.block.splits and self._movable(site))

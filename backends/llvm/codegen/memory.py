@@ -132,9 +132,9 @@ def add_lanes_atomically(b: Builder, access: VectorAccess, value: Value, mask: V
         add_atomically(b, address, b.read(access.element, copy, lane), dtype)
 
 
-def prefetch(b: Builder, address: Value) -> None:
-    # For reading, into every level of the data cache.
-    b.external("llvm.prefetch.p0", VOID, [address, I32(0), I32(3), I32(1)])
+def prefetch(b: Builder, address: Value, is_far: bool = False) -> None:
+    # For reading, into the data cache: every level, or all but the first.
+    b.external("llvm.prefetch.p0", VOID, [address, I32(0), I32(3 - is_far), I32(1)])
 
 
 def prefetch_lanes(b: Builder, access: VectorAccess) -> None:

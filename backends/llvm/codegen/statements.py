@@ -115,7 +115,7 @@ class Statements:
             case Issue():
                 emit_issue(self.values, stmt)
             case Prefetch(place) if self.values.width(*place.indices) is None:
-                memory.prefetch(self.b, self.values.address(place.buffer, place.indices[0]))
+                memory.prefetch(self.b, self.values.address(place.buffer, place.indices[0]), stmt.is_far)
             case Prefetch(place):
                 self.values.access(place, lambda access: memory.prefetch_lanes(self.b, access))
             case Mark():

@@ -11,7 +11,7 @@ from cinnpy.auto.context import ScheduleContext, ceil_div, handles
 from cinnpy.auto.cpu.describing import Conversion, LoopNest
 from cinnpy.auto.cpu.low_precision import is_decoded
 from cinnpy.auto.cpu.plans import store_innermost
-from cinnpy.auto.structure import main_load
+from cinnpy.auto.structure import main_load, panel_width
 from cinnpy.cost import model
 from cinnpy.cost.caches import level_of
 from cinnpy.cost.nests import Nest, Plan, RegisterTile
@@ -63,13 +63,8 @@ def operand(ctx: ScheduleContext, described: LoopNest, side: Expr, other: Expr, 
     is_linear &= not any(value.has_load for value in load.indices)
     coefficients, offset = index.terms(plain(block.bind(load.indices[dims[0]])) - loop.loop.var)
     alignment = math.gcd(offset, *coefficients.values(), *_periods(other, var))
-    match load.indices[-1]:
-        case IndexOp("mod", (dividend, Const(width))) if dividend is var:
-            prepacked = int(width)
-        case _:
-            prepacked = 0
     is_shared = any(each.buffer is load.buffer for each in loads([other]))
-    return Operand(load, access, along, dims[0] if is_linear else None, alignment, prepacked, is_shared)
+    return Operand(load, access, along, dims[0] if is_linear else None, alignment, panel_width(load, var), is_shared)
 
 
 def _periods(other: Expr, var: Var) -> list[int]:

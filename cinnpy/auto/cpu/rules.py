@@ -8,9 +8,11 @@ from cinnpy.auto.cpu.contractions import Blocking
 from cinnpy.auto.cpu.cycles import in_tiles
 from cinnpy.auto.cpu.describing import describe
 from cinnpy.auto.cpu.fusion import Tiling, Tilings, prefetch_next_tile
+from cinnpy.auto.cpu.panels import by_panels, is_in_panels
 from cinnpy.auto.cpu.plans import store_innermost
 from cinnpy.auto.cpu.reductions import split_long_reduction, split_long_scan
 from cinnpy.auto.cpu.time_tiling import tile_in_time
+from cinnpy.auto.cpu.transforms import ends_transform, in_registers
 from cinnpy.auto.cpu.wavefronts import as_wavefront
 from cinnpy.auto.cycles import Cycle, cycles_among, distribute_step
 from cinnpy.auto.groups import Group, group_of
@@ -20,6 +22,9 @@ from cinnpy.auto.tiling import fuse_members, tile_root
 from cinnpy.cost import model
 from cinnpy.cost.processor import Processor
 from cinnpy.ir.errors import ScheduleError
+
+# These place a stage's neighbours in its register tile, so they go before the groups are formed.
+_IN_REGISTERS = ((is_in_panels, by_panels), (ends_transform, in_registers))
 
 
 def schedule_for_cpu(ctx: ScheduleContext) -> None:
@@ -47,6 +52,11 @@ def _schedule_blocks(ctx: ScheduleContext, processor: Processor, names: list[str
         if cycle.root in waiting:
             for name in _schedule_cycle(ctx, processor, cycle, list(waiting)):
                 waiting.pop(name)
+    for applies, rule in _IN_REGISTERS if not ctx.depth else ():
+        for name in list(waiting):
+            taken: list[str] = []
+            if name in waiting and applies(ctx, name) and ctx.attempt(rule, ctx, processor, name, waiting, taken):
+                waiting = {other: None for other in waiting if other not in taken}
     known = set(ctx.tree.sites) - set(waiting)
     for name in list(waiting):
         ctx.attempt(split_long_reduction, ctx, processor, name)
@@ -82,10 +92,12 @@ def _follow_memory_order(ctx: ScheduleContext, name: str) -> None:
     if tree.is_output(block.buffer) or tree.is_shared_storage(block.buffer) or len(tree.writers(block.buffer)) > 1:
         return
     load, users = largest_read(ctx, block), [x.block for x in (site, *tree.consumers(site))]
-    if any(tree.own_depth(x) or x.block.reads_itself for x in tree.consumers(site)):
+    if any((tree.own_depth(x) and not is_in_panels(ctx, x.name)) or x.block.reads_itself for x in tree.consumers(site)):
         return  # a cycle has settled on its layout
-    if load is None or any(x.has_load for x in load.indices) or any(x.is_call or as_contraction(ctx, x) for x in users):
+    if load is None or any(x.has_load for x in load.indices) or any(x.is_call for x in users):
         return
+    if any(as_contraction(ctx, x) and not is_in_panels(ctx, x.name) for x in users):
+        return  # it packs or transposes for itself
     strides = {x: ctx.stride(load, x.var) for x in block.stored_axes if x.var in load.free and ctx.size(x.extent) > 1}
     in_order = iter(sorted(strides, key=lambda axis: -strides[axis]))
     store_innermost(ctx, name, [next(in_order) if axis in strides else axis for axis in block.stored_axes])

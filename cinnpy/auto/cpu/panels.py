@@ -1,0 +1,144 @@
+"""The rule for a contraction with an operand that is stored in panels already, as a model's frozen weights are.
+
+Such weights come from memory at each call. So each panel meets a whole band of rows while the next is prefetched. With
+nothing to pack, a register tile sums all its terms at once, and its epilogue follows while the next tile's sum starts.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, balanced_tile, ceil_div, handles
+from cinnpy.auto.cpu import blocks
+from cinnpy.auto.cpu.epilogues import schedule_epilogue, take_in_epilogue
+from cinnpy.auto.cpu.plans import store_innermost
+from cinnpy.auto.structure import as_contraction, panel_width
+from cinnpy.cost.processor import Processor
+from cinnpy.ir.analysis.accesses import stride
+from cinnpy.ir.arith.simplify import unfused
+from cinnpy.ir.expr import Load
+from cinnpy.ir.nodes.block import Axis, Block
+
+_MAX_TERMS = 8192  # a longer sum is made in passes, for accuracy
+_MAX_ROWS, _MAX_SCATTERED_ROWS, _MAX_ALIASED_ROWS = 14, int(os.environ.get("SR", 10)), 8  # in a register tile
+_PAGE = 4096  # rows this far apart compete for one set of the cache
+_BAND_ROWS = (64, 256)  # with fewer, a panel is used up before the next has come from memory
+_MANY_ROWS = int(os.environ.get("MR", 384))
+_TASKS_PER_THREAD = 6
+
+
+@dataclass(frozen=True)
+class _Product:
+    """`other * panels`, whose lanes are along the axis `column`."""
+
+    other: Load
+    panels: Load
+    rows: tuple[Axis, ...]
+    column: Axis
+    width: int
+
+    @staticmethod
+    def of(ctx: ScheduleContext, block: Block) -> _Product | None:
+        given = as_contraction(ctx, block)
+        for x in (given, given.transposed()) if given else ():
+            for axis in x.columns:
+                if isinstance(x.left, Load) and isinstance(x.right, Load) and (width := panel_width(x.right, axis.var)):
+                    return _Product(x.left, x.right, x.rows, axis, width)
+        return None
+
+
+def is_in_panels(ctx: ScheduleContext, name: str) -> bool:
+    product = _Product.of(ctx, ctx.block(name))
+    return product is not None and product.panels.dtype.is_float and not product.panels.dtype.is_half
+
+
+def by_panels(ctx: ScheduleContext, processor: Processor, name: str, waiting: Collection[str], done: list[str]) -> None:
+    """Adds the block to `done`, with those of the `waiting` blocks that make its epilogue."""
+    s, block = ctx.s, ctx.block(name)
+    product, depth = _Product.of(ctx, block), ctx.count(x.extent for x in block.axes_of("reduce"))
+    assert product is not None
+    if depth > _MAX_TERMS or any(x.extent.free for x in (product.column, *block.axes_of("reduce"))):
+        raise Inapplicable("its sum needs passes")
+    loops = sorted(ctx.loops(name), key=lambda x: -ctx.stride(product.panels, x.axis.var))
+    column = next(x for x in loops if x.axis == product.column)
+    terms = [x for x in loops if x.axis.kind == "reduce"]
+    rows = _fusible([x for x in loops if x.axis in product.rows])
+    batches = [x for x in loops if x not in (column, *terms, *rows)]
+    terms.sort(key=lambda x: x.size > 1)
+    ctx.reorder(handles([*batches, *rows, column, *terms]))
+    row = ctx.fused(rows)
+
+    height = _height(ctx, processor, name, product, row)
+    size, panel_count = depth * product.panels.dtype.itemsize, ceil_div(column.size, product.width)
+    # Weights that stay in the cache are walked for each tile of rows instead, so that the rows stream through once.
+    is_resident = size * column.size <= processor.caches[1] // 2 and row.size >= _MANY_ROWS
+    beside = ctx.count(x.axis.extent for x in batches) * (1 if is_resident else panel_count)
+    read = ctx.bytes(product.other.buffer) / ctx.count(x.axis.extent for x in (*batches, *rows))
+    band = 1 if is_resident else _band(processor, ceil_div(row.size, height), height, min(read, size), beside)
+    bands, tiles, unrolled = s.split(row.loop, [-1, band, height])
+    panels, lanes = s.split(column.loop, [-1, product.width])
+    outer, inner = ([bands, tiles], panels) if is_resident else ([bands, panels], tiles)
+    ctx.reorder([*handles(batches), *outer, inner, *handles(terms), unrolled, lanes])
+    task = s.fuse([*handles(batches), *outer])
+    count, serial = beside * ceil_div(row.size, band * height), ctx.points(block) / processor.lanes(4) / 2
+    if blocks.wants_threads(ctx, processor, name, serial, (count, count)):
+        s.parallel(task)
+    s.vectorize(lanes)
+    s.unroll(unrolled)
+
+    epilogue = take_in_epilogue(ctx, name, inner, waiting)
+    if not ctx.tree.is_output(block.buffer):
+        _lay_out(ctx, name, [x.axis for x in rows], column.axis)
+    schedule_epilogue(ctx, processor, epilogue, inner, product.width)
+    if not is_resident:
+        ctx.attempt(s.prefetch, name, product.panels, task, 1, 1 + len(terms))
+    done += [name, *epilogue]
+
+
+def _fusible(rows: Sequence[AxisLoop]) -> list[AxisLoop]:
+    """The innermost of the loops, back to the first of unknown extent."""
+    return list(rows[max((k for k, x in enumerate(rows) if not x.is_fixed), default=0) :])
+
+
+def _height(ctx: ScheduleContext, processor: Processor, name: str, product: _Product, row: AxisLoop) -> int:
+    """The rows of a register tile. Each tile loads the panel once more, and a shorter last one doubles the code."""
+    itemsize = product.panels.dtype.itemsize
+    vectors = ceil_div(product.width, processor.lanes(itemsize))
+    step = stride(unfused(ctx.block(name).bind(ctx.position(product.other))), row.loop.var)
+    # Rows that are not evenly spaced each take a register for their address.
+    limit = _MAX_SCATTERED_ROWS if step is None or step.free else _MAX_ROWS
+    limit = _MAX_ALIASED_ROWS if step and ctx.size(step) * itemsize % _PAGE == 0 else limit
+    heights = range(min((processor.registers - vectors - 1) // vectors, limit, row.size), 0, -1)
+
+    def cycles(height: int) -> float:
+        whole, rest = divmod(row.size, height)
+        each = [max(count * vectors, 8) + float(os.environ.get("OV", 2)) for count in (height, rest)]
+        return (whole * each[0] + each[1] * bool(rest)) * (1.03 if rest else 1)
+
+    return ctx.choices.pick(f"{name}.rows", min(heights, key=cycles), heights)
+
+
+def _band(processor: Processor, tiles: int, height: int, row_bytes: float, beside: int) -> int:
+    """The register tiles in a band of rows. It stays in the cache, and with `beside` tasks each, threads are even."""
+    rows = min(max(int(processor.caches[1] / 2 / row_bytes), _BAND_ROWS[0]), _BAND_ROWS[1])
+    count = ceil_div(tiles * height, rows + rows // 8)
+    while (
+        count < tiles and count * beside < _TASKS_PER_THREAD * processor.threads and count * beside % processor.threads
+    ):
+        count += 1
+    return balanced_tile(tiles, ceil_div(tiles, count))
+
+
+def _lay_out(ctx: ScheduleContext, name: str, rows: Sequence[Axis], column: Axis) -> None:
+    """Results that stay in their tile get one dimension for the fused rows, so that the tile is a rectangle of them."""
+    axes = ctx.block(name).stored_axes
+    if len(rows) == 1 or not ctx.tree.scope(ctx.block(name).buffer):
+        store_innermost(ctx, name, [column])
+        return
+    steps = {axes.index(x): ctx.count(y.extent for y in rows[k + 1 :]) for k, x in enumerate(rows)}
+    others, last = [k for k, x in enumerate(axes) if x != column and k not in steps], axes.index(column)
+    ctx.s.transform_layout(
+        name, lambda *at: (*[at[k] for k in others], sum(at[k] * step for k, step in steps.items()), at[last])
+    )
