@@ -115,6 +115,24 @@ def _is_worth_gathering(ctx: ScheduleContext, view: Block, readers: list[tuple[B
     )
 
 
+def _is_part_beside_another(ctx: ScheduleContext, view: Block, readers: list[tuple[Block, Load]]) -> bool:
+    """Whether it is multiplied by another part of its array, as queries are by keys. Neither could be packed alone."""
+    (reader, _), base = readers[0], _base(ctx, view.buffer)
+    product = as_contraction(ctx, reader) if ctx.count(view.buffer.shape) < ctx.count(base.shape) else None
+    if product is None or ctx.s.module.target.is_gpu or view.buffer not in [x.buffer for x in loads([product.left])]:
+        return False
+    return any(x.buffer is not view.buffer and _base(ctx, x.buffer) is base for x in loads([product.right]))
+
+
+def _base(ctx: ScheduleContext, buffer: Buffer) -> Buffer:
+    """What it is a view of, through any number of others."""
+    while writers := [x.block for x in ctx.tree.writers(buffer) if _may_inline(ctx, x.block)]:
+        if not isinstance(value := writers[0].values[0], Load):
+            break
+        buffer = value.buffer
+    return buffer
+
+
 def _added_instructions(
     ctx: ScheduleContext, block: Block, cost: int, readers: list[tuple[Block, Load]]
 ) -> float | None:
@@ -122,7 +140,8 @@ def _added_instructions(
     if not readers or len(readers) > _MAX_USES:
         return None
     if _own_cost(block) == 0:
-        return None if _is_worth_gathering(ctx, block, readers) else 0  # a view, or a constant
+        is_copied = _is_worth_gathering(ctx, block, readers) or _is_part_beside_another(ctx, block, readers)
+        return None if is_copied else 0  # a view, or a constant
     if _is_last_state(ctx, block) and all(reader.is_elementwise for reader, _ in readers):
         return 0
     evaluations = 0

@@ -25,7 +25,7 @@ from cinnpy.schedule import Schedule
 from cinnpy.schedule.primitives.matmuls import factors
 
 Dimension = tuple[Buffer, int]
-_PANEL_VECTORS = 2  # the same for all sizes, so that one packed copy of a weight serves every kernel
+_PANEL_COSTS = {4: 1.0, 3: 1.02, 2: 1.08, 1: 1.5}  # of a multiply-add, by the vectors in a row of the register tile
 
 
 class ArgumentLayout(NamedTuple):
@@ -135,7 +135,7 @@ class _Product:
 
     def layout(self) -> ArgumentLayout | None:
         """None if each of the constant's elements is read only once, and so might as well be read where it is."""
-        ctx, indices, width = self._ctx, self.constant.indices, _PANEL_VECTORS * self._lanes()
+        ctx, indices = self._ctx, self.constant.indices
         if self._features() < self._lanes() or ctx.points(self._block) < 2 * ctx.count(self.constant.buffer.shape):
             return None
         last = indices.index(self._feature)
@@ -146,7 +146,11 @@ class _Product:
         )
         contraction = as_contraction(ctx, self._block)
         periods = [period for axis, period in (contraction.periods if contraction else ()) if axis.var is self._feature]
-        width = math.gcd(min(width, round_up(self._features(), self._lanes())), *periods) if contraction else 0
-        if width < self._lanes():
+        # Nothing here depends on the number of rows, so that one packed copy of a weight serves every kernel.
+        most = Processor.of(ctx.s.module.target).registers // 8
+        costs = {count * self._lanes(): cost for count, cost in _PANEL_COSTS.items() if count <= most}
+        widths = [x for x in costs if contraction and all(period % x == 0 for period in periods)]
+        if not widths:
             return ArgumentLayout((*order, last))
+        width = min(widths, key=lambda x: round_up(self._features(), x) * costs[x])
         return ArgumentLayout((*order, last), width, sum(not lengths[k] for k in order))

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, balanced_tile, ceil_div, handles
 from cinnpy.auto.cpu import blocks
+from cinnpy.auto.cpu.candidates import even_span
 from cinnpy.auto.cpu.epilogues import schedule_epilogue, take_in_epilogue
 from cinnpy.auto.cpu.plans import store_innermost
 from cinnpy.auto.structure import as_contraction, panel_width
@@ -23,6 +24,10 @@ from cinnpy.ir.nodes.block import Axis, Block
 
 _MAX_TERMS = 8192  # a longer sum is made in passes, for accuracy
 _MAX_ROWS, _MAX_SCATTERED_ROWS, _MAX_ALIASED_ROWS = 14, int(os.environ.get("SR", 10)), 8  # in a register tile
+_UNROLLED, _LONG_SUM = (
+    int(os.environ.get("UN", 4)),
+    64,
+)  # steps of the sum that share the loop's own instructions, if it is this long
 _PAGE = 4096  # rows this far apart compete for one set of the cache
 _BAND_ROWS = (64, 256)  # with fewer, a panel is used up before the next has come from memory
 _MANY_ROWS = int(os.environ.get("MR", 384))
@@ -79,22 +84,44 @@ def by_panels(ctx: ScheduleContext, processor: Processor, name: str, waiting: Co
     band = 1 if is_resident else _band(processor, ceil_div(row.size, height), height, min(read, size), beside)
     bands, tiles, unrolled = s.split(row.loop, [-1, band, height])
     panels, lanes = s.split(column.loop, [-1, product.width])
+    passes, steps = _passes(
+        ctx, terms, depth if is_resident else processor.caches[1] * depth // (5 * size * product.width)
+    )
+    *serial_steps, last = handles(steps)
+    is_unrolled = steps[-1].size % _UNROLLED == 0 and depth >= _LONG_SUM
+    last, *copies = s.split(last, [-1, _UNROLLED]) if is_unrolled else [last]
     outer, inner = ([bands, tiles], panels) if is_resident else ([bands, panels], tiles)
-    ctx.reorder([*handles(batches), *outer, inner, *handles(terms), unrolled, lanes])
+    ctx.reorder([*handles(batches), *outer, *passes, inner, *serial_steps, last, *copies, unrolled, lanes])
     task = s.fuse([*handles(batches), *outer])
+    each_slice = s.fuse(passes) if len(passes) > 1 else [task, *passes][-1]
     count, serial = beside * ceil_div(row.size, band * height), ctx.points(block) / processor.lanes(4) / 2
     if blocks.wants_threads(ctx, processor, name, serial, (count, count)):
         s.parallel(task)
     s.vectorize(lanes)
-    s.unroll(unrolled)
+    for each in (*copies, unrolled):
+        s.unroll(each)
 
-    epilogue = take_in_epilogue(ctx, name, inner, waiting)
+    finished = task if passes else inner
+    epilogue = take_in_epilogue(ctx, name, finished, waiting)
     if not ctx.tree.is_output(block.buffer):
         _lay_out(ctx, name, [x.axis for x in rows], column.axis)
-    schedule_epilogue(ctx, processor, epilogue, inner, product.width)
+    schedule_epilogue(ctx, processor, epilogue, finished, product.width)
     if not is_resident:
-        ctx.attempt(s.prefetch, name, product.panels, task, 1, 1 + len(terms))
+        ctx.attempt(s.prefetch, name, product.panels, each_slice, 1, 1 + len(steps))
     done += [name, *epilogue]
+
+
+def _passes(ctx: ScheduleContext, terms: Sequence[AxisLoop], most: int) -> tuple[list[Loop], list[AxisLoop]]:
+    """The loops over the slices of a panel, of about `most` terms each, and those over a slice."""
+    for position, each in reversed(list(enumerate(terms))):
+        if each.size > most + most // 4 and most < _UNROLLED:
+            return handles(terms[: position + 1]), list(terms[position + 1 :])
+        if each.size > most + most // 4:
+            size = even_span(each.size, most, _UNROLLED)
+            outer, inner = ctx.split_by(each, size)
+            return [*handles(terms[:position]), *outer], [replace(each, loop=inner, size=size), *terms[position + 1 :]]
+        most = max(most // each.size, 1)
+    return [], list(terms)
 
 
 def _fusible(rows: Sequence[AxisLoop]) -> list[AxisLoop]:
