@@ -115,8 +115,8 @@ def as_contraction(ctx: ScheduleContext, block: Block) -> Contraction | None:
     periods: dict[Axis, int] = {}
     for axis in spatial:
         for side, own, other in zip(sides, (left, right), (right, left), strict=True):
-            period = _period(other, axis.var) if not is_gpu and axis.var in own.free & other.free else 0
-            if axis.var in own.free - other.free or (period and not _period(own, axis.var)):
+            period = period_of(other, axis.var) if not is_gpu and axis.var in own.free & other.free else 0
+            if axis.var in own.free - other.free or (period >= _MIN_PERIOD > period_of(own, axis.var)):
                 side.append(axis)
                 periods |= {axis: period} if period else {}
     if min(ctx.count(axis.extent for axis in side) for side in sides) < _MIN_REUSE:
@@ -124,11 +124,11 @@ def as_contraction(ctx: ScheduleContext, block: Block) -> Contraction | None:
     return Contraction(left, right, tuple(sides[0]), tuple(sides[1]), tuple(periods.items()))
 
 
-def _period(value: Expr, var: Var) -> int:
+def period_of(value: Expr, var: Var) -> int:
     """The `period` if `value` depends on `var` only through `var // period`, or else 0."""
     users = [node for node in postorder([value], lambda node: var not in node.free) if var in node.operands]
     match users:
-        case [IndexOp("floordiv", (_, Const(period)))] if period >= _MIN_PERIOD:
+        case [IndexOp("floordiv", (_, Const(period)))]:
             return int(period)
     return 0
 

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from cinnpy.auto.layouts import ArgumentLayout
-from cinnpy.pytorch.freezing import Constants, FrozenValues
+from cinnpy.pytorch.freezing import Constants, Frozen, FrozenValues
 from cinnpy.pytorch.kernels import GroupKernel
 from cinnpy.pytorch.metadata import value_with
 from cinnpy.pytorch.partition import Partition
@@ -54,9 +54,8 @@ class Emitter:
             for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
                 if isinstance(size, torch.SymInt) and size.node.expr not in self.symbols:
                     self.symbols[size.node.expr] = self._graph.call_method("size", (node, axis))
-        self._frozen = FrozenValues(report)
+        self._frozen = FrozenValues(constants.sampled, report)
         self._frozen_node = self._graph.call_function(self._frozen)
-        self._frozen_parts: dict[int, fx.Node] = {}
 
     def function(
         self,
@@ -82,14 +81,14 @@ class Emitter:
                     self._copied(node)
         self._copied(self._old.output_node())
         self._frozen_node.args = tuple(self._nodes[x] for x in self._frozen.weights)
-        if not self._frozen_parts:
+        if not self._frozen_node.users:
             self._graph.erase_node(self._frozen_node)
         self._graph.set_codegen(fx.graph._BoxedCodeGen())
         forward: Callable[[list[Any]], Any] = fx.GraphModule(attributes, self._graph).forward
         return forward
 
     def _sequence(self, calls: Sequence[Call], partition: Partition) -> None:
-        """Tensors are numbered: the sequence's inputs, its outputs, and then those that live in its arena."""
+        """Tensors are numbered: the sequence's inputs, its outputs, its constants, and then those that live in its arena."""
         made = [node for call in calls for node in call.subgraph.outputs if node not in call.homes]
         homes = {new: self._nodes[old] for call in calls for new, old in call.homes.items()}
         self._nodes |= homes
@@ -104,23 +103,22 @@ class Emitter:
             [x if x in own else self._operand(x, call.subgraph.layouts.get(x)) for x in call.subgraph.arguments]
             for call in calls
         ]
-        inputs = list(dict.fromkeys(x for each in arguments for x in each if x not in own))
+        given = dict.fromkeys(x for each in arguments for x in each if x not in own)
+        inputs, constants = [x for x in given if isinstance(x, fx.Node)], [x for x in given if isinstance(x, int)]
         numbers = {x: k for k, x in enumerate(dict.fromkeys(x for call in calls for x in call.symbols))}
-        tensors = {x: k for k, x in enumerate(dict.fromkeys([*inputs, *outputs, *made]))}
+        tensors = {x: k for k, x in enumerate(dict.fromkeys([*inputs, *outputs, *constants, *made]))}
         steps = [
             Step(call.kernel, [numbers[x] for x in call.symbols], [tensors[x] for x in each], len(call.subgraph.inputs))
             for call, each in zip(calls, arguments, strict=True)
         ]
-        sequence = KernelSequence(steps, len(numbers), len(inputs), len(outputs), self._report)
-        self._define(outputs, self._graph.call_function(sequence, (*map(self._number, numbers), *inputs)))
+        sequence = KernelSequence(steps, len(numbers), len(inputs), len(outputs), constants, self._report)
+        passed = self._frozen_node if constants else None, *map(self._number, numbers), *inputs
+        self._define(outputs, self._graph.call_function(sequence, passed))
 
-    def _operand(self, node: fx.Node, layout: ArgumentLayout | None) -> fx.Node:
-        if node not in self._constants.folded and not (layout and node in self._constants):
-            return self._copied(node)
-        position = self._frozen.position(node, layout)
-        if position not in self._frozen_parts:
-            self._frozen_parts[position] = self._graph.call_function(operator.getitem, (self._frozen_node, position))
-        return self._frozen_parts[position]
+    def _operand(self, node: fx.Node, layout: ArgumentLayout | None) -> fx.Node | int:
+        """The new node, or the position among the frozen values."""
+        is_frozen = node in self._constants.folded or (layout and node in self._constants)
+        return self._frozen.position(node, layout) if is_frozen else self._copied(node)
 
     def _number(self, expr: Any) -> fx.Node:
         """A node for one of PyTorch's symbolic numbers."""
@@ -141,7 +139,7 @@ class Emitter:
             if (last := pending[-1]) in self._nodes:
                 pending.pop()
             elif last in self._constants.folded:  # an eager operator or the caller may write to it
-                self._nodes[last] = self._graph.call_method("clone", (self._operand(last, None),))
+                self._nodes[last] = self._graph.call_function(_copy_of, (self._frozen_node, self._operand(last, None)))
             elif missing := [x for x in last.all_input_nodes if x not in self._nodes]:
                 pending += reversed(missing)
             else:
@@ -151,3 +149,7 @@ class Emitter:
     def _define(self, nodes: Sequence[fx.Node], results: fx.Node) -> None:
         for position, node in enumerate(nodes):
             self._nodes[node] = self._graph.call_function(operator.getitem, (results, position))
+
+
+def _copy_of(frozen: Frozen, position: int) -> torch.Tensor:
+    return frozen.tensors[position].clone()

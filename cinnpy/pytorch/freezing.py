@@ -7,12 +7,14 @@ import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import fx
 
 from cinnpy.auto.layouts import ArgumentLayout
+from cinnpy.backends.runtime.arrays import Array
 from cinnpy.pytorch.layouts import laid_out
 from cinnpy.pytorch.report import Report
 from cinnpy.pytorch.snapshots import Snapshot
@@ -32,6 +34,7 @@ class Constants:
         given = [x for position, x in enumerate(graph.find_nodes(op="placeholder")) if position in positions]
         self.weights = {x for x in given if _is_plain(value_of(x)) and not any(map(_mutates, x.users))}
         self.folded: set[fx.Node] = set()
+        self.sampled: int | None = None  # the most elements of a weight that a call compares
         self._sources = {weight: frozenset([weight]) for weight in self.weights}
         for node in graph.nodes if self.weights else ():
             self.add(node)
@@ -104,12 +107,12 @@ class _Recipe:
         self._subgraph.inputs = self.weights = self._subgraph.inputs or [node]
         self._key = self._subgraph.key, layout
 
-    def value(self, weights: list[torch.Tensor], report: Report) -> _Value:
-        key = self._key, *[(id(x.untyped_storage()), x.data_ptr()) for x in weights]
+    def value(self, weights: list[torch.Tensor], sampled: int | None, report: Report) -> _Value:
+        key = self._key, sampled, *[(id(x.untyped_storage()), x.data_ptr()) for x in weights]
         value = _values.get(key)
         if value is None or not value.snapshot.matches(weights):
             report.folds += 1
-            snapshot = Snapshot(weights)
+            snapshot = Snapshot(weights, sampled)
             with torch.no_grad(), torch._C._DisableAutocast(), torch.inference_mode(False):
                 (result,) = self._subgraph.in_eager([x.detach() for x in weights], {})
                 results = zip(result if isinstance(result, list | tuple) else [result], self._fakes, strict=True)
@@ -121,16 +124,23 @@ class _Recipe:
         return value
 
 
-class FrozenValues:
-    """A step of the compiled graph: called with the `weights`, it returns a tensor for each constant."""
+class Frozen(NamedTuple):
+    """A graph's constants. They are in just the layouts that its kernels expect, so a call need not look at each."""
 
-    def __init__(self, report: Report) -> None:
-        self.__name__, self._report = "frozen_values", report
+    tensors: list[torch.Tensor]
+    addresses: Array
+
+
+class FrozenValues:
+    """A step of the compiled graph: called with the `weights`, it returns the constants."""
+
+    def __init__(self, sampled: int | None, report: Report) -> None:
+        self.__name__, self._sampled, self._report = "frozen_values", sampled, report
         self.weights: dict[fx.Node, int] = {}
         self._recipes: dict[tuple[fx.Node, ArgumentLayout | None], tuple[_Recipe, int]] = {}
         self._count = 0
         # By the weights' addresses: one graph serves every model, or layer, of the same structure.
-        self._known: dict[tuple[int, ...], tuple[Snapshot, list[_Value], list[torch.Tensor]]] = {}
+        self._known: dict[tuple[int, ...], tuple[Snapshot, list[_Value], Frozen]] = {}
 
     def position(self, node: fx.Node, layout: ArgumentLayout | None) -> int:
         """Adds the constant to the results if it is not among them."""
@@ -144,17 +154,18 @@ class FrozenValues:
                 self.weights.setdefault(weight, len(self.weights))
         return self._recipes[node, layout][1] + int(part)
 
-    def __call__(self, *weights: torch.Tensor) -> list[torch.Tensor]:
+    def __call__(self, *weights: torch.Tensor) -> Frozen:
         key = tuple(map(torch.Tensor.data_ptr, weights))
         known = self._known.get(key)
         if known is None or not known[0].matches(weights):
             forget = weakref.WeakMethod(self._forget)
-            snapshot = Snapshot(weights, on_free=lambda: (method := forget()) and method(key))
+            snapshot = Snapshot(weights, self._sampled, lambda: (method := forget()) and method(key))
             values = [
-                recipe.value([weights[self.weights[x]] for x in recipe.weights], self._report)
+                recipe.value([weights[self.weights[x]] for x in recipe.weights], self._sampled, self._report)
                 for recipe, _ in self._recipes.values()
             ]
-            known = self._known[key] = snapshot, values, [x for value in values for x in value.tensors]
+            tensors = [x for value in values for x in value.tensors]
+            known = self._known[key] = snapshot, values, Frozen(tensors, np.array([x.data_ptr() for x in tensors]))
         return known[2]
 
     def _forget(self, key: tuple[int, ...]) -> None:

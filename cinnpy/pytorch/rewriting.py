@@ -22,6 +22,7 @@ from cinnpy.pytorch.translation import value_of
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _SCALES = (aten._native_batch_norm_legit_no_training.default, aten.mul.Tensor)
+_QUANTIZED_SAMPLE = 16  # an element of every row would take a quarter as long as the matmul
 _EXACT_ENOUGH = (torch.float32, torch.float64)  # a half would be rounded where eager does not round it
 
 
@@ -184,6 +185,7 @@ class Rewriter:
         )
         dtypes = [torch.int8, torch.float32] if bits == 8 else [torch.uint8, torch.float32, torch.uint8]
         fakes = tuple(_like(fake, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
+        self._constants.sampled = _QUANTIZED_SAMPLE
         rows = self._constant(aten.permute.default, (layer.weight, [1, 0]), fake.t())
         whole = self._constant(quantized.quantized_weights, (rows, bits), fakes)
         parts = [self._constant(operator.getitem, (whole, k), each) for k, each in enumerate(fakes)]

@@ -19,6 +19,7 @@ from cinnpy.backends.runtime.arrays import Array
 from cinnpy.ir.expr.index import SIZE_LIMIT
 from cinnpy.ir.support.locks import critical_section
 from cinnpy.pytorch import arena
+from cinnpy.pytorch.freezing import Frozen
 from cinnpy.pytorch.kernels import Form, GroupKernel
 from cinnpy.pytorch.openmp import guest_runtime
 from cinnpy.pytorch.report import Report
@@ -51,18 +52,21 @@ class _Plan:
 
 
 class KernelSequence:
-    """Called with its numbers and then its inputs. Returns a list of its outputs.
+    """Called with the frozen values, of which it takes those at `frozen`, its numbers and its inputs. Returns a list of its outputs.
 
     The native code checks no argument. So if an input is not just as the kernels expect, or after a kernel has failed,
     or under the profiler, they are called one by one from Python instead.
     """
 
-    def __init__(self, steps: Sequence[Step], numbers: int, inputs: int, outputs: int, report: Report) -> None:
+    def __init__(
+        self, steps: Sequence[Step], numbers: int, inputs: int, outputs: int, frozen: list[int], report: Report
+    ) -> None:
         with critical_section():
             from cinnpy.backends.llvm.runtime.pool import native_function
 
         self.__name__, self._report = "kernels", report
         self._steps, self._numbers, self._inputs, self._passed = steps, numbers, inputs, inputs + outputs
+        self._frozen, self._outside = np.array(frozen, np.intp), self._passed + len(frozen)
         self._native, self._runtime = native_function("sequence"), ctypes.addressof(guest_runtime())
         self._uses: dict[int, list[tuple[int, int]]] = {}  # each tensor's steps, and its positions in them
         for number, step in enumerate(steps):
@@ -102,11 +106,11 @@ class KernelSequence:
         forms = [each[number][position] for (number, position), *_ in uses]
         lives = [
             (uses[k][0][0], uses[k][-1][0], math.prod(forms[k].shape) * self._dtypes[k].itemsize)
-            for k in range(self._passed, len(uses))
+            for k in range(self._outside, len(uses))
         ]
         return _Plan(forms, *arena.offsets_for(lives))
 
-    def __call__(self, *args: Any) -> list[torch.Tensor]:
+    def __call__(self, frozen: Frozen | None, *args: Any) -> list[torch.Tensor]:
         numbers, inputs = args[: self._numbers], args[self._numbers :]
         plan = self._plan(numbers)
         outputs = [
@@ -121,11 +125,13 @@ class KernelSequence:
         elif not torch.autograd.profiler._is_profiler_enabled:
             values = admitted.values.copy()
             values[: self._passed] = list(map(torch.Tensor.data_ptr, (*inputs, *outputs)))
-            values[self._passed : len(self._dtypes)] += block.ctypes.data
+            values[self._passed : self._outside] = frozen.addresses.take(self._frozen) if frozen else 0
+            values[self._outside : len(self._dtypes)] += block.ctypes.data
             calls = values.take(self._table)
             done = self._native(calls.ctypes.data, len(self._steps), self._runtime)
         if done < len(self._steps):
-            self._run_each(plan, numbers, [*inputs, *outputs], block, done)
+            constants = [frozen.tensors[k] for k in self._frozen] if frozen else []
+            self._run_each(plan, numbers, [*inputs, *outputs, *constants], block, done)
         arena.release(block)
         return outputs
 
@@ -144,14 +150,14 @@ class KernelSequence:
                 return None
         bits = [struct.unpack("q", struct.pack("d", x))[0] if isinstance(x, float) else x for x in numbers]
         passed = [x * (n > 1) for k in self._strided for n, x in zip(inputs[k].shape, inputs[k].stride(), strict=True)]
-        values = np.array([*[0] * self._passed, *plan.offsets, *bits, *passed, *self._constants], np.int64)
+        values = np.array([*[0] * self._outside, *plan.offsets, *bits, *passed, *self._constants], np.int64)
         return _Admitted(TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None), values)
 
     def _run_each(
         self, plan: _Plan, numbers: tuple[Any, ...], tensors: list[torch.Tensor], block: Array, first: int
     ) -> None:
         memory = torch.from_numpy(block)
-        for k, offset in enumerate(plan.offsets, self._passed):
+        for k, offset in enumerate(plan.offsets, self._outside):
             size = math.prod(plan.forms[k].shape) * self._dtypes[k].itemsize
             tensors.append(memory[offset : offset + size].view(self._dtypes[k]).as_strided(*plan.forms[k]))
         for step in self._steps[first:]:

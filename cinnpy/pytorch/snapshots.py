@@ -7,6 +7,7 @@ optimizer steps are counted too, and a sample of elements is compared.
 from __future__ import annotations
 
 import ctypes
+import math
 import operator
 import weakref
 from collections import defaultdict
@@ -29,8 +30,10 @@ _watchers: Any = WeakIdKeyDictionary()  # the snapshots of each storage
 
 
 class Snapshot:
-    def __init__(self, weights: Sequence[torch.Tensor], on_free: Callable[[], object] = lambda: None) -> None:
-        """`on_free` is called if a weight's memory is freed while the snapshot lives."""
+    def __init__(
+        self, weights: Sequence[torch.Tensor], most: int | None, on_free: Callable[[], object] = tuple
+    ) -> None:
+        """`most` limits each weight's sample. `on_free` is called if a weight's memory is freed while this lives."""
         _watch_optimizers()
         self._is_stale, self._versions = False, _versions(weights)
         freed = self._freed = list[object]()
@@ -44,7 +47,8 @@ class Snapshot:
         for x in weights:
             _watchers.setdefault(x.untyped_storage(), weakref.WeakSet()).add(self)
             if x.numel():
-                by_size[x.element_size()].append(x.data_ptr() + _diagonal(x.shape, x.stride()) * x.element_size())
+                offsets = _diagonal(x.shape, x.stride(), most)
+                by_size[x.element_size()].append(x.data_ptr() + offsets * x.element_size())
         self._samples = [_fingerprinter(np.concatenate(addresses), size) for size, addresses in by_size.items()]
         self._seen = [sample() for sample in self._samples]
 
@@ -78,12 +82,12 @@ def _fingerprinter(addresses: Array, size: int) -> Callable[[], int]:
 
 
 @cache
-def _diagonal(shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+def _diagonal(shape: tuple[int, ...], strides: tuple[int, ...], most: int | None) -> Array:
     """The offsets of a sample that hits every index of every axis: for a matrix, each row and each column.
 
     Along the shorter axes it moves slowly, so that neighbours share their cache lines where they can.
     """
-    steps = np.arange(max(shape, default=1))
+    steps = np.arange(min(max(shape, default=1), most or math.inf))
     return sum(
         (steps * extent // len(steps) * stride for extent, stride in zip(shape, strides, strict=True)), 0 * steps
     )

@@ -15,7 +15,7 @@ from cinnpy.schedule.handles import Loop
 def take_in_epilogue(ctx: ScheduleContext, name: str, tile: Loop, waiting: Collection[str]) -> list[str]:
     """Returns those of the `waiting` blocks that it has moved into the loop."""
     taken, results = [name], ctx.results(ctx.block(name))
-    for other in waiting:
+    for other in [x for x in waiting if x in ctx.tree.sites]:
         site = ctx.tree.sites[other]
         follows = any(x.name in taken for x in ctx.tree.producers(site)) and site.block.is_elementwise
         is_alike = follows and ctx.results(site.block) == results and not transformed_along(site.block)

@@ -167,15 +167,11 @@ def issue(ctx: ScheduleContext, name: str, intrinsic: Intrinsic, sums: Sequence[
 
 
 def prefetch_next_rows(ctx: ScheduleContext, processor: Processor, name: str) -> None:
-    """Widening bytes fills the reorder window before their loads run far ahead, so a stream of them is prefetched."""
+    """Widening narrow elements fills the reorder window before their loads run far ahead, so they are prefetched."""
     site, load = ctx.tree.sites[name], largest_read(ctx, ctx.block(name))
-    if (
-        not load
-        or load.dtype.itemsize > 1
-        or ctx.bytes(load.buffer) < processor.caches[2] // 4
-        or not factors(site.block)
-    ):
-        raise Inapplicable("it streams no bytes")
+    is_large = load and ctx.bytes(load.buffer) >= processor.caches[1] // 8
+    if not load or load.dtype.itemsize > 2 or not is_large or not factors(site.block):
+        raise Inapplicable("it streams no narrow elements")
     position = plain(site.block.bind(ctx.position(load)))
     moving = [(x, ctx.estimates.stride(position, x.var)) for x in site.loops if x.var in position.free]
     steps = [(x, stride) for x, stride in moving if x.kind == "serial" and x in site.loops_feeding("reduce")]
@@ -183,5 +179,8 @@ def prefetch_next_rows(ctx: ScheduleContext, processor: Processor, name: str) ->
     steps = [(x, stride) for x, stride in steps if 1 < stride <= 4 * LINE]
     if not steps or ctx.tree.writers(load.buffer):
         raise Inapplicable("the sum does not run along the rows")
-    ahead = max([_LEAST_AHEAD, *rows])
+    # Rows that are taken far apart each run on into the next. Adjacent ones are followed by the next tile's.
+    outer = [stride for x, stride in moving if x.kind == "serial" and x not in site.loops_feeding("reduce")]
+    are_adjacent = min(outer, default=math.inf) >= max(rows, default=0)
+    ahead = max([_LEAST_AHEAD // load.dtype.itemsize, *rows * are_adjacent])
     ctx.s.prefetch(name, load, Loop(steps[-1][0].var), min(ahead, _MOST_AHEAD) // steps[-1][1])

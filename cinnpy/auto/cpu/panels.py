@@ -6,11 +6,11 @@ nothing to pack, a register tile sums all its terms at once, and its epilogue fo
 
 from __future__ import annotations
 
-import os
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, balanced_tile, ceil_div, handles
+from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext, balanced_tile, ceil_div, handles, round_up
 from cinnpy.auto.cpu import blocks
 from cinnpy.auto.cpu.candidates import even_span
 from cinnpy.auto.cpu.epilogues import schedule_epilogue, take_in_epilogue
@@ -23,14 +23,12 @@ from cinnpy.ir.expr import Load
 from cinnpy.ir.nodes.block import Axis, Block
 
 _MAX_TERMS = 8192  # a longer sum is made in passes, for accuracy
-_MAX_ROWS, _MAX_SCATTERED_ROWS, _MAX_ALIASED_ROWS = 14, int(os.environ.get("SR", 10)), 8  # in a register tile
-_UNROLLED, _LONG_SUM = (
-    int(os.environ.get("UN", 4)),
-    64,
-)  # steps of the sum that share the loop's own instructions, if it is this long
+_MAX_ROWS, _MAX_ALIASED_ROWS = 14, 8  # in a register tile
+_LATENCY, _ADDRESS = 10, 0.15  # in multiply-adds
+_UNROLLED, _LONG_SUM = 4, 64  # the steps that share one turn of the loop, in a sum of at least that many
 _PAGE = 4096  # rows this far apart compete for one set of the cache
 _BAND_ROWS = (64, 256)  # with fewer, a panel is used up before the next has come from memory
-_MANY_ROWS = int(os.environ.get("MR", 384))
+_MANY_ROWS = 384
 _TASKS_PER_THREAD = 6
 
 
@@ -59,6 +57,12 @@ def is_in_panels(ctx: ScheduleContext, name: str) -> bool:
     return product is not None and product.panels.dtype.is_float and not product.panels.dtype.is_half
 
 
+def store_columns_innermost(ctx: ScheduleContext, name: str) -> None:
+    product = _Product.of(ctx, ctx.block(name))
+    if product is not None and not ctx.tree.is_output(ctx.block(name).buffer):
+        store_innermost(ctx, name, [product.column])
+
+
 def by_panels(ctx: ScheduleContext, processor: Processor, name: str, waiting: Collection[str], done: list[str]) -> None:
     """Adds the block to `done`, with those of the `waiting` blocks that make its epilogue."""
     s, block = ctx.s, ctx.block(name)
@@ -75,7 +79,7 @@ def by_panels(ctx: ScheduleContext, processor: Processor, name: str, waiting: Co
     ctx.reorder(handles([*batches, *rows, column, *terms]))
     row = ctx.fused(rows)
 
-    height = _height(ctx, processor, name, product, row)
+    height = _height(ctx, processor, name, product, row, rows[-1].size)
     size, panel_count = depth * product.panels.dtype.itemsize, ceil_div(column.size, product.width)
     # Weights that stay in the cache are walked for each tile of rows instead, so that the rows stream through once.
     is_resident = size * column.size <= processor.caches[1] // 2 and row.size >= _MANY_ROWS
@@ -88,8 +92,8 @@ def by_panels(ctx: ScheduleContext, processor: Processor, name: str, waiting: Co
         ctx, terms, depth if is_resident else processor.caches[1] * depth // (5 * size * product.width)
     )
     *serial_steps, last = handles(steps)
-    is_unrolled = steps[-1].size % _UNROLLED == 0 and depth >= _LONG_SUM
-    last, *copies = s.split(last, [-1, _UNROLLED]) if is_unrolled else [last]
+    count = steps[-1].size if steps[-1].size < 2 * _UNROLLED else math.gcd(steps[-1].size, _UNROLLED)
+    last, *copies = s.split(last, [-1, count]) if depth >= _LONG_SUM and count > 1 else [last]
     outer, inner = ([bands, tiles], panels) if is_resident else ([bands, panels], tiles)
     ctx.reorder([*handles(batches), *outer, *passes, inner, *serial_steps, last, *copies, unrolled, lanes])
     task = s.fuse([*handles(batches), *outer])
@@ -103,8 +107,8 @@ def by_panels(ctx: ScheduleContext, processor: Processor, name: str, waiting: Co
 
     finished = task if passes else inner
     epilogue = take_in_epilogue(ctx, name, finished, waiting)
-    if not ctx.tree.is_output(block.buffer):
-        _lay_out(ctx, name, [x.axis for x in rows], column.axis)
+    if len(rows) > 1 and ctx.tree.scope(block.buffer):
+        _flatten_rows(ctx, name, [x.axis for x in rows], column.axis)
     schedule_epilogue(ctx, processor, epilogue, finished, product.width)
     if not is_resident:
         ctx.attempt(s.prefetch, name, product.panels, each_slice, 1, 1 + len(steps))
@@ -129,19 +133,19 @@ def _fusible(rows: Sequence[AxisLoop]) -> list[AxisLoop]:
     return list(rows[max((k for k, x in enumerate(rows) if not x.is_fixed), default=0) :])
 
 
-def _height(ctx: ScheduleContext, processor: Processor, name: str, product: _Product, row: AxisLoop) -> int:
+def _height(ctx: ScheduleContext, processor: Processor, name: str, product: _Product, row: AxisLoop, run: int) -> int:
     """The rows of a register tile. Each tile loads the panel once more, and a shorter last one doubles the code."""
     itemsize = product.panels.dtype.itemsize
     vectors = ceil_div(product.width, processor.lanes(itemsize))
     step = stride(unfused(ctx.block(name).bind(ctx.position(product.other))), row.loop.var)
-    # Rows that are not evenly spaced each take a register for their address.
-    limit = _MAX_SCATTERED_ROWS if step is None or step.free else _MAX_ROWS
-    limit = _MAX_ALIASED_ROWS if step and ctx.size(step) * itemsize % _PAGE == 0 else limit
+    limit = _MAX_ALIASED_ROWS if step and ctx.size(step) * itemsize % _PAGE == 0 else _MAX_ROWS
     heights = range(min((processor.registers - vectors - 1) // vectors, limit, row.size), 0, -1)
 
     def cycles(height: int) -> float:
         whole, rest = divmod(row.size, height)
-        each = [max(count * vectors, 8) + float(os.environ.get("OV", 2)) for count in (height, rest)]
+        # A tile that may cross from one `run` of evenly spaced rows to the next computes an address for each row.
+        is_scattered = (step is None and run % height > 0) or bool(step and step.free)
+        each = [max(count * (vectors + _ADDRESS * is_scattered), _LATENCY) + 0.75 * vectors for count in (height, rest)]
         return (whole * each[0] + each[1] * bool(rest)) * (1.03 if rest else 1)
 
     return ctx.choices.pick(f"{name}.rows", min(heights, key=cycles), heights)
@@ -151,6 +155,8 @@ def _band(processor: Processor, tiles: int, height: int, row_bytes: float, besid
     """The register tiles in a band of rows. It stays in the cache, and with `beside` tasks each, threads are even."""
     rows = min(max(int(processor.caches[1] / 2 / row_bytes), _BAND_ROWS[0]), _BAND_ROWS[1])
     count = ceil_div(tiles * height, rows + rows // 8)
+    if tiles * height >= processor.threads * _BAND_ROWS[0]:  # each thread keeps its rows from layer to layer
+        count = round_up(count, processor.threads)
     while (
         count < tiles and count * beside < _TASKS_PER_THREAD * processor.threads and count * beside % processor.threads
     ):
@@ -158,12 +164,9 @@ def _band(processor: Processor, tiles: int, height: int, row_bytes: float, besid
     return balanced_tile(tiles, ceil_div(tiles, count))
 
 
-def _lay_out(ctx: ScheduleContext, name: str, rows: Sequence[Axis], column: Axis) -> None:
+def _flatten_rows(ctx: ScheduleContext, name: str, rows: Sequence[Axis], column: Axis) -> None:
     """Results that stay in their tile get one dimension for the fused rows, so that the tile is a rectangle of them."""
     axes = ctx.block(name).stored_axes
-    if len(rows) == 1 or not ctx.tree.scope(ctx.block(name).buffer):
-        store_innermost(ctx, name, [column])
-        return
     steps = {axes.index(x): ctx.count(y.extent for y in rows[k + 1 :]) for k, x in enumerate(rows)}
     others, last = [k for k, x in enumerate(axes) if x != column and k not in steps], axes.index(column)
     ctx.s.transform_layout(

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 
 from cinnpy.auto.context import AxisLoop, ScheduleContext, ceil_div, handles
 from cinnpy.auto.cpu.describing import LoopNest
-from cinnpy.cost.nests import Plan
+from cinnpy.cost.nests import Nest, Plan
 from cinnpy.ir.expr import index
 from cinnpy.ir.nodes.block import Axis
 from cinnpy.schedule.handles import Loop
+
+_LONG_STREAM = 8192  # bytes
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Applied:
 def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int, is_parallel: bool = False) -> Applied:
     s, name, dims, tile = ctx.s, described.name, described.nest.dims, plan.tile
     described, group = _grouped(ctx, described)
-    rest = _fused(ctx, described)
+    rest, far_apart = _fused(ctx, described), _streamed_rows(described.nest, plan)
 
     def take(d: int, count: int) -> Loop | None:
         """The loop over the parts of `count` iterations of what is left of dimension `d`."""
@@ -34,6 +36,10 @@ def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int
         if loop is None or count == 1:
             rest[d] = None
             return loop.loop if loop else None
+        if (d, count) == far_apart and loop.is_fixed and loop.size % count == 0:
+            copies, each = s.split(loop.loop, [count, -1])
+            rest[d] = AxisLoop(copies, loop.axis, count, True)
+            return each
         outer, inner = ctx.split_by(loop, count)
         rest[d] = AxisLoop(inner, loop.axis, count, True) if outer else loop
         return outer[0] if outer else None
@@ -81,6 +87,19 @@ def apply_plan(ctx: ScheduleContext, described: LoopNest, plan: Plan, depth: int
         is_spatial = tile.lanes and dims[tile.lanes[-1][0]].kind == "spatial"
         store_innermost(ctx, inner, innermost, len(described.loops[tile.lanes[-1][0]]) if is_spatial else 1)
     return Applied(inner, depth, loops, partial is None, _present([*sums, group]))
+
+
+def _streamed_rows(nest: Nest, plan: Plan) -> tuple[int, int] | None:
+    """The unrolled rows of a large matrix times a vector, if they are short. Then they are best taken far apart.
+
+    Each is the start of a long stream, where adjacent ones would be over before the hardware had begun to prefetch.
+    """
+    matrix, tile = nest.large_accesses()[0], plan.tile
+    if len(tile.unrolled) != 1 or [nest.dims[d].kind for d, _ in tile.unrolled + tile.lanes] != ["spatial", "reduce"]:
+        return None
+    d, _ = rows = tile.unrolled[0]
+    is_short = 0 < matrix.strides[d] * matrix.itemsize < _LONG_STREAM < matrix.held / 16
+    return rows if is_short and not plan.passes and rows not in plan.tasks and d in dict(plan.loops) else None
 
 
 def _grouped(ctx: ScheduleContext, described: LoopNest) -> tuple[LoopNest, Loop | None]:

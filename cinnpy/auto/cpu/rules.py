@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+
 from cinnpy.auto.context import ScheduleContext
 from cinnpy.auto.cpu import blocks
+from cinnpy.auto.cpu.channels import by_channels, is_window, slides_over_channels
 from cinnpy.auto.cpu.contractions import Blocking
 from cinnpy.auto.cpu.cycles import in_tiles
 from cinnpy.auto.cpu.describing import describe
 from cinnpy.auto.cpu.fusion import Tiling, Tilings, prefetch_next_tile
-from cinnpy.auto.cpu.panels import by_panels, is_in_panels
+from cinnpy.auto.cpu.panels import by_panels, is_in_panels, store_columns_innermost
 from cinnpy.auto.cpu.plans import store_innermost
 from cinnpy.auto.cpu.reductions import split_long_reduction, split_long_scan
 from cinnpy.auto.cpu.time_tiling import tile_in_time
@@ -17,14 +20,13 @@ from cinnpy.auto.cpu.wavefronts import as_wavefront
 from cinnpy.auto.cycles import Cycle, cycles_among, distribute_step
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
-from cinnpy.auto.structure import as_contraction, is_as_lowered, largest_read
+from cinnpy.auto.structure import as_contraction, is_as_lowered, largest_read, period_of
 from cinnpy.auto.tiling import fuse_members, tile_root
 from cinnpy.cost import model
 from cinnpy.cost.processor import Processor
 from cinnpy.ir.errors import ScheduleError
 
-# These place a stage's neighbours in its register tile, so they go before the groups are formed.
-_IN_REGISTERS = ((is_in_panels, by_panels), (ends_transform, in_registers))
+_IN_REGISTERS = ((is_in_panels, by_panels), (ends_transform, in_registers), (slides_over_channels, by_channels))
 
 
 def schedule_for_cpu(ctx: ScheduleContext) -> None:
@@ -52,11 +54,8 @@ def _schedule_blocks(ctx: ScheduleContext, processor: Processor, names: list[str
         if cycle.root in waiting:
             for name in _schedule_cycle(ctx, processor, cycle, list(waiting)):
                 waiting.pop(name)
-    for applies, rule in _IN_REGISTERS if not ctx.depth else ():
-        for name in list(waiting):
-            taken: list[str] = []
-            if name in waiting and applies(ctx, name) and ctx.attempt(rule, ctx, processor, name, waiting, taken):
-                waiting = {other: None for other in waiting if other not in taken}
+    for name in _in_register_tiles(ctx, processor, list(waiting)) if not ctx.depth else ():
+        waiting.pop(name)
     known = set(ctx.tree.sites) - set(waiting)
     for name in list(waiting):
         ctx.attempt(split_long_reduction, ctx, processor, name)
@@ -70,6 +69,17 @@ def _schedule_blocks(ctx: ScheduleContext, processor: Processor, names: list[str
         if root in ctx.tree.sites and not ctx.block(root).is_call:  # packing may have inlined it
             for name in _schedule_group(ctx, processor, group_of(ctx, root, waiting, min_tiles=2)):
                 waiting.pop(name, None)
+
+
+def _in_register_tiles(ctx: ScheduleContext, processor: Processor, names: list[str]) -> list[str]:
+    """Applies the rules that place a stage's neighbours in its register tile. Returns the blocks that are done."""
+    done: list[str] = []
+    for name in names if any(is_in_panels(ctx, name) or is_window(ctx, name) for name in names) else ():
+        ctx.attempt(store_columns_innermost if is_in_panels(ctx, name) else _follow_memory_order, ctx, name)
+    for (applies, rule), name in itertools.product(_IN_REGISTERS, names):
+        if name not in done and applies(ctx, name):
+            ctx.attempt(rule, ctx, processor, name, [other for other in names if other not in done], done)
+    return done
 
 
 def _schedule_cycle(ctx: ScheduleContext, processor: Processor, cycle: Cycle, waiting: list[str]) -> list[str]:
@@ -92,13 +102,14 @@ def _follow_memory_order(ctx: ScheduleContext, name: str) -> None:
     if tree.is_output(block.buffer) or tree.is_shared_storage(block.buffer) or len(tree.writers(block.buffer)) > 1:
         return
     load, users = largest_read(ctx, block), [x.block for x in (site, *tree.consumers(site))]
-    if any((tree.own_depth(x) and not is_in_panels(ctx, x.name)) or x.block.reads_itself for x in tree.consumers(site)):
+    if any(tree.own_depth(x) or x.block.reads_itself for x in tree.consumers(site)):
         return  # a cycle has settled on its layout
     if load is None or any(x.has_load for x in load.indices) or any(x.is_call for x in users):
         return
     if any(as_contraction(ctx, x) and not is_in_panels(ctx, x.name) for x in users):
         return  # it packs or transposes for itself
-    strides = {x: ctx.stride(load, x.var) for x in block.stored_axes if x.var in load.free and ctx.size(x.extent) > 1}
+    moving = [x for x in block.stored_axes if x.var in load.free and ctx.size(x.extent) > 1]
+    strides = {x: ctx.stride(load, x.var) for x in moving if not period_of(load, x.var)}
     in_order = iter(sorted(strides, key=lambda axis: -strides[axis]))
     store_innermost(ctx, name, [next(in_order) if axis in strides else axis for axis in block.stored_axes])
 
