@@ -13,7 +13,7 @@ import cinnpy as cn
 from cinnpy.ops import convolutions
 
 _NAMES = {"cn": cn, "ops": cn.ops, "np": np, "special": scipy.special, "torch": torch, "F": torch.nn.functional}
-_NAMES["conv2d_weight"] = convolutions.conv2d_weight
+_NAMES["conv2d_weight"] = convolutions.weight_gradient
 _FLOATS = {"float32": 10, "float64": 3, "float16": 1.5, "bfloat16": 1.5}
 _TYPES = _FLOATS | {"uint8": 2, "int32": 2}
 _LAYOUTS = {"dense": 10, "fortran": 2, "transposed": 2, "cropped": 2, "stepped": 2, "broadcast": 1}

@@ -10,12 +10,13 @@ from cinnpy.ops.dot_attention import attention
 from cinnpy.ops.elementwise import dropout, gelu
 from cinnpy.ops.layout import broadcast_to, concatenate, expand_dims, pad, reshape, squeeze, stack, swapaxes, transpose
 from cinnpy.ops.normalization import layer_norm, log_softmax, rms_norm, softmax
+from cinnpy.ops.pooling import avg_pool2d, max_pool2d
 from cinnpy.ops.quantization import dequantize, quantize
 from cinnpy.ops.quantized_layers import quantized_conv2d, quantized_linear, weight_only_linear
 from cinnpy.ops.reductions import all, any, argmax, argmin, logsumexp, max, mean, min, prod, std, sum, var
 from cinnpy.ops.slicing import split, take
 from cinnpy.ops.sorting import argsort, sort, topk
-from cinnpy.ops.windows import avg_pool2d, conv2d, max_pool2d
+from cinnpy.ops.windows import conv2d
 
 __all__ = [
     "all", "any", "argmax", "argmin", "argsort", "attention", "avg_pool2d", "broadcast_to", "concatenate", "conv2d",

@@ -15,7 +15,7 @@ from cinnpy.language.tensor import Shape, Tensor
 from cinnpy.language.value import Value, cast, where
 from cinnpy.ops.layout import pad
 from cinnpy.ops.shapes import Definition, promoted
-from cinnpy.ops.windows import Pair, as_pair, of_images
+from cinnpy.ops.windows import Pair, of_images, per_axis, window_axes
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,8 @@ def conv_transpose2d(
     op = of_images("conv_transpose2d", input)
     if op.tensor(weight).ndim != 4:
         raise op.error(f"weight must be (channels, filters / groups, height, width), not {weight.shape}")
-    strides, dilations = as_pair(op, stride, "stride", 1), as_pair(op, dilation, "dilation", 1)
-    paddings, extras = as_pair(op, padding, "padding", 0), as_pair(op, output_padding, "output_padding", 0)
+    strides, dilations = per_axis(op, stride, "stride", 1), per_axis(op, dilation, "dilation", 1)
+    paddings, extras = per_axis(op, padding, "padding", 0), per_axis(op, output_padding, "output_padding", 0)
     if any(extra >= max(pair) for extra, *pair in zip(extras, strides, dilations, strict=True)):
         raise op.error(f"output_padding must be less than the stride or the dilation, not {output_padding}")
     sides = [
@@ -117,7 +117,8 @@ def spread(
     groups: int,
 ) -> Tensor:
     """A transposed convolution whose result has these `sides`."""
-    *batch, channels, _, _ = input.buffer.shape
+    rank = len(sides)
+    *batch, channels = input.buffer.shape[:-rank]
     depth, filters = weight.buffer.shape[0] // groups, weight.buffer.shape[1]
     op.same(channels, weight.buffer.shape[0], f"the weight is for {weight.shape[0]} channels, not {channels}")
     op.same(channels % groups, ZERO, f"{channels} channels do not make {groups} equal groups")
@@ -130,15 +131,15 @@ def spread(
     work = FLOAT32 if dtype.is_half and bias is not None else dtype
 
     def padded_element(*point: Value) -> Any:
-        at = [x.node + axis.first - axis.reach for x, axis in zip(point[-2:], axes, strict=True)]
-        inside = all_of(map(in_range, at, input.buffer.shape[-2:]))
-        return where(Value(inside), input[*point[:-2], *map(Value, at)], cast(0, input.dtype))
+        at = [x.node + axis.first - axis.reach for x, axis in zip(point[-rank:], axes, strict=True)]
+        inside = all_of(map(in_range, at, input.buffer.shape[-rank:]))
+        return where(Value(inside), input[*point[:-rank], *map(Value, at)], cast(0, input.dtype))
 
     padded = op.stage([*batch, channels, *[x.stops + x.reach for x in axes]], padded_element, "padded")
 
     def summed(image: Sequence[Value], group: Expr, f: Expr, phases: Sequence[Expr], stops: Sequence[Value]) -> Value:
         c = reduce_axis(Value(depth), "rc")
-        taps = [reduce_axis(Value(x.taps_of(at)), name) for x, at, name in zip(axes, phases, ("ry", "rx"), strict=True)]
+        taps = window_axes([x.taps_of(at) for x, at in zip(axes, phases, strict=True)])
         channel = Value(group * depth + c.node)
         rows = [Value(at.node + x.reach - t.node * x.spacing) for x, at, t in zip(axes, stops, taps, strict=True)]
         own = [Value(at + t.node * x.period) for x, at, t in zip(axes, phases, taps, strict=True)]
@@ -148,32 +149,34 @@ def spread(
     if all(step == 1 for step in strides) and (groups == 1 or filters is ONE):
 
         def direct(*point: Value) -> Value:
-            group, f = (ZERO, point[-3].node) if groups == 1 else (point[-3].node, ZERO)
-            return summed(point[:-3], group, f, (ZERO, ZERO), point[-2:])
+            group, f = (ZERO, point[-rank - 1].node) if groups == 1 else (point[-rank - 1].node, ZERO)
+            return summed(point[: -rank - 1], group, f, [ZERO] * rank, point[-rank:])
 
         total = op.stage(shape, direct, "" if bias is None else "sum")
-        return total if bias is None else op.stage(shape, lambda *at: cast(total[at] + bias[at[-3]], dtype))
+        return total if bias is None else op.stage(shape, lambda *at: cast(total[at] + bias[at[-rank - 1]], dtype))
 
     def phase_element(*point: Value) -> Value:
-        group, py, px, f = (each.node for each in point[-6:-2])
-        return summed(point[:-6], group, f, (py, px), point[-2:])
+        group, *own, f = (each.node for each in point[len(batch) : -rank])
+        return summed(point[: len(batch)], group, f, own, point[-rank:])
 
     counts = [index.of(groups), *[index.of(x.count) for x in axes]]
     phases = op.stage([*batch, *counts, filters, *[x.stops for x in axes]], phase_element, "phases")
 
     def element(*point: Value) -> Any:
-        (py, y, has_row), (px, x, has_column) = (
-            axis.source(at.node) for axis, at in zip(axes, point[-2:], strict=True)
+        own, stops, exist = zip(*[x.source(at.node) for x, at in zip(axes, point[-rank:], strict=True)], strict=True)
+        group, f = (
+            (ZERO, point[-rank - 1].node)
+            if groups == 1
+            else (point[-rank - 1].node // filters, point[-rank - 1].node % filters)
         )
-        group, f = (ZERO, point[-3].node) if groups == 1 else (point[-3].node // filters, point[-3].node % filters)
-        value = phases[*point[:-3], *map(Value, (group, py, px, f, y, x))]
-        value = where(Value(all_of([has_row, has_column])), value, cast(0, work))
-        return cast(value if bias is None else value + bias[point[-3]], dtype)
+        value = phases[*point[: -rank - 1], *map(Value, (group, *own, f, *stops))]
+        value = where(Value(all_of(exist)), value, cast(0, work))
+        return cast(value if bias is None else value + bias[point[-rank - 1]], dtype)
 
     return op.stage(shape, element)
 
 
-def conv2d_weight(
+def weight_gradient(
     input: Tensor,
     weight_size: Shape,
     grad_output: Tensor,
@@ -182,16 +185,16 @@ def conv2d_weight(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of `conv2d`'s weight, for a batch of images."""
-    op = Definition("conv2d_weight", input, grad_output)
+    """The gradient of a convolution's weight, for a batch of images."""
+    op, rank = Definition("weight_gradient", input, grad_output), input.ndim - 2
     shape = op.sizes(weight_size, "an extent")
-    strides, dilations = as_pair(op, stride, "stride", 1), as_pair(op, dilation, "dilation", 1)
-    padded = pad(input, [(0, 0), (0, 0), *[(each, each) for each in as_pair(op, padding, "padding", 0)]])
-    n, y, x = (reduce_axis(grad_output.shape[axis], name) for axis, name in ((0, "rn"), (2, "ry"), (3, "rx")))
+    strides, dilations = per_axis(op, stride, "stride", 1, rank), per_axis(op, dilation, "dilation", 1, rank)
+    padded = pad(input, [(0, 0), (0, 0), *[(each, each) for each in per_axis(op, padding, "padding", 0, rank)]])
+    n, stops = reduce_axis(grad_output.shape[0], "rn"), window_axes(grad_output.buffer.shape[2:])
 
-    def element(f: Value, c: Value, ky: Value, kx: Value) -> Value:
+    def element(f: Value, c: Value, *taps: Value) -> Value:
         channel = c if groups == 1 else Value(f.node // (shape[0] // groups) * shape[1] + c.node)
-        seen = padded[n, channel, y * strides[0] + ky * dilations[0], x * strides[1] + kx * dilations[1]]
-        return reduce_sum(grad_output[n, f, y, x] * seen, [n, y, x])
+        at = [x * step + tap * gap for x, step, tap, gap in zip(stops, strides, taps, dilations, strict=True)]
+        return reduce_sum(grad_output[n, f, *stops] * padded[n, channel, *at], [n, *stops])
 
     return op.stage(shape, element)

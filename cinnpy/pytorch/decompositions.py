@@ -15,7 +15,7 @@ from cinnpy.pytorch.validation import eager_error
 aten = torch.ops.aten
 # Decompositions outside PyTorch's core ATen set, whose results are operators in our table.
 _ALSO_DECOMPOSED = (
-    "_adaptive_avg_pool2d _native_batch_norm_legit _native_batch_norm_legit_functional arange clamp_max clamp_min "
+    "_native_batch_norm_legit _native_batch_norm_legit_functional arange clamp_max clamp_min "
     "linalg_vector_norm native_batch_norm native_group_norm _batch_norm_with_update_functional"
 )
 # Eager checks the values in these operators' tensors, and their decompositions do not.

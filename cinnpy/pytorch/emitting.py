@@ -88,7 +88,7 @@ class Emitter:
         return forward
 
     def _sequence(self, calls: Sequence[Call], partition: Partition) -> None:
-        """Tensors are numbered: the sequence's inputs, its outputs, its constants, and then those that live in its arena."""
+        """Tensors are numbered: the inputs, the outputs, the constants, and then those that live in the arena."""
         made = [node for call in calls for node in call.subgraph.outputs if node not in call.homes]
         homes = {new: self._nodes[old] for call in calls for new, old in call.homes.items()}
         self._nodes |= homes

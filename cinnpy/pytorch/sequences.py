@@ -52,7 +52,7 @@ class _Plan:
 
 
 class KernelSequence:
-    """Called with the frozen values, of which it takes those at `frozen`, its numbers and its inputs. Returns a list of its outputs.
+    """Called with the graph's constants, of which it uses those at `frozen`, and then its numbers and its inputs.
 
     The native code checks no argument. So if an input is not just as the kernels expect, or after a kernel has failed,
     or under the profiler, they are called one by one from Python instead.

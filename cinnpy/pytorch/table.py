@@ -15,7 +15,7 @@ from torch._inductor import inductor_prims
 
 import cinnpy as cn
 from cinnpy import ops
-from cinnpy.pytorch import attention, layers, movement, pointwise, quantized, scans, sorting, windows, winograd
+from cinnpy.pytorch import attention, layers, movement, pointwise, pooling, quantized, scans, sorting, windows, winograd
 from cinnpy.pytorch.pointwise import Lowering, as_given, compared, dividing, promoted
 
 _SAME_NAME = (
@@ -60,7 +60,19 @@ _INDEXED_BY_DATA: dict[str, Lowering] = {
     "index_fill.int_Scalar index_fill.int_Tensor": movement.index_fill,
     "scatter.src scatter.value": movement.scattered,
     "scatter_add": partial(movement.scattered, adds=True),
-    "max_pool2d_with_indices_backward": windows.max_pool_backward,
+    **{
+        f"max_pool{n}d_with_indices_backward adaptive_max_pool{n}d_backward": partial(pooling.to_maxima, n)
+        for n in (2, 3)
+    },
+}
+
+_POOLS: dict[str, Lowering] = {
+    "max_pool{}d_with_indices": pooling.maximum,
+    "avg_pool{}d": pooling.average,
+    "avg_pool{}d_backward": pooling.average_backward,
+    "adaptive_max_pool{}d": pooling.adaptive_maximum,
+    "_adaptive_avg_pool{}d": pooling.adaptive_average,
+    "_adaptive_avg_pool{}d_backward": pooling.adaptive_average_backward,
 }
 
 _OTHERS: dict[str, Lowering] = {
@@ -122,8 +134,7 @@ _OTHERS: dict[str, Lowering] = {
     "_log_softmax": lambda out, x, dim, half_to_float: ops.log_softmax(x, dim, out.dtype),
     "native_layer_norm": layers.layer_norm,
     "_native_batch_norm_legit_no_training": layers.batch_norm,
-    "max_pool2d_with_indices": windows.max_pool,
-    "avg_pool2d": windows.average_pool,
+    **{name.format(n): partial(lowering, n) for name, lowering in _POOLS.items() for n in (2, 3)},
 }
 
 

@@ -1,4 +1,4 @@
-"""ATen's convolutions and pooling, and their gradients, in terms of `cn.ops`."""
+"""ATen's convolutions and their gradients, in terms of `cn.ops`."""
 
 from __future__ import annotations
 
@@ -8,59 +8,37 @@ from typing import Any
 
 import cinnpy as cn
 from cinnpy import ops
-from cinnpy.ir.expr.dtypes import DType
 from cinnpy.language.tensor import Tensor
-from cinnpy.language.value import Value
-from cinnpy.ops.convolutions import conv2d_weight, spread
+from cinnpy.ops import convolutions, windows
 from cinnpy.ops.shapes import Definition
 from cinnpy.pytorch.metadata import Result, Unsupported
-from cinnpy.pytorch.pointwise import converted
-
-Pair = tuple[int, int]
-_NOT_FOUND = 1 << 62
 
 
 @dataclass(frozen=True)
 class _Convolution:
-    """The parameters of a 2-D convolution from images to features. A transposed convolution maps the other way."""
+    """The parameters of a convolution from images to features. A transposed convolution maps the other way."""
 
-    strides: Pair
-    paddings: Pair
-    dilations: Pair
-    groups: int
+    rank: int
+    settings: tuple[list[int], list[int], list[int], int]  # the strides, paddings, dilations and groups
 
     @staticmethod
     def of(weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> _Convolution:
-        if weight.ndim not in (3, 4):
-            raise Unsupported("only convolutions in one or two dimensions are ours")
         if not all(isinstance(x, int) for x in (*stride, *padding, *dilation, groups)):
             raise Unsupported("a stride, a padding, a dilation or the number of groups is symbolic")
-        if weight.ndim == 3:
-            return _Convolution((1, stride[0]), (0, padding[0]), (1, dilation[0]), groups)
-        return _Convolution(_pair(stride), _pair(padding), _pair(dilation), groups)
+        rank = weight.ndim - 2
+        strides, paddings, dilations = (list(x) * (rank // len(x)) for x in (stride, padding, dilation))
+        return _Convolution(rank, (strides, paddings, dilations, groups))
 
     def features(self, images: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return ops.conv2d(images, weight, bias, self.strides, self.paddings, self.dilations, self.groups)
+        op = Definition(f"conv{self.rank}d", images)
+        return windows.convolution(op, images, weight, bias, *self.settings, self.rank)
 
     def images(self, features: Tensor, weight: Tensor, sides: Sequence[Any], bias: Tensor | None = None) -> Tensor:
-        op = Definition("conv_transpose2d")
-        extents = op.sizes(sides, "a side")
-        return spread(op, features, weight, bias, extents, self.strides, self.paddings, self.dilations, self.groups)
+        op = Definition(f"conv_transpose{self.rank}d")
+        return convolutions.spread(op, features, weight, bias, op.sizes(sides, "a side"), *self.settings)
 
     def weight_gradient(self, images: Tensor, features: Tensor, shape: Sequence[Any]) -> Tensor:
-        return conv2d_weight(images, shape, features, self.strides, self.paddings, self.dilations, self.groups)
-
-
-def _pair(values: Sequence[int]) -> Pair:
-    return values[0], values[-1]
-
-
-def _as_images(x: Tensor) -> Tensor:
-    return x if x.ndim == 4 else ops.expand_dims(x, 2)
-
-
-def _with_rank_of(like: Tensor, images: Tensor) -> Tensor:
-    return images if like.ndim == 4 else ops.squeeze(images, 2)
+        return convolutions.weight_gradient(images, shape, features, *self.settings)
 
 
 def convolution(
@@ -75,9 +53,8 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Tensor:
-    plain, operands = _Convolution.of(weight, stride, padding, dilation, groups), (_as_images(x), _as_images(weight))
-    sides = (1, *out.shape[2:])[-2:]
-    return _with_rank_of(x, plain.images(*operands, sides, bias) if transposed else plain.features(*operands, bias))
+    plain = _Convolution.of(weight, stride, padding, dilation, groups)
+    return plain.images(x, weight, out.shape[2:], bias) if transposed else plain.features(x, weight, bias)
 
 
 def convolution_backward(
@@ -95,56 +72,11 @@ def convolution_backward(
     output_mask: Sequence[bool],
 ) -> list[Tensor]:
     plain = _Convolution.of(weight, stride, padding, dilation, groups)
-    after, before, taps = map(_as_images, (gradient, x, weight))
     if transposed:
-        whole = plain.features(after, taps)  # longer than the input where `output_padding` is a stride or more
-        grad_input = cn.compute(before.shape, lambda *point: whole[point], "input_gradient")
-        grad_weight = plain.weight_gradient(after, before, taps.shape)
+        whole = plain.features(gradient, weight)  # longer than the input where `output_padding` is a stride or more
+        grad_input = cn.compute(x.shape, lambda *point: whole[point], "input_gradient")
+        grad_weight = plain.weight_gradient(gradient, x, weight.shape)
     else:
-        grad_input = plain.images(after, taps, before.shape[2:])
-        grad_weight = plain.weight_gradient(before, after, taps.shape)
-    return [_with_rank_of(x, grad_input), _with_rank_of(x, grad_weight), ops.sum(after, (0, 2, 3))]
-
-
-def max_pool(
-    outs: Sequence[Result],
-    x: Tensor,
-    kernel_size: Any,
-    stride: Any = (),
-    padding: Any = (0,),
-    dilation: Any = (1,),
-    ceil_mode: bool = False,
-) -> list[Tensor]:
-    top = ops.max_pool2d(x, kernel_size, stride or None, padding, dilation, ceil_mode)
-    taps = [cn.reduce_axis(size) for size in _pair(kernel_size)]
-    slides = list(zip(taps, _pair(stride or kernel_size), _pair(padding), _pair(dilation), strict=True))
-
-    def rank(*point: Value) -> Value:
-        """A key whose minimum selects PyTorch's index: the last NaN, or else the first maximum.
-
-        NaNs get keys below 0.
-        """
-        row, column = (
-            at * step - pad + tap * spacing for at, (tap, step, pad, spacing) in zip(point[-2:], slides, strict=True)
-        )
-        inside = (row >= 0) & (row < x.shape[-2]) & (column >= 0) & (column < x.shape[-1])
-        value, position = x[*point[:-2], row, column], row * x.shape[-1] + column
-        found = cn.where(value == top[point], position, _NOT_FOUND)
-        found = cn.where(cn.isnan(value), -1 - position, found) if DType[x.dtype].is_float else found
-        return cn.reduce_min(cn.where(inside, found, _NOT_FOUND), taps)
-
-    ranks = cn.compute(top.shape, rank, "rank")
-    return [top, cn.where(ranks < 0, -1 - ranks, ranks)]
-
-
-def max_pool_backward(out: Result, gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    positions, width = settings[-1], x.shape[-1]
-    return cn.scatter_add(
-        converted(out, 0),
-        gradient.shape,
-        lambda *point: ((*point[:-2], positions[point] // width, positions[point] % width), gradient[point]),
-    )
-
-
-def average_pool(out: Result, x: Tensor, kernel_size: Any, stride: Any = (), *more: Any, **named: Any) -> Tensor:
-    return ops.avg_pool2d(x, kernel_size, stride or None, *more, **named)
+        grad_input = plain.images(gradient, weight, x.shape[2:])
+        grad_weight = plain.weight_gradient(x, gradient, weight.shape)
+    return [grad_input, grad_weight, ops.sum(gradient, (0, *range(2, x.ndim)))]

@@ -25,7 +25,7 @@ from cinnpy.pytorch.metadata import Result, hint
 
 # For each side of a tile of results. Infinity is one more point. Those of 4 round less than 1 and 2 would.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-# In multiply-adds: what a weight's way from memory costs for each lane of a vector, and what an element's transform does.
+# In multiply-adds: what a weight's way from memory costs for each lane of a vector, and an element's transform.
 _STREAMING, _TRANSFORMING = 1.5, 50
 _WORTHWHILE = {2: 0.85, 4: 0.75}  # of the cost of the next smaller tile, which rounds less and takes less memory
 

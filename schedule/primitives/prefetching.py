@@ -18,9 +18,9 @@ class PrefetchSteps(ScheduleBase):
 
         This also works for a gather that reads one row per iteration. Prefetching past the tensor's end is harmless.
 
-        Many prefetches at once stall the core. With `spread`, they are dealt out evenly over the iterations of that many
-        of the block's loops inside `loop`, and stop at the second level of cache. That is for one long run of elements,
-        such as the next panel of a matmul's weights.
+        Many prefetches at once stall the core. With `spread`, they are dealt out evenly over the iterations of that
+        many of the block's loops inside `loop`, and stop at the second level of cache. That is for one long run of
+        elements, such as the next panel of a matmul's weights.
 
         Before:
 

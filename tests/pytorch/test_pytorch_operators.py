@@ -17,6 +17,12 @@ from cinnpy.pytorch.decompositions import decompositions
 from cinnpy.pytorch.table import TABLE
 
 SAMPLES = int(os.environ.get("CINNPY_OPINFO_SAMPLES", "1"))
+POOLS = {
+    "max_pool": "max_pool{}d_with_indices",
+    "avg_pool": "avg_pool{}d",
+    "adaptive_max_pool": "adaptive_max_pool{}d",
+    "adaptive_avg_pool": "_adaptive_avg_pool{}d",
+}
 # The OpInfo whose samples reach an operator, where it has another name. With a prime, it is their gradients that do.
 OPINFOS = {
     "_log_softmax": "log_softmax",
@@ -30,20 +36,27 @@ OPINFOS = {
     "_unsafe_view": "view",
     "alias": "positive",
     "convert_element_type": "double",
-    "convolution": " ".join(f"nn.functional.conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (2, 1)),
-    "convolution_backward": " ".join(f"nn.functional.conv{x}{rank}d'" for x in ("", "_transpose") for rank in (2, 1)),
+    "convolution": " ".join(f"nn.functional.conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)),
+    "convolution_backward": " ".join(
+        f"nn.functional.conv{x}{rank}d'" for x in ("", "_transpose") for rank in (1, 2, 3)
+    ),
     "copy": "add",
     "detach": "positive",
     "fma": "addcmul",
     "index": "__getitem__",
     "lift_fresh_copy": "positive",
-    "max_pool2d_with_indices": "nn.functional.max_pool2d",
-    "max_pool2d_with_indices_backward": "nn.functional.max_pool2d'",
+    **{
+        f"{row.format(rank)}{suffix}": f"nn.functional.{name}{rank}d{prime}"
+        for name, row in POOLS.items()
+        for rank in (2, 3)
+        for suffix, prime in (("", ""), ("_backward", "'"))
+    },
     "sigmoid_backward": "sigmoid'",
     "tanh_backward": "tanh'",
 }
-# These have no CPU samples. test_pytorch_models.py has their tests.
-ELSEWHERE = ["unpacked", *[f"_scaled_dot_product_{kind}_attention" for kind in ("efficient", "cudnn", "flash")]]
+# These have no CPU samples. test_pytorch_models.py and test_pytorch_frozen.py have their tests.
+ELSEWHERE = [f"_scaled_dot_product_{kind}_attention" for kind in ("efficient", "cudnn", "flash")]
+ELSEWHERE += ["quantized_linear", "winograd_convolution"]
 
 
 def packet_of(row):

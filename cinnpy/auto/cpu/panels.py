@@ -21,6 +21,7 @@ from cinnpy.ir.analysis.accesses import stride
 from cinnpy.ir.arith.simplify import unfused
 from cinnpy.ir.expr import Load
 from cinnpy.ir.nodes.block import Axis, Block
+from cinnpy.schedule.handles import Loop
 
 _MAX_TERMS = 8192  # a longer sum is made in passes, for accuracy
 _MAX_ROWS, _MAX_ALIASED_ROWS = 14, 8  # in a register tile
