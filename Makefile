@@ -96,9 +96,9 @@ bench-advice: .venv/bench
 bench-tuning: .venv/bench
 	$(BIN)/python benchmarks/tuning.py --seed $(SEED) --count $(or $(COUNT),100) $(ARGS)
 
-# FREEZE=1 freezes the weights, on both sides.
+# ONLY="decoding ResNet-50" picks sections or models.
 bench-models: .venv/bench
-	$(BIN)/python benchmarks/models.py $(if $(FREEZE),--freeze)
+	$(BIN)/python benchmarks/models.py $(ONLY)
 
 bench-gpu: .venv/test
 	$(BIN)/python benchmarks/gpu.py --seed $(SEED) $(ARGS) $(ONLY)

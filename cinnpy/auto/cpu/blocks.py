@@ -32,6 +32,8 @@ class DotProducts:
 
 Candidate = Plan | Blocking | DotProducts
 _OFFERED, _WIDE_TILES = 8, 24
+UNROLLED_TERMS = 4  # of a contraction share one turn of its loop
+_UNROLLED_PRODUCTS = 1 << 28  # with fewer, that is not worth the longer code
 _TRIED = 3  # if a step of a candidate is refused, the next is tried
 
 
@@ -155,6 +157,14 @@ def carry_out_blocking(ctx: ScheduleContext, processor: Processor, chosen: Block
     for operand, place in chosen.converted:
         ctx.attempt(convert, operand, loop_at(place), described.conversion)
     _tensorize(ctx, described, applied)
+    if not described.conversion and ctx.points(ctx.block(applied.inner)) >= _UNROLLED_PRODUCTS:
+        ctx.attempt(_unroll_sum, ctx, applied.inner)
+
+
+def _unroll_sum(ctx: ScheduleContext, name: str) -> None:
+    *_, last = (x for x in ctx.loops(name) if x.axis.kind == "reduce" and x.size > 1)
+    if last.is_fixed and last.size % UNROLLED_TERMS == 0 and last.size > UNROLLED_TERMS:
+        ctx.s.unroll(ctx.s.split(last.loop, [-1, UNROLLED_TERMS])[1])
 
 
 def _store_lanes_innermost(ctx: ScheduleContext, processor: Processor, chosen: Blocking, depth: int) -> None:

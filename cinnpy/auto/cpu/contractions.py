@@ -31,6 +31,7 @@ _STREAMED_DEPTHS = (16, 8)
 _NARROW = 16
 _HOPELESS = 1.5  # an orientation whose best register tile is this much slower than another's is not searched
 _MAX_ROWS = 8  # more rows evict each other from a cache of 8 ways when their stride is a power of two
+_FULL_TILE, _IDLE_REGISTERS = 24, 0.4  # accumulators, and the loss for each share of them that is unused
 _FUSED_BELOW = 48  # shorter rows are fused with the axes outside them, which makes their tails rare
 _LEFT_TILES = 16  # register tiles in a packed block of the left operand
 _BAND_ROWS = (384, 2048)  # each band of rows packs the right operand again, so it must not be small
@@ -271,6 +272,7 @@ class _Orientation:
 
         results = math.prod(spans[d] for d in nest.of_kind("spatial")) * nest.itemsize
         serial = model.serial_cycles(self._with_packed(packed, results), plan, processor)
+        serial *= self._idling(factors)
         places = [len(outer + passes) + len(blocks) * (x.along == row) for x in packed]
         serial += sum(packing.cycles(nest, plan, x, place, processor) for x, place in zip(packed, places, strict=True))
         serial += packing.transposing_cycles(nest, processor) if self._is_transposed else 0
@@ -284,6 +286,13 @@ class _Orientation:
         return cycles, Blocking(
             self._described, plan, placed, self._is_transposed, sizes, serial / tasks[1], self._is_narrow, copies
         )
+
+    def _idling(self, factors: Sequence[int]) -> float:
+        """With 32 registers, a tile that leaves many unused loses more than its loads alone would explain."""
+        if self._is_narrow or self._conversion or self._processor.registers < 32:
+            return 1
+        sums = factors[self._row] * ceil_div(factors[self._column], self._processor.lanes(self._nest.itemsize))
+        return 1 + _IDLE_REGISTERS * max(1 - sums / _FULL_TILE, 0)
 
     def _passes(self, knobs: _Knobs, factors: Sequence[int]) -> tuple[Factors, Factors]:
         """The reduction loops outside the register tile's sum, and those inside it."""

@@ -26,7 +26,7 @@ from cinnpy.schedule.handles import Loop
 _MAX_TERMS = 8192  # a longer sum is made in passes, for accuracy
 _MAX_ROWS, _MAX_ALIASED_ROWS = 14, 8  # in a register tile
 _LATENCY, _ADDRESS = 10, 0.15  # in multiply-adds
-_UNROLLED, _LONG_SUM = 4, 64  # the steps that share one turn of the loop, in a sum of at least that many
+_LONG_SUM = 64  # terms: the loop over fewer is not unrolled
 _PAGE = 4096  # rows this far apart compete for one set of the cache
 _BAND_ROWS = (64, 256)  # with fewer, a panel is used up before the next has come from memory
 _MANY_ROWS = 384
@@ -93,7 +93,11 @@ def by_panels(ctx: ScheduleContext, processor: Processor, name: str, waiting: Co
         ctx, terms, depth if is_resident else processor.caches[1] * depth // (5 * size * product.width)
     )
     *serial_steps, last = handles(steps)
-    count = steps[-1].size if steps[-1].size < 2 * _UNROLLED else math.gcd(steps[-1].size, _UNROLLED)
+    count = (
+        steps[-1].size
+        if steps[-1].size < 2 * blocks.UNROLLED_TERMS
+        else math.gcd(steps[-1].size, blocks.UNROLLED_TERMS)
+    )
     last, *copies = s.split(last, [-1, count]) if depth >= _LONG_SUM and count > 1 else [last]
     outer, inner = ([bands, tiles], panels) if is_resident else ([bands, panels], tiles)
     ctx.reorder([*handles(batches), *outer, *passes, inner, *serial_steps, last, *copies, unrolled, lanes])
@@ -119,10 +123,10 @@ def by_panels(ctx: ScheduleContext, processor: Processor, name: str, waiting: Co
 def _passes(ctx: ScheduleContext, terms: Sequence[AxisLoop], most: int) -> tuple[list[Loop], list[AxisLoop]]:
     """The loops over the slices of a panel, of about `most` terms each, and those over a slice."""
     for position, each in reversed(list(enumerate(terms))):
-        if each.size > most + most // 4 and most < _UNROLLED:
+        if each.size > most + most // 4 and most < blocks.UNROLLED_TERMS:
             return handles(terms[: position + 1]), list(terms[position + 1 :])
         if each.size > most + most // 4:
-            size = even_span(each.size, most, _UNROLLED)
+            size = even_span(each.size, most, blocks.UNROLLED_TERMS)
             outer, inner = ctx.split_by(each, size)
             return [*handles(terms[:position]), *outer], [replace(each, loop=inner, size=size), *terms[position + 1 :]]
         most = max(most // each.size, 1)
