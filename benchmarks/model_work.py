@@ -106,16 +106,16 @@ class Decoding:
 
 _TEXT = """\
 A river that reaches flat land slows down, and drops the sand and mud that it has carried from the hills. Over many \
-years these build up into banks, and the water has to find new ways round them. That is why a large river often meets \
-the sea through many small channels instead of one. The soil between the channels is rich, so people have farmed it \
-for thousands of years, although it floods. They dig ditches to drain the fields in the wet season, and use the same \
-ditches to water them in the dry one. When a dam is built upstream, the floods become smaller, but the mud stays behind \
-the dam. The sea then wears the coast away faster than the river can repair it, and salt water creeps into the wells. \
-Engineers have tried several answers. Some open the gates for a few days each spring, to wash the mud through. Others \
-plant trees along the shore, whose roots hold the ground together and break the force of the waves. Neither is cheap, \
-and neither works everywhere. The first step is always to measure: how much water passes each day, how much it carries, \
-and how quickly the land is sinking under its own weight. Only then can a town decide what to protect and what to move.\
-"""
+years these build up into banks, and the water has to find new ways round them. That is why a large river often \
+meets the sea through many small channels instead of one. The soil between the channels is rich, so people have \
+farmed it for thousands of years, although it floods. They dig ditches to drain the fields in the wet season, and \
+use the same ditches to water them in the dry one. When a dam is built upstream, the floods become smaller, but the \
+mud stays behind the dam. The sea then wears the coast away faster than the river can repair it, and salt water \
+creeps into the wells. Engineers have tried several answers. Some open the gates for a few days each spring, to wash \
+the mud through. Others plant trees along the shore, whose roots hold the ground together and break the force of the \
+waves. Neither is cheap, and neither works everywhere. The first step is always to measure: how much water passes \
+each day, how much it carries, and how quickly the land is sinking under its own weight. Only then can a town decide \
+what to protect and what to move."""
 
 TRAINED = ("transformer", "ResNet-18")
 

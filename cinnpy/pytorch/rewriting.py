@@ -17,10 +17,10 @@ from cinnpy.pytorch.freezing import Constants
 from cinnpy.pytorch.metadata import hint
 from cinnpy.pytorch.partition import OPTIONAL_COPY
 from cinnpy.pytorch.report import Fallback
+from cinnpy.pytorch.table import RESHAPES
 from cinnpy.pytorch.translation import value_of
 
 aten = torch.ops.aten
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _SCALES = (aten._native_batch_norm_legit_no_training.default, aten.mul.Tensor)
 _QUANTIZED_SAMPLE = 16  # an element of every row would take a quarter as long as the matmul
 _EXACT_ENOUGH = (torch.float32, torch.float64)  # a half would be rounded where eager does not round it
@@ -123,7 +123,7 @@ class Rewriter:
     def _fold_next(self, layer: _Layer) -> bool:
         """Folds the batch norm or the scale that follows the layer, if there is one, into its weights."""
         result, user = layer.node, _only_user(layer.node)
-        while layer.is_linear and user and user.target in _RESHAPES and value_of(user).shape[-1:] == (layer.features,):
+        while layer.is_linear and user and user.target in RESHAPES and value_of(user).shape[-1:] == (layer.features,):
             result, user = user, _only_user(user)
         if user is None or user.target not in _SCALES or not _is_accepted(user):
             return False
@@ -212,7 +212,7 @@ def _only_user(node: fx.Node) -> fx.Node | None:
 
 def _source(x: fx.Node) -> object:
     """Equal for two reshapes of one tensor to a matrix with as many columns."""
-    return (x.args[0], value_of(x).shape[1]) if x.target in _RESHAPES else x
+    return (x.args[0], value_of(x).shape[1]) if x.target in RESHAPES else x
 
 
 def _is_accepted(node: fx.Node) -> bool:

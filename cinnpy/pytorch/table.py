@@ -153,6 +153,7 @@ _FROZEN: dict[Any, Lowering] = {
     winograd.winograd_convolution: winograd.lowered,
 }
 CONTRACTIONS = _by_overload(_CONTRACTIONS) | _FROZEN
+RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 ATTENTION = [op for op in CONTRACTIONS if "attention" in str(op)]
 INDEXED_BY_DATA = _by_overload(_INDEXED_BY_DATA)
 # In PyTorch these copy the whole storage of their first argument. cinnpy computes only the tensor's own elements.

@@ -19,8 +19,9 @@ from cinnpy.ir.support.caching import cached_property
 from cinnpy.language.stages import compute_one
 from cinnpy.language.tensor import Tensor
 from cinnpy.pytorch.metadata import Result, Symbols, Unsupported, described, memory_order, value_with
-from cinnpy.pytorch.table import TABLE
+from cinnpy.pytorch.table import RESHAPES, TABLE
 
+aten = torch.ops.aten
 IN_PLACE = "cinnpy_in_place"  # in the `meta` of a scatter whose result may take the memory of its base
 
 
@@ -140,6 +141,10 @@ class Translation:
         fake = value_of(node)
         if isinstance(fake, torch.Tensor):
             out = replace(self.symbols.result(fake), is_in_place=IN_PLACE in node.meta)
+            if shape := self._unflattened(node):
+                args = (*args[:-2], ops.reshape(args[-2], (*shape[:-1], -1)), args[-1])
+                whole = replace(out, shape=shape)
+                return ops.reshape(_conformed(TABLE[node.target](whole, *args, **kwargs), whole), out.shape)
             return _conformed(TABLE[node.target](out, *args, **kwargs), out)
         used = _used_results(node)
         outs = [
@@ -149,6 +154,16 @@ class Translation:
             for k, x in enumerate(fake)
         ]
         return TABLE[node.target](outs, *args, **kwargs)
+
+    def _unflattened(self, node: fx.Node) -> tuple[int, ...] | None:
+        """The shape that the model gives a packed linear layer's result. In it, a tile of rows maps to its epilogue."""
+        if node.target not in (aten.mm.default, aten.addmm.default) or len(node.users) != 1:
+            return None
+        (user,), layout, fake = node.users, self._chosen.get(node.all_input_nodes[-1]), value_of(node)
+        is_plain = node.target is aten.mm.default or value_of(node.all_input_nodes[0]).ndim < 2
+        shape = tuple(value_of(user).shape) if user.target in RESHAPES and layout and layout.width and is_plain else ()
+        is_fixed = shape and all(type(x) is int and x for x in (*shape, *fake.shape))
+        return shape if is_fixed and shape[-1] == fake.shape[1] and shape[0] < fake.shape[0] else None
 
     def _output(self, node: fx.Node) -> None:
         # An output that is not dense is filled through a copy.

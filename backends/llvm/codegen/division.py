@@ -78,8 +78,10 @@ def _by_reciprocal(b: Builder, x: Value, y: Value, signed: bool) -> tuple[Value,
     size, step = (b.intrinsic("abs", each, I1(0)) if signed else each for each in (x, y))
     step = b.intrinsic("umax", step, constant(y.type, 1))
     reciprocal = b.udiv(constant(y.type, -1), step)
-    # This changes nothing. It stops LLVM from redoing the division in 128 bits, by a library call that may be missing.
-    reciprocal = b.or_(reciprocal, b.lshr(reciprocal, constant(y.type, bits - 1)))
+    # No square is 5 modulo 8, which LLVM does not know, whatever it knows of `y`. So this changes nothing, but it stops
+    # LLVM from redoing the division in 128 bits, by a library call that may be missing.
+    square = b.and_(b.mul(reciprocal, reciprocal), constant(y.type, 7))
+    reciprocal = b.xor(reciprocal, b.zext(b.compare("==", square, 5), y.type))
     reciprocal, step = b.splat(reciprocal, width), b.splat(step, width)
     size = b.and_(size, b.splat(b.sext(b.compare("!=", y, 0), y.type), width))
     product = b.mul(*[b.resize(each, ir.IntType(2 * bits)) for each in (size, reciprocal)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cinnpy.auto.context import ScheduleContext
@@ -129,6 +130,24 @@ def wants_threads(
         return True  # with small sizes there is one task, which runs with no fork
     is_close = 0.7 < parallel / serial < 2
     return ctx.choices.pick(f"{name}.parallel", parallel < serial, [True, False] if is_close else [])
+
+
+def as_tasks(ctx: ScheduleContext, loops: Sequence[Loop], is_parallel: bool) -> Loop:
+    """Fuses the loops, if that can be done, and returns the innermost that is left.
+
+    Symbolic extents make a fused index hard to reason about, so stages should be placed in the loops before this.
+    """
+
+    def fused(part: Sequence[Loop]) -> None:
+        made[:] = [ctx.s.fuse(part) if len(part) > 1 else part[0]]
+        if is_parallel:
+            ctx.s.parallel(made[0])
+
+    made: list[Loop] = []
+    if ctx.attempt(fused, loops):
+        return made[0]
+    ctx.attempt(fused, [max(loops, key=lambda loop: ctx.size(ctx.tree.paths[loop.var][-1].stop))])
+    return loops[-1]
 
 
 def carry_out_blocking(ctx: ScheduleContext, processor: Processor, chosen: Blocking, depth: int) -> None:

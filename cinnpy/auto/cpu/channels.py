@@ -68,14 +68,13 @@ def by_channels(
     tiles, pixels = s.split(pixel.loop, [-1, balanced_tile(pixel.size, _PIXELS) if pixel.is_fixed else _PIXELS])
     strips, vector = s.split(channel.loop, [-1, width])
     ctx.reorder([*handles(rows), tiles, strips, *handles(taps), pixels, vector])
-    task, count = ctx.fused(rows), ctx.count(x.axis.extent for x in rows)
-    if blocks.wants_threads(ctx, processor, name, ctx.points(ctx.block(name)) / lanes * 2, (count, count)):
-        s.parallel(task.loop)
     epilogue = take_in_epilogue(ctx, name, strips, waiting)
     s.vectorize(vector)
     for each in (taps[-1].loop, pixels):
         s.unroll(each)
     schedule_epilogue(ctx, processor, epilogue, strips, width)
+    serial, count = 2 * ctx.points(ctx.block(name)) / lanes, ctx.count(x.axis.extent for x in rows)
+    blocks.as_tasks(ctx, handles(rows), blocks.wants_threads(ctx, processor, name, serial, (count, count)))
     done += [name, *padding, *epilogue]
 
 

@@ -101,21 +101,20 @@ def by_panels(ctx: ScheduleContext, processor: Processor, name: str, waiting: Co
     last, *copies = s.split(last, [-1, count]) if depth >= _LONG_SUM and count > 1 else [last]
     outer, inner = ([bands, tiles], panels) if is_resident else ([bands, panels], tiles)
     ctx.reorder([*handles(batches), *outer, *passes, inner, *serial_steps, last, *copies, unrolled, lanes])
-    task = s.fuse([*handles(batches), *outer])
-    each_slice = s.fuse(passes) if len(passes) > 1 else [task, *passes][-1]
-    count, serial = beside * ceil_div(row.size, band * height), ctx.points(block) / processor.lanes(4) / 2
-    if blocks.wants_threads(ctx, processor, name, serial, (count, count)):
-        s.parallel(task)
     s.vectorize(lanes)
     for each in (*copies, unrolled):
         s.unroll(each)
 
-    finished = task if passes else inner
+    finished = panels if passes else inner
     epilogue = take_in_epilogue(ctx, name, finished, waiting)
     if len(rows) > 1 and ctx.tree.scope(block.buffer):
         _flatten_rows(ctx, name, [x.axis for x in rows], column.axis)
     schedule_epilogue(ctx, processor, epilogue, finished, product.width)
-    if not is_resident:
+    count, serial = beside * ceil_div(row.size, band * height), ctx.points(block) / processor.lanes(4) / 2
+    is_parallel = blocks.wants_threads(ctx, processor, name, serial, (count, count))
+    task = blocks.as_tasks(ctx, [*handles(batches), *outer], is_parallel)
+    if not is_resident and ctx.count(product.panels.buffer.shape) > product.width * (not passes) * depth:
+        each_slice = blocks.as_tasks(ctx, passes, False) if passes else task
         ctx.attempt(s.prefetch, name, product.panels, each_slice, 1, 1 + len(steps))
     done += [name, *epilogue]
 

@@ -48,9 +48,6 @@ def in_registers(
         outer, cases = outer + patches, cases + [inner] * bool(inner)
     strips, lanes = s.split(last.loop, [-1, width])
     ctx.reorder([*outer, strips, *cases, lanes])
-    serial = 2 * ctx.points(block) * point_cost(block) / width
-    if outer and blocks.wants_threads(ctx, processor, name, serial, (count := ctx.points(block) // last.size, count)):
-        s.parallel(s.fuse(outer) if len(outer) > 1 else outer[0])
     if first is not None:
         s.compute_at(first.name, strips)
         *own, vector = ctx.loops(first.name, ctx.depth_of(strips))
@@ -58,6 +55,9 @@ def in_registers(
     epilogue = take_in_epilogue(ctx, name, strips, waiting)
     _unroll(ctx, cases, lanes)
     schedule_epilogue(ctx, processor, epilogue, strips, width)
+    serial, count = 2 * ctx.points(block) * point_cost(block) / width, ctx.points(block) // last.size
+    if outer:
+        blocks.as_tasks(ctx, outer, blocks.wants_threads(ctx, processor, name, serial, (count, count)))
     done += [name, *epilogue, *([first.name] if first else [])]
 
 
