@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -133,21 +134,18 @@ def wants_threads(
 
 
 def as_tasks(ctx: ScheduleContext, loops: Sequence[Loop], is_parallel: bool) -> Loop:
-    """Fuses the loops, if that can be done, and returns the innermost that is left.
+    """Fuses the longest run of the loops, and returns the innermost loop that is left.
 
-    Symbolic extents make a fused index hard to reason about, so stages should be placed in the loops before this.
+    Only the first of a run may have a symbolic extent, or later steps could prove nothing about the fused index.
     """
-
-    def fused(part: Sequence[Loop]) -> None:
-        made[:] = [ctx.s.fuse(part) if len(part) > 1 else part[0]]
-        if is_parallel:
-            ctx.s.parallel(made[0])
-
-    made: list[Loop] = []
-    if ctx.attempt(fused, loops):
-        return made[0]
-    ctx.attempt(fused, [max(loops, key=lambda loop: ctx.size(ctx.tree.paths[loop.var][-1].stop))])
-    return loops[-1]
+    extents = {loop: ctx.tree.paths[loop.var][-1].stop for loop in loops}
+    starts = [k for k, loop in enumerate(loops) if not k or extents[loop].free]
+    runs = [loops[start:end] for start, end in itertools.pairwise([*starts, len(loops)])]
+    run = max(runs, key=lambda each: ctx.count(extents[loop] for loop in each))
+    task = ctx.s.fuse(run) if len(run) > 1 else run[0]
+    if is_parallel:
+        ctx.s.parallel(task)
+    return task if run is runs[-1] else loops[-1]
 
 
 def carry_out_blocking(ctx: ScheduleContext, processor: Processor, chosen: Blocking, depth: int) -> None:
