@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint accuracy clean
-.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-opinfo bench survey survey-candidates bench-carried bench-quantized bench-advice bench-tuning bench-models bench-gpu bench-launch gpu-report
+.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-models fuzz-opinfo bench survey survey-candidates bench-carried bench-quantized bench-advice bench-tuning bench-models bench-gpu bench-launch gpu-report
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -65,6 +65,9 @@ fuzz-coverage: .venv/test
 
 fuzz-graphs: .venv/test
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.graphs
+
+fuzz-models: .venv/test
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.models
 
 # COUNT=5 draws that many cases of each kind for each operator, in place of them all.
 fuzz-opinfo: .venv/test

@@ -294,6 +294,9 @@ def for_shape(value: object) -> object:
 def extents_of(shape: object, owner: str) -> tuple[tuple[Expr, ...], tuple[Requirement, ...]]:
     """A shape as index arithmetic on sizes, and the requirements that those sizes must meet."""
     given = list(shape) if isinstance(shape, Sequence) and not isinstance(shape, str) else [shape]
+    fixed: list[Any] = [x.node.value if isinstance(x, Value) and isinstance(x.node, Const) else x for x in given]
+    if len(fixed) <= MAX_RANK and all(type(x) is int and 0 <= x < index.SIZE_LIMIT for x in fixed):
+        return tuple(index.of(x) for x in fixed), ()  # a model's thousands of shapes are nearly all such
     given = list(map(for_shape, given))
     if len(given) > MAX_RANK:
         raise DefinitionError(f"{owner} has {len(given)} axes, and the limit is {MAX_RANK}.")

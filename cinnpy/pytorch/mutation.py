@@ -30,6 +30,8 @@ def _updates(graph: fx.Graph) -> Iterator[tuple[fx.Node, fx.Node, fx.Node]]:
     """Each input that is replaced by a scatter into itself, with that scatter and the final copy."""
     for copy in filter(writes_input, graph.find_nodes(op="call_function", target=aten.copy_.default)):
         old, new = copy.all_input_nodes[0], copy.all_input_nodes[-1]
+        if new.target is aten.copy.default and new.args[0] is old:  # the model's own `copy_`
+            new = new.all_input_nodes[-1]
         adds = new.target is aten.index_put.default and any([*new.args[3:], *new.kwargs.values()])
         is_update = new.target in _SCATTERS and new.args[0] is old and not adds and not copy.users
         if is_update and value_of(old).is_cpu and described(value_of(old)) == described(value_of(new)):
@@ -37,8 +39,9 @@ def _updates(graph: fx.Graph) -> Iterator[tuple[fx.Node, fx.Node, fx.Node]]:
 
 
 def mark_scatters_in_place(graph: fx.Graph) -> None:
-    for _, new, _ in _updates(graph):
-        new.meta[IN_PLACE] = True
+    for old, new, copy in _updates(graph):
+        new.meta[IN_PLACE], copy.args = True, (old, new)
+    graph.eliminate_dead_code()
 
 
 def overwrite_inputs(graph: fx.Graph, partition: Partition, calls: Mapping[Segment, Call]) -> set[fx.Node]:

@@ -153,9 +153,9 @@ def check(seed):
     return report
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=1000)
+def run_cases(check, description, count):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--cases", type=int, default=count)
     parser.add_argument("--first", type=int, default=0, help="the seed of the first case")
     arguments, failures = parser.parse_args(), 0
     for seed in tqdm(range(arguments.first, arguments.first + arguments.cases), disable=None):
@@ -169,4 +169,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_cases(check, __doc__, 1000)

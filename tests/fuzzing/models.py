@@ -1,6 +1,5 @@
 """Draws small models, and compares them frozen with eager in float64: `python -m fuzzing.models`."""
 
-import argparse
 import copy
 import math
 import random
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 
 from cinnpy.pytorch import Report
+from fuzzing.graphs import run_cases
 
 _TOLERANCES = {torch.float32: 5e-5, torch.float64: 1e-11, torch.bfloat16: 6e-2}
 
@@ -147,10 +147,4 @@ def check(seed, depth=3):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=200)
-    arguments = parser.parse_args()
-    for number in range(arguments.seed, arguments.seed + arguments.count):
-        check(number)
-    print(f"{arguments.count} models match eager.")
+    run_cases(check, __doc__, 200)

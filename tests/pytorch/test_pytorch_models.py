@@ -10,6 +10,7 @@ import pytest
 import torch
 from fuzzing import graphs
 from support.llvm import parallel_for
+from support.models import compiled, convnet, transformer
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -28,35 +29,6 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
-def compiled(model, dynamic=False, **options):
-    report = Report()
-    return torch.compile(
-        model, backend="cinnpy", dynamic=dynamic, fullgraph=True, options={"report": report, **options}
-    ), report
-
-
-class Layer(nn.Module):
-    def __init__(self, width=32):
-        super().__init__()
-        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
-
-    def forward(self, x):
-        q, k, v = (each.unflatten(-1, (2, -1)).transpose(1, 2) for each in self.qkv(self.norm(x)).chunk(3, -1))
-        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return x + nn.functional.gelu(self.out(mixed.transpose(1, 2).flatten(2)))
-
-
-def transformer(layers=2):
-    return nn.Sequential(nn.Embedding(50, 32), *[Layer() for _ in range(layers)]), torch.randint(50, (2, 9))
-
-
-def convnet():
-    first, second = nn.Conv2d(3, 36, 3, stride=2, padding=1), nn.Conv2d(36, 5, 1, bias=False)
-    return nn.Sequential(first, nn.BatchNorm2d(36), nn.ReLU(), second, nn.AdaptiveAvgPool2d(1)), torch.randn(
-        2, 3, 13, 11
-    )
-
-
 @pytest.mark.parametrize("make", [transformer, convnet])
 def test_a_training_step_matches_eager(make):
     model, x = make()
@@ -68,67 +40,6 @@ def test_a_training_step_matches_eager(make):
         torch.testing.assert_close(ours.grad, theirs.grad)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     assert report.fallbacks == [] and report.groups
-
-
-@pytest.mark.parametrize("make", [transformer, convnet])
-@torch.no_grad()
-def test_frozen_weights_are_packed_once_and_again_when_changed(make):
-    model, x = make()
-    fast, report = compiled(model.eval(), freeze=True)
-    torch.testing.assert_close(fast(x), model(x))
-    folds = report.folds
-    fast(x)
-    assert report.folds == folds > 0 and not report.fallbacks
-    for weight in model.parameters():
-        weight.mul_(2)
-    torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
-    assert report.folds == 2 * folds
-
-
-def stepped(optimizer, **options):
-    def update(model):
-        model.weight.grad = torch.zeros_like(model.weight)
-        model.weight.grad[3, 7] = 1
-        optimizer([model.weight], lr=0.5, **options).step()
-
-    return update
-
-
-def load_one_changed_element(model):
-    state = {name: value.clone() for name, value in model.state_dict().items()}
-    state["weight"][3, 7] += 1
-    model.load_state_dict(state)
-
-
-IN_PLACE_UPDATES = [
-    *[stepped(getattr(torch.optim, x), fused=True) for x in ("SGD", "Adam", "AdamW", "Adagrad")],
-    *[stepped(getattr(torch.optim, x), foreach=each) for x in ("SGD", "RMSprop") for each in (False, True)],
-    load_one_changed_element,
-    lambda model: model.weight[3, 7].add_(1),
-    lambda model: model.weight.data.mul_(2),
-    lambda model: model.weight.data[5].zero_(),
-    lambda model: model.weight.data[:, 9].zero_(),
-    lambda model: model.weight.detach().numpy().fill(0.5),
-]
-REPLACEMENTS = [
-    lambda model: setattr(model.weight, "data", torch.randn(40, 50)),
-    lambda model: model.load_state_dict(nn.Linear(50, 40).state_dict(), assign=True),
-]
-
-
-@pytest.mark.parametrize(("made", "used"), [(False, False), (False, True), (True, True)])
-def test_frozen_weights_follow_every_update_in_and_out_of_inference_mode(made, used):
-    with torch.inference_mode(made):
-        model, x = nn.Linear(50, 40), torch.randn(4, 50)
-    fast, report = compiled(model, freeze=True)
-    with torch.inference_mode(used), torch.no_grad():
-        fast(x)
-        for update in IN_PLACE_UPDATES + REPLACEMENTS * (made == used):
-            before = model(x)
-            update(model)
-            assert not torch.allclose(model(x), before)
-            torch.testing.assert_close(fast(x), model(x))
-    assert [fallback.operator for fallback in report.fallbacks] == ["freeze"] * made
 
 
 @torch.no_grad()
@@ -191,6 +102,19 @@ def test_sorts_and_running_extremes_keep_ties_and_nans_in_eagers_order():
         x = values[torch.randint(len(values), shape)]
         torch.testing.assert_close(fast(x), function(x), equal_nan=True)
     assert not report.fallbacks and len(report.groups) == 1
+
+
+def test_pooling_convolution_in_three_dimensions_and_topk_train_with_no_fallback():
+    def function(x, weight):
+        pooled = nn.functional.avg_pool3d(nn.functional.conv3d(x, weight, padding=1), 2, 1, 1)
+        return nn.functional.adaptive_avg_pool2d(pooled.sum(2), (3, 2)).flatten(1).topk(3).values
+
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 3, 4, 7, 6), (5, 3, 2, 3, 2))]
+    torch._dynamo.mark_dynamic(inputs[0], 3)
+    fast, report = compiled(function, None)
+    ours, theirs = ((y, torch.autograd.grad(y.sum(), inputs)) for y in (fast(*inputs), function(*inputs)))
+    torch.testing.assert_close(ours, theirs)
+    assert not report.fallbacks
 
 
 def test_long_attention_gives_its_gradient_the_right_log_sum():
@@ -458,7 +382,15 @@ def test_a_model_runs_on_pytorchs_contractions(freeze, with_gradients):
     assert not [fallback for fallback in report.fallbacks if "pack" in fallback.operator]
 
 
-@pytest.mark.parametrize(("options", "message"), [({"frozen": True}, "no option 'frozen'"), ({"freeze": 1}, "True or")])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"frozen": True}, "no option 'frozen'"),
+        ({"freeze": 1}, "True or"),
+        ({"quantize": 2}, "8 or 4"),
+        ({"quantize": 8, "freeze": False}, "cannot be False"),
+    ],
+)
 def test_a_bad_option_is_named(options, message):
     with pytest.raises(Exception, match=message):
         torch.compile(torch.sin, backend="cinnpy", options=options)(torch.ones(1))

@@ -1,5 +1,8 @@
 """Prefetches: what they ask for, and that asking for anything at all is harmless."""
 
+import math
+import pickle
+
 import numpy as np
 import pytest
 from support.checks import blur, blurred, check, lowered, matmul, matrices, numbers, products, raises, refused, schedule
@@ -54,6 +57,28 @@ def test_the_rows_of_a_gather_are_fetched_without_reading_or_failing_past_its_en
     kernel = check(s, lambda table, rows, order: table[rows[order]], call)
     with raises(cn.ArgumentError, "G reads table"):
         kernel(call[0], call[1] + 10, call[2])
+
+
+@pytest.mark.parametrize(("rows", "fetch"), [(8, "prefetch(W[p + 1, 0, i * 24 + r * 4])"), (1, "for line in range(2)")])
+def test_a_spread_prefetch_deals_the_next_panel_out_over_the_inner_loops(rows, fetch):
+    X, W, r = cn.placeholder((rows, 6), name="X"), cn.placeholder((3, 6, 32), name="W"), cn.reduce_axis(6, "r")
+    s = schedule(X, W, cn.compute((3, rows, 32), lambda p, i, j: cn.reduce_sum(X[i, r] * W[p, r, j], r), "C"))
+    p, _, j, terms = s.get_loops("C")
+    s.reorder([terms, j])
+    s.vectorize(j)
+    with refused(s, "does not have 3 serial loops of constant extent"):
+        s.prefetch("C", W, p, 1, spread=3)
+    s.prefetch("C", W, p, 1, spread=2)
+    assert fetch in str(s) == str(pickle.loads(pickle.dumps(s.module)))
+    x, w = (np.arange(math.prod(each.shape), dtype="float32").reshape(each.shape) for each in (X, W))
+    assert asks_the_cache(check(s, np.matmul, (x, w)))
+
+
+def test_only_a_run_of_elements_can_be_spread():
+    A = cn.placeholder((9, 64), name="A")
+    s = schedule(A, cn.compute((64, 9), lambda j, i: A[i, j], "T"))
+    with refused(s, "does not read one run of A"):
+        s.prefetch("T", A, s.get_loops("T")[0], 1, spread=1)
 
 
 def test_what_cannot_be_prefetched():

@@ -14,7 +14,7 @@ from cinnpy.auto.structure import as_contraction, largest_read, reads
 from cinnpy.cost.points import arithmetic_cost
 from cinnpy.cost.processor import Processor
 from cinnpy.ir.expr import ONE, Const, Load, Select
-from cinnpy.ir.nodes.block import Axis
+from cinnpy.ir.nodes.block import Axis, Block
 
 _MIN_CHANNELS, _MAX_TAPS = 16, 11
 _PIXELS = 7  # in a register tile, where they share their loads
@@ -41,8 +41,14 @@ def _channels(ctx: ScheduleContext, name: str) -> Axis | None:
     if not is_window(ctx, name) or (load := largest_read(ctx, block)) is None:
         return None
     own = Load(block.buffer, block.indices)
-    found = [x for x in block.axes_of("spatial") if x.var in load.indices and ctx.size(x.extent) >= _MIN_CHANNELS]
+    found = [x for x in block.axes_of("spatial") if _dimensions(block, load, x) and ctx.size(x.extent) >= _MIN_CHANNELS]
     return next((x for x in found if all(ctx.stride(each, x.var) <= 1 for each in (own, *reads(block)))), None)
+
+
+def _dimensions(block: Block, load: Load, axis: Axis) -> list[int]:
+    """The dimensions that the axis walks with no window."""
+    units = {x.var for x in block.axes if x.extent is ONE}
+    return [k for k, x in enumerate(load.indices) if axis.var in x.free and (x - axis.var).free <= units]
 
 
 def slides_over_channels(ctx: ScheduleContext, name: str) -> bool:
@@ -60,7 +66,7 @@ def by_channels(
     *rows, pixel = (x for x in loops if x is not channel and x.axis.kind == "spatial")
     taps = [x for x in loops if x.axis.kind == "reduce"]
     padding = [x.name for x in ctx.tree.writers(image.buffer) if x.name in waiting]
-    padding = [other for other in padding if _is_padding(ctx, other, image.indices.index(axis.var))]
+    padding = [other for other in padding if _is_padding(ctx, other, _dimensions(ctx.block(name), image, axis)[0])]
     padding = [other for other in padding if ctx.attempt(s.compute_inline, other)]
 
     lanes = processor.lanes(max(image.dtype.itemsize, 4))

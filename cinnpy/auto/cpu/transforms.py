@@ -44,8 +44,11 @@ def in_registers(
         raise Inapplicable("no other axis fills a vector")
     outer, cases = list[Loop](), list[Loop]()
     for each in loops:
-        patches, inner = ctx.split_by(each, sizes[each.axis]) if each.axis in sizes else ([each.loop], None)
-        outer, cases = outer + patches, cases + [inner] * bool(inner)
+        if each.axis in sizes:
+            patches, inner = ctx.split_by(each, sizes[each.axis])
+            outer, cases = outer + patches, [*cases, inner]
+        else:
+            outer.append(each.loop)
     strips, lanes = s.split(last.loop, [-1, width])
     ctx.reorder([*outer, strips, *cases, lanes])
     if first is not None:
