@@ -159,9 +159,9 @@ class Translation:
         """The shape that the model gives a packed linear layer's result. In it, a tile of rows maps to its epilogue."""
         if node.target not in (aten.mm.default, aten.addmm.default) or len(node.users) != 1:
             return None
-        (user,), layout, fake = node.users, self._chosen.get(node.all_input_nodes[-1]), value_of(node)
+        (user,), fake, is_packed = node.users, value_of(node), any(x.width for x in self._chosen.values())
         is_plain = node.target is aten.mm.default or value_of(node.all_input_nodes[0]).ndim < 2
-        shape = tuple(value_of(user).shape) if user.target in RESHAPES and layout and layout.width and is_plain else ()
+        shape = tuple(value_of(user).shape) if user.target in RESHAPES and is_packed and is_plain else ()
         is_fixed = shape and all(type(x) is int and x for x in (*shape, *fake.shape))
         return shape if is_fixed and shape[-1] == fake.shape[1] and shape[0] < fake.shape[0] else None
 

@@ -68,3 +68,9 @@ def test_typical_caches_stand_in_for_unknown_ones_and_say_so(monkeypatch, tmp_pa
     monkeypatch.setattr(processor, "_CACHES", tmp_path / "missing")
     assert processor.host_caches.__wrapped__() == processor.TYPICAL_CACHES
     assert "typical ones" in caplog.text
+
+
+@pytest.mark.parametrize("second_level", [1024, 1280, 2048])
+def test_a_right_operand_that_many_rows_read_is_packed_for_vectors_as_wide_as_a_line(monkeypatch, second_level):
+    machine = Processor(64, 32, 2, (48 << 10, second_level << 10, 32 << 20), 64)
+    assert "transform_layout" in str(trace_on(monkeypatch, machine, lambda a, b: a @ b, (512, 512), (512, 512)).trace)

@@ -20,6 +20,7 @@ from cinnpy.auto.cpu.low_precision import is_decoded, oriented
 from cinnpy.auto.cpu.packing import Operand
 from cinnpy.auto.structure import Contraction, as_contraction, main_load
 from cinnpy.cost import model
+from cinnpy.cost.caches import LINE
 from cinnpy.cost.instructions import fits
 from cinnpy.cost.nests import Access, Factors, Nest, Plan, RegisterTile
 from cinnpy.cost.processor import Processor
@@ -32,6 +33,7 @@ _NARROW = 16
 _HOPELESS = 1.5  # an orientation whose best register tile is this much slower than another's is not searched
 _MAX_ROWS = 8  # more rows evict each other from a cache of 8 ways when their stride is a power of two
 _FULL_TILE, _IDLE_REGISTERS = 24, 0.4  # accumulators, and the loss for each share of them that is unused
+_STRADDLING = 1.03  # breaks a tie for packing: in a caller's array, each vector may lie across two cache lines
 _FUSED_BELOW = 48  # shorter rows are fused with the axes outside them, which makes their tails rare
 _LEFT_TILES = 16  # register tiles in a packed block of the left operand
 _BAND_ROWS = (384, 2048)  # each band of rows packs the right operand again, so it must not be small
@@ -273,6 +275,8 @@ class _Orientation:
         results = math.prod(spans[d] for d in nest.of_kind("spatial")) * nest.itemsize
         serial = model.serial_cycles(self._with_packed(packed, results), plan, processor)
         serial *= self._idling(factors)
+        if knobs.right == "in place" and processor.vector_bytes == LINE and spans[row] > _LEFT_TILES * factors[row]:
+            serial *= _STRADDLING
         places = [len(outer + passes) + len(blocks) * (x.along == row) for x in packed]
         serial += sum(packing.cycles(nest, plan, x, place, processor) for x, place in zip(packed, places, strict=True))
         serial += packing.transposing_cycles(nest, processor) if self._is_transposed else 0

@@ -69,3 +69,16 @@ def test_vector_code_gives_the_bits_of_scalar_code_whatever_the_names(width):
     result = cn.build(s)(x)
     assert result.tobytes() == cn.build(module)(x).tobytes()
     np.testing.assert_allclose(result[1:], np.sin(x[1:].astype("d")) + np.exp(x[:-1].astype("d")), atol=1e-5)
+
+
+def test_vector_division_by_a_symbolic_extent_needs_no_runtime_library():
+    n, m = cn.Var("n"), cn.Var("m")
+    A, y, x = cn.placeholder((n, m)), cn.reduce_axis(m // 6 + 2), cn.reduce_axis(n // 6 + 2)
+    B = cn.compute((13,), lambda i: cn.reduce_sum(cn.cast(y * 5 + x * i, "float32") * A[0, 0], [y, x]))
+    s = cn.Schedule(cn.lower("divide", [A, B]))
+    i, *terms = s.get_loops(B)
+    fused = s.fuse(terms)
+    outer, lanes = s.split(i, [-1, 8])
+    s.reorder([fused, outer, lanes])
+    s.vectorize(lanes)
+    assert cn.build(s)(np.ones((9, 9), "f")).tolist() == [45 + 9 * i for i in range(13)]
