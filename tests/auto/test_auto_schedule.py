@@ -169,3 +169,11 @@ def test_refuses_what_it_cannot_use():
         cn.auto_schedule(s.module)
     with pytest.raises(cn.ScheduleError, match="must map Vars"):
         cn.auto_schedule(lowered(lambda x: x + 1, [(100,)]), {"n": 5})
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(3, "float32"), (16, "float32"), (200, "float32"), (64, "float64")])
+def test_an_operand_may_be_cut_into_panels_of_any_width(width, dtype):
+    A, P, r = cn.placeholder((29, 70), dtype), cn.placeholder((3, 70, width), dtype), cn.reduce_axis(70)
+    C = cn.compute((29, 3 * width - 1), lambda i, j: cn.reduce_sum(A[i, r] * P[j // width, r, j % width], r))
+    a, p = (np.random.default_rng(0).integers(-9, 9, x.shape).astype(dtype) for x in (A, P))
+    assert np.array_equal(cn.build(cn.auto_schedule(cn.lower("f", [A, P, C])))(a, p), a @ np.hstack(p)[:, :-1])

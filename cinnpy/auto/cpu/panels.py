@@ -54,8 +54,12 @@ class _Product:
 
 
 def is_in_panels(ctx: ScheduleContext, name: str) -> bool:
-    product = _Product.of(ctx, ctx.block(name))
-    return product is not None and product.panels.dtype.is_float and not product.panels.dtype.is_half
+    """Whether they are as wide as a register tile. A reshape may give any width, and such panels are packed again."""
+    product, processor = _Product.of(ctx, ctx.block(name)), Processor.of(ctx.s.module.target)
+    if product is None or not product.panels.dtype.is_float or product.panels.dtype.is_half:
+        return False
+    vectors, rest = divmod(product.width, processor.lanes(product.panels.dtype.itemsize))
+    return not rest and vectors <= processor.registers // 8
 
 
 def store_columns_innermost(ctx: ScheduleContext, name: str) -> None:
