@@ -147,7 +147,7 @@ class _Product:
         contraction = as_contraction(ctx, self._block)
         periods = [period for axis, period in (contraction.periods if contraction else ()) if axis.var is self._feature]
         # Nothing here depends on the number of rows, so that one packed copy of a weight serves every kernel.
-        most = Processor.of(ctx.s.module.target).registers // 8
+        most = Processor.of(ctx.s.module.target).panel_vectors
         costs = {count * self._lanes(): cost for count, cost in _PANEL_COSTS.items() if count <= most}
         widths = [x for x in costs if contraction and all(period % x == 0 for period in periods)]
         if not widths:

@@ -36,6 +36,11 @@ class Processor:
     def lanes(self, element_bytes: int) -> int:
         return self.vector_bytes // element_bytes
 
+    @property
+    def panel_vectors(self) -> int:
+        """The most vectors across a stored panel that leave registers for a tile of six rows."""
+        return self.registers // 8
+
 
 def scheduled_threads() -> int:
     """A kernel may be run with more threads than there were when it was scheduled."""

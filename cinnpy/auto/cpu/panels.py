@@ -54,12 +54,13 @@ class _Product:
 
 
 def is_in_panels(ctx: ScheduleContext, name: str) -> bool:
-    """Whether they are as wide as a register tile. A reshape may give any width, and such panels are packed again."""
-    product, processor = _Product.of(ctx, ctx.block(name)), Processor.of(ctx.s.module.target)
+    """Whether an operand is in panels as wide as a register tile. A reshape may give any other width."""
+    product = _Product.of(ctx, ctx.block(name))
     if product is None or not product.panels.dtype.is_float or product.panels.dtype.is_half:
         return False
+    processor = Processor.of(ctx.s.module.target)
     vectors, rest = divmod(product.width, processor.lanes(product.panels.dtype.itemsize))
-    return not rest and vectors <= processor.registers // 8
+    return not rest and vectors <= processor.panel_vectors
 
 
 def store_columns_innermost(ctx: ScheduleContext, name: str) -> None:
@@ -126,9 +127,9 @@ def by_panels(ctx: ScheduleContext, processor: Processor, name: str, waiting: Co
 def _passes(ctx: ScheduleContext, terms: Sequence[AxisLoop], most: int) -> tuple[list[Loop], list[AxisLoop]]:
     """The loops over the slices of a panel, of about `most` terms each, and those over a slice."""
     for position, each in reversed(list(enumerate(terms))):
-        if each.size > most + most // 4 and most < blocks.UNROLLED_TERMS:
-            return handles(terms[: position + 1]), list(terms[position + 1 :])
         if each.size > most + most // 4:
+            if most < blocks.UNROLLED_TERMS:
+                return handles(terms[: position + 1]), list(terms[position + 1 :])
             size = even_span(each.size, most, blocks.UNROLLED_TERMS)
             outer, inner = ctx.split_by(each, size)
             return [*handles(terms[:position]), *outer], [replace(each, loop=inner, size=size), *terms[position + 1 :]]
