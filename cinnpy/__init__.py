@@ -1,6 +1,7 @@
 """cinnpy: a schedule-primitive tensor compiler. A schedule changes speed, never the answer."""
 
 from cinnpy import ops, views  # noqa: F401 (views defines the hook behind Kernel.profile)
+from cinnpy.autodiff import grad, gradients, value_and_grad
 from cinnpy.backends.kernel import Kernel
 from cinnpy.backends.runtime.thread_count import get_num_threads, set_num_threads
 from cinnpy.compiler import build, interpret
@@ -143,6 +144,8 @@ __all__ = [
     "fmod",
     "frac",
     "get_num_threads",
+    "grad",
+    "gradients",
     "interpret",
     "invert",
     "isfinite",
@@ -205,6 +208,7 @@ __all__ = [
     "trunc",
     "trunc_divide",
     "tune",
+    "value_and_grad",
     "where",
 ]
 

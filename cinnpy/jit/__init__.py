@@ -140,6 +140,10 @@ class Jitted:
         self._found.append(schedule is not None)
         return None if schedule is None else build(schedule)
 
+    def _runner(self, kernel: Kernel, call: Call, exact: Traced) -> Run:
+        """What to call with the kernel's inputs, to get its outputs."""
+        return kernel
+
     def _look_again(self) -> None:
         self._runs, self._found = {}, []
 
@@ -165,7 +169,7 @@ class Jitted:
         fixed |= known | traced.specialised
         is_flat = all(children(value) is None for value in values)
         kernel = self._tuned_kernel(call, traced) or self._kernel_for(call, traced, fixed)
-        run = _wrap_kernel(kernel, traced, len(values) if is_flat else None)
+        run = _wrap_kernel(self._runner(kernel, call, traced), traced, len(values) if is_flat else None)
         if fixed == known:
             return run
         positions = sorted(fixed - known)
@@ -277,13 +281,13 @@ def _trace_floats(call: Call, known: frozenset[int]) -> tuple[Traced, frozenset[
     return traced, fixed
 
 
-def _wrap_kernel(kernel: Kernel, traced: Traced, count: int | None) -> Run:
+def _wrap_kernel(kernel: Run, traced: Traced, count: int | None) -> Run:
     """Wraps the kernel to take the function's arguments and return its structure of results.
 
     `count` is the number of arguments, or None if any of them is a container.
     """
     positions, form, outputs = list(traced.params), traced.form, len(traced.outputs)
-    run: Run = kernel
+    run = kernel
     if len(positions) != count:
         pick = itemgetter(*positions) if len(positions) > 1 else lambda values: [values[k] for k in positions]
         run = (

@@ -91,7 +91,7 @@ class Call:
             return leaf
 
         args, keywords = self._mapped(stand_in)
-        returned = _context(call).run(self._function, *args, **keywords)
+        returned = context_of(call).run(self._function, *args, **keywords)
         outputs: list[Tensor] = []
 
         def record(_: str, value: object) -> int:
@@ -121,10 +121,10 @@ class Call:
 
     def lower(self, traced: Traced) -> Module:
         # Clear the tracing state: another function that is being traced may have called this one on real arrays.
-        return _context(None).run(lower, self.name, [*traced.params.values(), *traced.outputs], self.target)
+        return context_of(None).run(lower, self.name, [*traced.params.values(), *traced.outputs], self.target)
 
 
-def _context(call: TracedCall | None) -> contextvars.Context:
+def context_of(call: TracedCall | None) -> contextvars.Context:
     """A copy of the current context with `tracing` set. With a copy, an interrupt leaves nothing to reset."""
     context = contextvars.copy_context()
     context.run(tracing.set, call)

@@ -25,7 +25,7 @@ from cinnpy.language.definition import Lifter
 from cinnpy.language.lowering import loop_nests, nesting_of, uniquely_named
 from cinnpy.language.stages import axes_for, checked_axis, checked_tensor, compute, own_axes, returned
 from cinnpy.language.steps import stepping
-from cinnpy.language.tensor import Shape, Tensor, extents_of, name_or, sizes_in
+from cinnpy.language.tensor import Equivalent, Shape, Tensor, extents_of, name_or, sizes_in
 from cinnpy.language.value import Operand, Value, common_type, converted, unwrap
 
 
@@ -67,7 +67,7 @@ def recurrence(
 
 def _require_earlier_reads(tensor: Tensor) -> None:
     for other in tensor.inputs:
-        if tensor in set(_made_since(tensor, [other])):
+        if tensor in set(made_since(tensor, [other])):
             raise DefinitionError(
                 f"{other.name} is a whole tensor that is made from {tensor.name}, so {tensor.name} cannot read it.\n\n"
                 "Read single elements of the recurrence, or use cn.iterate, whose step may define whole tensors."
@@ -90,7 +90,7 @@ def _require_earlier_reads(tensor: Tensor) -> None:
             )
 
 
-def _made_since(first: Tensor, roots: Sequence[Tensor]) -> list[Tensor]:
+def made_since(first: Tensor, roots: Sequence[Tensor]) -> list[Tensor]:
     """The roots and what they are computed from, inputs first, as far back as `first`: a long chain costs nothing."""
     done: dict[Tensor, None] = {}
     seen, stack = set[Tensor](), [(root, False) for root in reversed(roots)]
@@ -178,7 +178,7 @@ def _next_state(name: str, before: Sequence[Tensor], result: Any, is_tuple: bool
 def _stages_of_step(name: str, before: Sequence[Tensor], after: Sequence[Tensor], counter: Var) -> list[Tensor]:
     """The stages that depend on the state or on the counter, in order. The others are computed once, outside."""
     inside: dict[Tensor, None] = {}
-    for stage in _made_since(before[0], after):
+    for stage in made_since(before[0], after):
         exprs = [x for block in stage.blocks for x in (*block.formula.exprs, *[axis.extent for axis in block.axes])]
         if counter in free_vars(exprs) or not inside.keys().isdisjoint(stage.inputs):
             inside[stage] = None
@@ -210,6 +210,9 @@ def _make_cycle(histories: Sequence[Tensor], time: Axis, inside: Sequence[Tensor
     blocks = tuple(lift(block) for stage in stages for block in stage.blocks)
     nesting = (0, *[1 + depth for stage in stages for depth in nesting_of(stage)][1:])
     requirements = tuple(dict.fromkeys(x for tensor in (*inside, *histories) for x in tensor.requirements))
+    for buffer, rule in [x for stage in stages for x in stage.derivatives.items()]:
+        if isinstance(rule, Equivalent):  # a pullback defines whole stages, which could not join the reversed cycle
+            owner.derivatives[lifted[buffer]] = replace(rule, source=rule.source and lifted[rule.source])
     for history in histories:
         history.blocks, history.nesting, history.owner, history.requirements = blocks, nesting, owner, requirements
 

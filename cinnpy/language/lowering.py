@@ -158,7 +158,8 @@ def _signature(
     every = list(dict.fromkeys([*tensors, *[each for each in listed if isinstance(each, Tensor)]]))
     extents = [extent for tensor in every for extent in tensor.buffer.shape]
     extents += [extent for tensor in tensors if tensor.nesting for x in tensor.blocks for extent in x.buffer.shape]
-    extents += [axis.extent for block in blocks if block.updates_in_place for axis in block.axes]
+    scattered = [axis.extent for block in blocks if block.updates_in_place for axis in block.axes]
+    extents += [x for x in scattered if not x.has_load and all(var in scalar_vars for var in x.free)]  # not ragged
     requirements = tuple(dict.fromkeys(each for tensor in every for each in tensor.requirements))
     signature = Signature(name, params, _size_rules(params), requirements, frozenset(sizes_in(extents)))
 

@@ -6,7 +6,7 @@ import itertools
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -66,6 +66,28 @@ def _in_place(name: str, symbol: str) -> Callable[[Tensor, Any], Tensor]:
     return method
 
 
+@dataclass(frozen=True)
+class Equivalent:
+    """Tells `gradients` to differentiate `define(source)` in place of a stage. Without a source it is a constant.
+
+    `define` takes any number of extra leading axes. It gives one block, which reads no floats but the source's.
+    """
+
+    source: Buffer | None = None
+    define: Callable[[Tensor], Tensor] = lambda source: source
+
+
+@dataclass(frozen=True)
+class Pullback:
+    """A backward pass for `gradients` to use in place of its own, unless something in `fixed` is differentiated.
+
+    `define` takes the stage's cotangent. For each source it gives a tensor, and the element that each point adds to.
+    """
+
+    fixed: tuple[Buffer, ...]
+    define: Callable[[Tensor], Sequence[tuple[Tensor, Callable[..., Value]]]]
+
+
 class Tensor(Arithmetic):
     """An n-dimensional value. `T[i, j]` is one element, for use in the definition of another tensor.
 
@@ -86,6 +108,7 @@ class Tensor(Arithmetic):
         self.serial = next(_serials)  # numbers the tensors by creation
         self.owner = self  # the tensor that stands for its blocks in the graph, if they compute several
         self.requirements: tuple[Requirement, ...] = requirements
+        self.derivatives: dict[Buffer, Equivalent | Pullback] = {}  # for the buffers of its blocks that have a rule
 
     @property
     def name(self) -> str:

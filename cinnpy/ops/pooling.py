@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from cinnpy.ir.expr import Expr, index
 from cinnpy.ir.expr.operators import all_of, in_range
-from cinnpy.language.reductions import reduce_max, reduce_sum
-from cinnpy.language.tensor import Tensor
+from cinnpy.language.reductions import reduce_argmax, reduce_max, reduce_sum
+from cinnpy.language.tensor import Equivalent, Tensor
 from cinnpy.language.value import Value, cast, where
-from cinnpy.ops.shapes import Definition, count
+from cinnpy.ops.shapes import Definition, count, flat_index
 from cinnpy.ops.windows import Pair, Window, WindowAxis, of_images, per_axis, window_axes
 
 
@@ -46,7 +48,17 @@ class Pool:
     def greatest(self) -> Tensor:
         dtype = self._input.buffer.dtype
         window = Window(self._op, self._input, self.slides, -math.inf if dtype.is_float else dtype.limits[0])
-        return self._op.stage(self._shape, lambda *point: reduce_max(window[point], window.taps))
+        result = self._op.stage(self._shape, lambda *point: reduce_max(window[point], window.taps))
+        result.derivatives[result.buffer] = Equivalent(window.padded.buffer, partial(self._first_greatest, window))
+        return result
+
+    def _first_greatest(self, window: Window, padded: Tensor) -> Tensor:
+        """As in PyTorch, the first of a window's equal elements gets the whole gradient."""
+        window = copy.copy(window)
+        window.padded, shape = padded, (*padded.buffer.shape[: -self._rank], *window.shape)
+        first = self._op.stage(shape, lambda *point: reduce_argmax(window[point], window.taps), "position")
+        tap = flat_index(window.taps, tuple(slide.taps for slide in self.slides))
+        return self._op.stage(shape, lambda *at: reduce_sum(where(first[at] == tap, window[at], 0), window.taps))
 
     def mean(self, count_include_pad: bool, divisor_override: int | None) -> Tensor:
         op, work = self._op, self._op.floating(self._input)

@@ -11,7 +11,7 @@ from cinnpy.ir.expr import ONE, ZERO, index
 from cinnpy.ir.expr.dtypes import FLOAT32, FLOAT64, DType, as_dtype, promote
 from cinnpy.ir.expr.operators import all_of
 from cinnpy.language import functions, reducers, reductions
-from cinnpy.language.tensor import Tensor
+from cinnpy.language.tensor import Equivalent, Tensor
 from cinnpy.language.traced_call import expected
 from cinnpy.language.value import Operand, Value, cast, where
 from cinnpy.ops.shapes import Axes, Definition, count, picked, running_over
@@ -59,13 +59,13 @@ class Rows(Definition):
         return element
 
     def greatest(self, tensor: Tensor, work: DType) -> Tensor:
-        """The maximum of each row as a float, which is -inf if the row is empty."""
+        """The maximum of each row as a float, or -inf if it is empty. It is for a shift that changes no result."""
         if ZERO in picked(self.shape, self.along):
             return self.each(lambda *row: cast(-math.inf, work), "max")
         stage = self.reduce(reductions.reduce_max, lambda point: cast(tensor[point], work), "max")
         filled = [index.less(0, self.shape[k]) for k in self.along]
         stage.requirements = tuple(each for each in stage.requirements if each.condition not in filled)
-        return stage
+        return _held_constant(stage)
 
     def mean(self, tensor: Tensor, work: DType, result: DType, part: str = "") -> Tensor:
         total = self.reduce(partial(reductions.reduce_sum, dtype=work), tensor.__getitem__, "sum")
@@ -117,10 +117,16 @@ class Rows(Definition):
             median = functions.clamp(0, functions.minimum(first, last), functions.maximum(first, last))
             return where(Value(all_of([index.less(0, self.shape[k]) for k in self.along])), median, 0)
 
-        return self.each(nearest_to_zero, "shift")
+        return _held_constant(self.each(nearest_to_zero, "shift"))
 
     def squares(self, term: Callable[[tuple[Value, ...]], Value]) -> Tensor:
         return self.reduce(reductions.reduce_sum, lambda point: term(point) * term(point), "squares")
+
+
+def _held_constant(shift: Tensor) -> Tensor:
+    """What flows back through a shift adds up to zero, so `gradients` can leave it out."""
+    shift.derivatives[shift.buffer] = Equivalent()
+    return shift
 
 
 def _reduce(name: str, a: Tensor, axis: Axes, keepdims: bool, **options: object) -> Tensor:

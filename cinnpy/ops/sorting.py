@@ -11,7 +11,7 @@ from cinnpy.ir.expr.operators import all_of
 from cinnpy.language.cycles import recurrence
 from cinnpy.language.reductions import reduce_axis, reduce_min
 from cinnpy.language.stages import checked_axis
-from cinnpy.language.tensor import Tensor
+from cinnpy.language.tensor import Equivalent, Tensor
 from cinnpy.language.traced_call import expected
 from cinnpy.language.value import Value, cast, where
 from cinnpy.ops.layout import reshape
@@ -80,7 +80,14 @@ class Ordering(Definition):
             return (self._directed(reversible_key(cast(self._element(row, position), work), rank)),)
 
         found = sorted_keys(self, self._rows, self._length, keys)
-        return self._result(self._length, lambda *at: cast(value_of(self._directed(found(*at)[0]), work), dtype))
+        result = self._result(self._length, lambda *at: cast(value_of(self._directed(found(*at)[0]), work), dtype))
+        # The keys are integers, so a gradient has to take the elements by their positions.
+        axis = self._axis - len(self._rows) - 1
+        result.derivatives[result.buffer] = Equivalent(
+            self._tensor.buffer,
+            lambda x: Ordering(self.name, x, axis, self._descending).first()[0] if self._tensor.ndim else x,
+        )
+        return result
 
     def first(self, count: Expr | None = None) -> tuple[Tensor, Tensor]:
         """The first `count` sorted elements, or all of them, and their positions."""

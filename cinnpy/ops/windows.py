@@ -59,7 +59,7 @@ class Window:
         if any(width is not ZERO for pair in widths for width in pair):
             pairs = [(0, 0)] * (input.ndim - len(slides)) + [(Value(before), Value(after)) for before, after in widths]
             input = pad(input, pairs, constant_values=fill)
-        self._padded, self.slides = input, slides
+        self.padded, self.slides = input, slides
         self.shape = tuple(slide.stops for slide in slides)
         self.taps = window_axes([slide.taps for slide in slides])
 
@@ -68,7 +68,7 @@ class Window:
         rank = len(self.slides)
         moves = zip(self.slides, point[-rank:], self.taps, strict=True)
         at = [Value(stop.node * x.stride + tap.node * x.dilation) for x, stop, tap in moves]
-        return self._padded[*point[:-rank], *at]
+        return self.padded[*point[:-rank], *at]
 
 
 def window_axes(extents: Sequence[Expr]) -> list[Any]:

@@ -10,7 +10,7 @@ import cinnpy as cn
 from cinnpy import ops
 from cinnpy.language.stages import compute_one
 from cinnpy.language.tensor import Tensor
-from cinnpy.ops.dot_attention import Attention
+from cinnpy.ops.attention_forward import Attention
 from cinnpy.pytorch.metadata import Result, Unsupported
 from cinnpy.pytorch.pointwise import widened
 

@@ -34,6 +34,13 @@ class KernelArgumentError(cn.ArgumentError, RuntimeError):
     """A kernel rejected its arguments. Also a RuntimeError, like PyTorch's own argument errors."""
 
 
+def hand_schedule(scheduler: Scheduler | None, module: cn.Module, role: str) -> cn.Schedule | None:
+    schedule: cn.Schedule | None = scheduler(module) if scheduler else None
+    if schedule is not None and getattr(getattr(schedule, "module", None), "signature", None) is not module.signature:
+        raise cn.ScheduleError(f"{role} must return None or a Schedule of the module {module.name}.")
+    return schedule
+
+
 class Form(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -65,13 +72,10 @@ class GroupKernel:
         self.forms = lru_cache(64)(self._forms_for)
 
         module = translation.module(name, self._device.type)
-        schedule = scheduler(module) if scheduler else None
-        if schedule is None:
+        if (schedule := hand_schedule(scheduler, module, 'options["schedule"]')) is None:
             self._building = builders.scheduled(module, {var.node: size for var, size in symbols.hints.items()})
-        elif getattr(getattr(schedule, "module", None), "signature", None) is module.signature:
-            self._building = builders.built(schedule)
         else:
-            raise cn.ScheduleError(f'options["schedule"] must return None or a Schedule of the module {name}.')
+            self._building = builders.built(schedule)
         operators = [operator_name(node) for node in subgraph.nodes if operator_name(node) != "getitem"]
         inputs = [f"{x.dtype}{list(x.shape)}" for x in translation.arguments[: len(subgraph.inputs)]]
         self.group = Group(name, operators, inputs, lambda: self._building.result().schedule())

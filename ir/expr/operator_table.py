@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from cinnpy.ir.expr import values
 from cinnpy.ir.expr.maths import (
     arithmetic,
+    derivatives,
     division,
     exponential,
     hyperbolic,
@@ -22,6 +23,8 @@ from cinnpy.ir.expr.maths import (
     trigonometric,
 )
 from cinnpy.ir.expr.maths.term import Term
+
+Derivative = Callable[..., Term | tuple[Term | None, ...]]
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class Operator:
     exact: bool = True  # `reference` matches the back ends bit for bit, so constants may be folded
     expand: Callable[..., Term] | None = None  # in terms of other operators
     libm: str | None = None  # the C function for float64; float32 appends "f". The GPU prefers it to `expand`
+    # On floats: from the result's cotangent, the result and the operands, the cotangent of each operand. One that is
+    # left out or None is zero.
+    derivative: Derivative | None = None
 
 
 def _formula(name: str, arity: int, kinds: str, formula: Callable[..., Any]) -> Operator:
@@ -130,4 +136,54 @@ _ROWS = [
     _inexact("erfc", "erfc", values.each(math.erfc), special.erfc),
     _inexact("lgamma", "lgamma", values.each(values.lgamma), special.lgamma),
 ]
-OPERATORS = {row.name: row for row in _ROWS}
+
+# The column of derivatives. Every row that gives a float has one.
+_DERIVATIVES: dict[str, Derivative] = {
+    "add": lambda g, y, a, b: (g, g),
+    "subtract": lambda g, y, a, b: (g, -g),
+    "multiply": lambda g, y, a, b: (g * b, g * a),
+    "divide": lambda g, y, a, b: (g / b, -(g / b * y)),
+    "negative": lambda g, y, x: -g,
+    "abs": lambda g, y, x: (x > 0).select(g, (x < 0).select(-g, 0)),
+    "minimum": derivatives.minimum,
+    "maximum": derivatives.maximum,
+    "sqrt": lambda g, y, x: g / (y + y),
+    **dict.fromkeys(["floor", "ceil", "trunc", "round", "sign", "floor_divide", "trunc_divide"], lambda *_: ()),
+    "copysign": lambda g, y, a, b: a.equals(0).select(0, a.equals(y).select(g, -g)),
+    **dict.fromkeys(["fma", "multiply_add"], lambda g, y, a, b, c: (g * b, g * a, g)),
+    "remainder": lambda g, y, a, b: (g, -(g * a.apply("floor_divide", b))),
+    "fmod": lambda g, y, a, b: (g, -(g * ((a - y) / b).apply("round"))),
+    "power": derivatives.power,
+    "relu": lambda g, y, x: (x <= 0).select(0, g),
+    "threshold": lambda g, y, x, t, v: ((x <= t).select(0, g), None, (x <= t).select(g, 0)),
+    "clamp_min": lambda g, y, x, b: derivatives.chosen(~(x < b), g),
+    "clamp_max": lambda g, y, x, b: derivatives.chosen(~(b < x), g),
+    "square": lambda g, y, x: g * (x + x),
+    "reciprocal": lambda g, y, x: -(g * (y * y)),
+    "sigmoid_backward": lambda g, y, h, s: (g * (1 - s) * s, g * h * (1 - (s + s))),
+    "tanh_backward": lambda g, y, h, t: (g * (1 - t * t), g * h * t * -2),
+    "rsqrt": lambda g, y, x: g * (y * y * y * -0.5),
+    "frac": lambda g, y, x: g,
+    "exp": lambda g, y, x: g * y,
+    "exp2": lambda g, y, x: g * (y * math.log(2)),
+    "expm1": lambda g, y, x: g * (y + 1),
+    "sigmoid": lambda g, y, x: g.apply("sigmoid_backward", y),
+    "sinh": lambda g, y, x: g * x.apply("cosh"),
+    "cosh": lambda g, y, x: g * x.apply("sinh"),
+    "tanh": lambda g, y, x: g.apply("tanh_backward", y),
+    "log": lambda g, y, x: g / x,
+    "log2": lambda g, y, x: g / (x * math.log(2)),
+    "log10": lambda g, y, x: g / (x * math.log(10)),
+    "log1p": lambda g, y, x: g / (x + 1),
+    "sin": lambda g, y, x: g * x.apply("cos"),
+    "cos": lambda g, y, x: -(g * x.apply("sin")),
+    "tan": lambda g, y, x: g * (y * y + 1),
+    "arcsin": lambda g, y, x: g * ((1 - x) * (x + 1)).apply("rsqrt"),
+    "arccos": lambda g, y, x: -(g * ((1 - x) * (x + 1)).apply("rsqrt")),
+    "arctan": lambda g, y, x: g / (x * x + 1),
+    "arctan2": derivatives.arctan2,
+    "erf": lambda g, y, x: g * derivatives.gaussian(x),
+    "erfc": lambda g, y, x: -(g * derivatives.gaussian(x)),
+    "lgamma": lambda g, y, x: g * derivatives.digamma(x),
+}
+OPERATORS = {row.name: replace(row, derivative=_DERIVATIVES.get(row.name)) for row in _ROWS}

@@ -24,11 +24,11 @@ class Program:
     is_large: bool = False
 
 
-def random_program(seed, most_stages=5):
+def random_program(seed, most_stages=5, writing=CarriedWriter):
     """With a lower `most_stages`, the first stages of the same program."""
     rng = random.Random(f"around {seed}")
     (scale,) = rng.choices(list(SCALES), [89, 8, 3])
-    writer = CarriedWriter(seed, scale)
+    writer = writing(seed, scale)
     count = rng.choice([1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 5][: 7 if scale == "huge" else None])
     target = "cuda" if rng.random() < 0.15 and scale != "huge" else "cpu"
     for _ in range(min(count, most_stages)):

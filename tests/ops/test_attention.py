@@ -8,7 +8,7 @@ from support.ops import assert_same, module_for, normal
 
 import cinnpy as cn
 from cinnpy import ops
-from cinnpy.ops import dot_attention
+from cinnpy.ops import attention_forward
 
 torch = pytest.importorskip("torch")
 
@@ -16,7 +16,7 @@ torch = pytest.importorskip("torch")
 @pytest.fixture
 def small_blocks(monkeypatch):
     for name, value in {"KEY_BLOCK": 4, "FEW_KEYS": -1, "FEW_QUERIES": -1}.items():
-        monkeypatch.setattr(dot_attention, name, value)
+        monkeypatch.setattr(attention_forward, name, value)
 
 
 def theirs(*arrays, **options):
@@ -75,5 +75,5 @@ def test_long_attention_under_jit(is_causal):
 def test_memory_does_not_grow_with_the_square_of_the_length(target):
     length = 1 << 15
     x = [cn.placeholder((length, 16)) for _ in range(3)]
-    module = cn.lower("f", [*x, *dot_attention.Attention(*x, is_causal=True).results()], target)
-    assert max(map(np.prod, temporaries(module).values())) <= length * dot_attention.KEY_BLOCK
+    module = cn.lower("f", [*x, *attention_forward.Attention(*x, is_causal=True).results()], target)
+    assert max(map(np.prod, temporaries(module).values())) <= length * attention_forward.KEY_BLOCK
