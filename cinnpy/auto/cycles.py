@@ -136,7 +136,8 @@ def share_tiles(ctx: ScheduleContext, names: Sequence[str], tiles: Sequence[tupl
         is_filling = ctx.tree.writers(site.block.buffer)[-1] is not site  # it moves with its scatter
         if site.is_under(outer[-1].var) or is_filling:
             continue
-        if ctx.tree.is_carried(site.block.buffer):
+        is_kept = any(x.nest is not site.nest for x in ctx.tree.consumers(site))  # for a later nest, as in a gradient
+        if ctx.tree.is_carried(site.block.buffer) or is_kept:
             tiled(name)
             ctx.s.simple_compute_at(name, outer[-1])
         else:

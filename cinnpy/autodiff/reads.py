@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from cinnpy.autodiff.expressions import Path, guarded, holds, total, variables_of
 from cinnpy.autodiff.stages import (
     as_spatial,
+    axes_over,
     block_of,
     declared,
     define,
@@ -20,9 +21,9 @@ from cinnpy.autodiff.stages import (
 from cinnpy.ir.arith.inversion import Preimage, preimages
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.arith.simplify import simplifier, simplify
-from cinnpy.ir.expr import ONE, TRUE, ZERO, Const, Expr, IndexOp, Load, Op, Var, index
+from cinnpy.ir.expr import ONE, TRUE, ZERO, Cast, Const, Expr, IndexOp, Load, Op, Var, index
 from cinnpy.ir.expr.dtypes import DType
-from cinnpy.ir.expr.operators import all_of, apply, conjuncts, in_range, select
+from cinnpy.ir.expr.operators import all_of, apply, cast, conjuncts, in_range, select
 from cinnpy.ir.expr.walk import free_vars, loads, postorder, substitute, substituter
 from cinnpy.ir.nodes.block import Axis, Block
 from cinnpy.language.definition import accumulator_type
@@ -140,8 +141,44 @@ class Gathering:
 
     def _stage(self, read: Read, axes: Sequence[Axis], summed: Sequence[Axis], value: Expr, path: Path) -> Load:
         known = self._known(read, [*axes, *summed])
-        masked = _masked_product(value, path, known) if read.factors else guarded(path, value)
+        masked = self._masked_product(value, path, known) if read.factors and path else guarded(path, value)
         return stage(f"{self._name}_from_{read.reader}", axes, masked, summed)
+
+    def _masked_product(self, product: Expr, path: Path, known: Ranges) -> Expr:
+        """Keeps the two factors apart under a path, so that the sum stays a contraction."""
+        if not (isinstance(product, Op) and product.name == "multiply"):
+            return guarded(path, product)
+        tested = free_vars(path) & known.bounds.keys()
+        first, second = sorted(product.operands, key=lambda side: not tested <= side.free)
+        # A factor that lacks one of the tested axes is used at other points anyway, so it needs no mask.
+        if tested <= second.free or not all(_is_in_range(load, known) for load in loads([second])):
+            return apply("multiply", guarded(path, first), guarded(path, second))
+        return apply("multiply", self._padded(first, path, known) or guarded(path, first), second)
+
+    def _padded(self, factor: Expr, path: Path, known: Ranges) -> Expr | None:
+        """A load from a copy that is padded with zeros, if the path only keeps the factor's load in range."""
+        load = factor.value if isinstance(factor, Cast) else factor
+        if not isinstance(load, Load) or load.indices[: self._depth] != self._point[: self._depth]:
+            return None
+        inside = known.assuming(all_of(bounds_of(load)))
+        if any(simplify(x, inside) is not TRUE for x in path):
+            return None
+        axes, source, place = list[Axis](), list[Expr](), list[Expr]()
+        for axis, value in zip(axes_over(load.buffer), load.indices, strict=True):
+            first, last = (known.extreme(value, known.bounds, upper) for upper in (False, True))
+            if simplify(in_range(value, axis.extent), known) is TRUE:
+                first, last = ZERO, axis.extent - 1
+            if first is None or last is None or not is_size(last - first):
+                return None
+            first = simplify(first, known.outside())
+            axes.append(Axis(axis.var, simplify(index.maximum(last - first + 1, 0), known.outside())))
+            source.append(axis.var + first)
+            place.append(value - first)
+        element = Load(load.buffer, tuple(source))
+        is_inside = simplify(all_of(map(in_range, source, load.buffer.shape)), ranges_over(axes, [element]))
+        copy = stage(f"{load.buffer.name}_padded", axes, guarded([is_inside], element))
+        self.stages.append((copy.buffer.tensor, self._depth))
+        return cast(Load(copy.buffer, tuple(place)), factor.dtype)
 
     def _summed_first(self, read: Read) -> Read | None:
         """Sums over the axes that the indices do not use, in the reader's own domain. What is left is to place that."""
@@ -251,14 +288,3 @@ def _merged(group: Sequence[Read]) -> Read:
 
 def _is_in_range(load: Load, known: Ranges) -> bool:
     return not any(x.has_load for x in load.indices) and simplify(all_of(bounds_of(load)), known) is TRUE
-
-
-def _masked_product(product: Expr, path: Path, known: Ranges) -> Expr:
-    """Keeps the two factors apart under a path, so that the sum stays a contraction."""
-    if not (isinstance(product, Op) and product.name == "multiply") or not path:
-        return guarded(path, product)
-    tested = free_vars(path) & known.bounds.keys()
-    first, second = sorted(product.operands, key=lambda side: not tested <= side.free)
-    # A factor that lacks one of the tested axes is used at other points anyway, so it needs no mask.
-    is_free = not tested <= second.free and all(_is_in_range(load, known) for load in loads([second]))
-    return apply("multiply", guarded(path, first), second if is_free else guarded(path, second))

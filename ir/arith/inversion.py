@@ -279,5 +279,5 @@ class _System:
         length, first = min(lengths, key=lambda each: each[0], default=(None, ZERO))
         if length == 1:
             self._assign(var, first)
-        elif length is not None and length < (index.as_int(extent) or math.inf):
+        elif length is not None and length < self._known.interval(extent)[1]:
             self._assign(var, first + self._new(var.name, index.of(length)))
