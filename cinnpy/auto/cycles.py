@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from cinnpy.auto.context import AxisLoop, Inapplicable, ScheduleContext
+from cinnpy.auto.structure import as_contraction
 from cinnpy.ir.analysis.tree import Site, common_depth
 from cinnpy.ir.expr import Expr, Load
 from cinnpy.ir.expr.walk import loads
@@ -85,7 +86,10 @@ def free_axes(ctx: ScheduleContext, sites: Sequence[Site], root: Site | None = N
     for reader, writer, _ in flows:
         dependent |= {reader} if writer in dependent else set()
     found = [_followed(flows, dependent, root, x) for x in root.block.axes[ctx.depth :] if x.kind == "spatial"]
-    return tuple(each for each in found if each is not None)
+    free = [each for each in found if each is not None]
+    # Each tile of an axis that a contraction lacks would compute all of that contraction again.
+    products = [x.name for x in sites if x.nest is root.nest and as_contraction(ctx, x.block)]
+    return tuple([each for each in free if all(name in each for name in products)] or free)
 
 
 def _followed(
@@ -137,7 +141,7 @@ def share_tiles(ctx: ScheduleContext, names: Sequence[str], tiles: Sequence[tupl
         if site.is_under(outer[-1].var) or is_filling:
             continue
         is_kept = any(x.nest is not site.nest for x in ctx.tree.consumers(site))  # for a later nest, as in a gradient
-        if ctx.tree.is_carried(site.block.buffer) or is_kept:
+        if ctx.tree.is_carried(site.block.buffer) or (is_kept and all(name in axis for axis, _ in tiles)):
             tiled(name)
             ctx.s.simple_compute_at(name, outer[-1])
         else:

@@ -296,8 +296,8 @@ def _wrap_kernel(kernel: Run, traced: Traced, count: int | None) -> Run:
     if form == 0 or (outputs > 1 and type(form) is tuple and form == tuple(range(outputs))):
         return run
 
-    if outputs > 1 and form == list(range(outputs)):
-        return lambda *values: list(run(*values))
+    if form == list(range(outputs)):
+        return (lambda *values: list(run(*values))) if outputs > 1 else lambda *values: [run(*values)]
 
     def arranged(*values: Any) -> Any:
         result = run(*values)

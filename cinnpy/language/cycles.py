@@ -61,6 +61,8 @@ def recurrence(
     tensor.blocks = tuple(stage.blocks[0] for stage, _ in stages)
     tensor.nesting = (0, *[depth for _, depth in stages[:-1]])
     tensor.requirements = tuple(dict.fromkeys(x for stage, _ in stages for x in stage.requirements))
+    for part in [buffer.tensor for block in tensor.blocks for buffer in block.buffers]:  # a gradient may read them
+        part.blocks, part.nesting, part.owner = tensor.blocks, tensor.nesting, tensor
     _require_earlier_reads(tensor)
     return tensor
 

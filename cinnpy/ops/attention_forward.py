@@ -87,7 +87,7 @@ class Attention(Definition):
         return any(length is not None and length <= limit for length, limit in limits)
 
     def _at_once(self) -> _State:
-        keys = Keys(self._keys)
+        keys = Span(self._keys)
         scores = self._scores(keys)
         greatest = Rows(self.name, scores, -1).greatest(scores, self._work)
         top = self.stage(self._rows, lambda *row: maximum(greatest[row], self._lowest), "top")
@@ -95,11 +95,11 @@ class Attention(Definition):
 
     def _by_blocks(self) -> _State:
         """The online softmax: each block of keys may raise the maximum, and then the earlier sums are scaled down."""
-        size, blocks = self._blocks()
+        size, blocks = self._blocks(self._keys)
 
         def step(t: Value, state: _State) -> _State:
             old_top, old_total, old_mixed = state
-            keys = Keys(self._keys, t, size)
+            keys = Span(self._keys, t, size)
             scores, j = self._scores(keys), reduce_axis(size, "j")
             greatest = self.stage(self._rows, lambda *row: reduce_max(scores[*row, j], j), "max")
 
@@ -128,13 +128,14 @@ class Attention(Definition):
         last: _State = iterate(step, start, blocks, name="attention_state")
         return last
 
-    def _blocks(self) -> tuple[int, Value]:
-        """The number of keys in a block, and that of blocks."""
-        length = max(expected(self._keys) or 0, 1)
+    @staticmethod
+    def _blocks(extent: Expr) -> tuple[int, Value]:
+        """The number of keys or queries in a block, and that of blocks."""
+        length = max(expected(extent) or 0, 1)
         needed = math.ceil(length / KEY_BLOCK)
         size = math.ceil(length / needed / _BLOCK_UNIT) * _BLOCK_UNIT if 1 < needed <= _EVEN_BLOCKS else KEY_BLOCK
         # At least one, so that a symbolic length gives the same stages as a constant one, and `jit` can share kernels.
-        return size, Value(index.maximum(index.ceildiv(self._keys, size), 1))
+        return size, Value(index.maximum(index.ceildiv(extent, size), 1))
 
     def _head(self, of: Tensor, at: Point) -> tuple[Any, ...]:
         """The leading indices of the key or value tensor `of`."""
@@ -143,28 +144,31 @@ class Attention(Definition):
             return broadcast_indices(shape[:-2], batch, at[:-2])
         return *broadcast_indices(shape[:-3], batch[:-1], at[:-3]), Value(at[-3].node // (batch[-1] // shape[-3]))
 
-    def _scores(self, keys: Keys) -> Tensor:
-        query, key, mask = self._query, self._key, self._mask
-        shape, d = (*self._rows, keys.extent), reduce_axis(Value(self._depth), "d")
+    def _query_at(self, *at: Value) -> Any:
+        return self._query[*broadcast_indices(self._query.buffer.shape[:-1], self._rows, at[:-1]), at[-1]]
+
+    def _scores(self, keys: Span, queries: Span | None = None) -> Tensor:
+        key, mask, queries = self._key, self._mask, queries or Span(self._rows[-1])
+        shape, d = (*self._rows[:-1], queries.extent, keys.extent), reduce_axis(Value(self._depth), "d")
 
         def dot(*at: Value) -> Value:
-            own = query[*broadcast_indices(query.buffer.shape[:-1], self._rows, at[:-1]), d]
+            own = queries.or_else(at[-2], self._query_at(*at[:-2], queries.position(at[-2]), d), 0)
             other = keys.or_else(at[-1], key[*self._head(key, at), keys.position(at[-1]), d], 0)
             return reduce_sum(own * other, d, dtype=self._work)
 
         def score(*at: Value) -> Value:
-            result, position = dots[at] * self._scale, keys.position(at[-1])
+            result, pair = dots[at] * self._scale, (queries.position(at[-2]), keys.position(at[-1]))
             if mask is not None:
-                entry = mask[broadcast_indices(mask.buffer.shape, self._pairs, (*at[:-1], position))]
+                entry = mask[broadcast_indices(mask.buffer.shape, self._pairs, (*at[:-2], *pair))]
                 is_bool = mask.buffer.dtype is BOOL
                 result = where(entry, result, -math.inf) if is_bool else result + cast(entry, self._work)
-            result = where(position <= at[-2], result, -math.inf) if self._is_causal else result
-            return keys.or_else(at[-1], result, -math.inf)
+            result = where(pair[1] <= pair[0], result, -math.inf) if self._is_causal else result
+            return queries.or_else(at[-2], keys.or_else(at[-1], result, -math.inf), -math.inf)
 
         dots = self.stage(shape, dot, "dots")
         return self.stage(shape, score, "scores")
 
-    def _sums(self, keys: Keys, scores: Tensor, top: Tensor) -> tuple[Tensor, Tensor]:
+    def _sums(self, keys: Span, scores: Tensor, top: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of the weights, and that of the weighted values. Dropout applies only to the second."""
         shape, j, value = scores.buffer.shape, reduce_axis(Value(keys.extent), "j"), self._value
         kept = weights = self.stage(shape, lambda *at: exp(scores[at] - top[at[:-1]]), "exp")
@@ -188,8 +192,8 @@ class Attention(Definition):
         return total, self.stage(self._result, mix, "mix")
 
 
-class Keys:
-    """All the `length` keys, or one block of `size` of them."""
+class Span:
+    """All the `length` keys or queries, or one block of `size` of them."""
 
     def __init__(self, length: Expr, block: Value | None = None, size: int = 0) -> None:
         self.extent = length if block is None else Const(size)
@@ -200,7 +204,7 @@ class Keys:
         return Value(self._first + as_node(j))
 
     def or_else(self, j: Value, value: Value, padding: float) -> Value:
-        """`value`, or `padding` if key `j` is past the end."""
+        """`value`, or `padding` if `j` is past the end."""
         if not self._may_overhang:
             return value
         return where(self.position(j) < Value(self._length), value, cast(padding, value.dtype))

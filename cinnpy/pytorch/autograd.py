@@ -41,7 +41,7 @@ class Differentiable:
         self.outputs = 0  # how many results are not residuals, once `saving` has been traced
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> Sequence[torch.Tensor]:
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
             results: Sequence[torch.Tensor] = _Function.apply(self, numbers, *tensors)  # type: ignore[no-untyped-call]
             return results
         return self.plain.run(tensors, numbers)
@@ -96,7 +96,7 @@ class Differentiable:
 
     def can_save(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Which stages there are may depend on the sizes, so with symbolic ones PyTorch could not be told of them."""
-        return self._backward is None and all(type(size) is int for x in tensors for size in x.shape)
+        return self._backward is None and not any([x._has_symbolic_sizes_strides for x in tensors])
 
 
 def _numbered(name: str, count: int) -> list[str]:

@@ -17,7 +17,7 @@ from cinnpy.language.value import Value
 from cinnpy.ops.shapes import Definition
 from cinnpy.pytorch.autograd import Differentiable
 from cinnpy.pytorch.kernels import Scheduler
-from cinnpy.pytorch.passes import LIBRARY
+from cinnpy.pytorch.passes import LIBRARY, PLAIN_TENSORS
 
 _SPARE_ARGUMENTS = 16  # for `*args`, which a schema cannot have
 _SCHEMA_TYPES = {"int": "Scalar", "float": "Scalar", "bool": "Scalar", "str": "str"}
@@ -79,6 +79,9 @@ class _Operator:
         return f"({', '.join(parts)}) -> Any"
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        # The common case, a call on tensors alone, has their number for its key.
+        if not keywords and PLAIN_TENSORS.issuperset(map(type, args)) and (variant := self._variants.get(len(args))):
+            return variant(args, ())
         tensors: list[torch.Tensor] = []
         numbers: list[float] = []
 
@@ -92,11 +95,10 @@ class _Operator:
             return type(leaf), leaf
 
         key: Hashable = tuple([kind_of(x) if children(x) is None else structure(x, kind_of) for x in args])
-        key = (key, structure(keywords, kind_of)) if keywords else key
+        key = (key, structure(keywords, kind_of)) if keywords else len(args) if key == (_TENSOR,) * len(args) else key
         if (variant := self._variants.get(key)) is None:
-            variant = self._variants[key] = self._variant(args, keywords, f"{self._name}{key}")
-        results = variant.function(tensors, numbers)
-        return results[0] if variant.form == 0 else mapped(lambda _, position: results[position], variant.form)
+            variant = self._variants[key] = self._variant(args, keywords, f"{self._name}({key})")
+        return variant(tensors, numbers)
 
     def _variant(self, args: Sequence[Any], keywords: dict[str, Any], key: str) -> _Variant:
         named = [x for x in self._parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
@@ -154,8 +156,12 @@ class _Variant:
         backward: Callable[..., Any] | None,
     ) -> None:
         self._fn, self._name, self._slots, self._own = fn, name, slots, backward
-        self.form: Any = None  # what the function returns, with each tensor replaced by its position
-        self.function = Differentiable(name, key, labels, self._forward, scheduler, backward and self._backward)
+        self._form: Any = None  # what the function returns, with each tensor replaced by its position
+        self._function = Differentiable(name, key, labels, self._forward, scheduler, backward and self._backward)
+
+    def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> Any:
+        results = self._function(tensors, numbers)
+        return results[0] if self._form == 0 else mapped(lambda _, position: results[position], self._form)
 
     def _arguments(self, tensors: Sequence[cn.Tensor], numbers: Sequence[Any]) -> Any:
         sources = {True: iter(tensors), False: iter(numbers)}
@@ -164,7 +170,7 @@ class _Variant:
     def _forward(self, tensors: Sequence[cn.Tensor], numbers: Sequence[Any]) -> list[cn.Tensor]:
         args, keywords = self._arguments(tensors, numbers)
         returned, positions = self._fn(*args, **keywords), itertools.count()
-        self.form = mapped(lambda _name, _leaf: next(positions), returned)
+        self._form = mapped(lambda _name, _leaf: next(positions), returned)
         outputs = [compute_one((), lambda x=x: x, "result") if isinstance(x, Value) else x for x in leaves(returned)]
         if not outputs or not all(isinstance(x, cn.Tensor) for x in outputs):
             raise cn.DefinitionError(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu
 
 import cinnpy as cn
 from cinnpy.backends.runtime.thread_count import MAX_THREADS
@@ -22,7 +24,7 @@ from cinnpy.pytorch.kernels import Scheduler, hand_schedule
 from cinnpy.pytorch.metadata import Unsupported, dtype_name, hint
 from cinnpy.pytorch.openmp import guest_runtime, on_pytorchs_threads
 
-_PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
+PLAIN_TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "mul": operator.mul,
     "floordiv": operator.floordiv,
@@ -54,7 +56,9 @@ class Pass(Jitted):
 
     def run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> list[torch.Tensor]:
         """Calls the kernel, unless PyTorch is tracing or watching and so has to see an operator."""
-        if _PLAIN.issuperset(map(type, tensors)) and not (torch._C._len_torch_dispatch_stack() or tensors[0].is_meta):
+        if PLAIN_TENSORS.issuperset(map(type, tensors)) and not (
+            torch._C._len_torch_dispatch_stack() or tensors[0].is_meta
+        ):
             return self.launch(tensors, numbers)
         # Compiled graphs are cached on disk by their text, so the key also says what the results are like.
         key = f"{self._key} -> {self.forms(tensors, numbers)}"
@@ -63,7 +67,7 @@ class Pass(Jitted):
         return results
 
     def launch(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> list[torch.Tensor]:
-        results: list[torch.Tensor] = self(*[x.detach() if x.requires_grad else x for x in tensors], *numbers)
+        results: list[torch.Tensor] = self(*tensors, *numbers)
         return results
 
     def forms(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> list[tuple[list[Any], torch.dtype]]:
@@ -96,21 +100,21 @@ class Pass(Jitted):
         return cn.build(schedule) if schedule else super()._tuned_kernel(call, exact)
 
     def _runner(self, kernel: cn.Kernel, call: Call, exact: Traced) -> Run:
-        empty = [
-            functools.partial(torch.Tensor.new_empty, size=x.shape, dtype=getattr(torch, x.dtype))
-            for x in exact.outputs
-        ]
-        runtime = None if kernel.module.target.is_gpu else guest_runtime()
-        on_pytorchs_threads(kernel)
+        forms = [(x.shape, getattr(torch, x.dtype)) for x in exact.outputs]
 
-        def run(*inputs: Any) -> Any:
-            if runtime is not None:
-                runtime.threads = min(torch.get_num_threads(), MAX_THREADS)
-            outputs = [make(inputs[0]) for make in empty]
-            kernel(*inputs, *outputs)
-            return outputs if outputs[1:] else outputs[0]
+        def on_gpu(*inputs: Any) -> Any:
+            return kernel(*inputs, *[inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in forms])
 
-        return run
+        if kernel.module.target.is_gpu:
+            return on_gpu
+        runtime, core = guest_runtime(), on_pytorchs_threads(kernel)
+        dense = [(shape, torch.empty(shape, device="meta").stride(), dtype) for shape, dtype in forms]
+
+        def on_cpu(*inputs: Any) -> Any:
+            runtime.threads = min(torch.get_num_threads(), MAX_THREADS)
+            return core(*inputs, *itertools.starmap(_empty_strided_cpu, dense))
+
+        return on_cpu
 
 
 def _type_of(tensor: torch.Tensor) -> str:

@@ -28,6 +28,7 @@ from cinnpy.ir.nodes.block import Axis
 from cinnpy.ir.nodes.intrinsic import TILE_ROWS
 
 _DEPTHS = (512, 256, 1024)  # terms that are summed in each pass over the results: BLAS's KC
+_UNSPLIT_DEPTHS = 16  # a sum up to so many depths long is left whole if its tile is no rectangle
 _STREAMED_DEPTHS = (16, 8)
 _NARROW = 16
 _HOPELESS = 1.5  # an orientation whose best register tile is this much slower than another's is not searched
@@ -209,7 +210,7 @@ class _Orientation:
             return [(model.tile_cycles(nest, tile, processor) * groups, tile)] if is_possible else []
         best = []
         for width in dict.fromkeys(int(min(width, limits[column])) for width in widths):
-            heights = range(1, int(min(_MAX_ROWS, limits[row])) + 1)
+            heights = filter(self._can_stay_in_registers, range(1, int(min(_MAX_ROWS, limits[row])) + 1))
             tiles = [RegisterTile(((column, width),), ((row, count),) * (count > 1)) for count in heights]
             if self._intrinsic and self._right:  # it takes whole groups of rows, and its lanes only from a panel
                 rows = math.prod(self._intrinsic.extents[: self._intrinsic.rank - 1])
@@ -217,6 +218,16 @@ class _Orientation:
             tallest = itertools.islice((x for x in reversed(tiles) if fits(nest, x, processor)), 2)
             best += sorted((model.tile_cycles(nest, x, processor) * groups, x) for x in tallest)[:each]
         return sorted(best)[:most]
+
+    def _can_stay_in_registers(self, height: int) -> bool:
+        """A long sum goes in passes, and for those a tile of fused rows has to be a box of their axes."""
+        if math.prod(self._nest.dims[d].size for d in self._terms) <= _UNSPLIT_DEPTHS * _DEPTHS[0]:
+            return True
+        for loop in reversed(self._described.loops[self._row][1:]):
+            if height % loop.size:
+                return loop.size % height == 0
+            height //= loop.size
+        return True
 
     def _with_packed(self, operands: Sequence[Operand], result_bytes: int) -> Nest:
         nest, held = self._nest, self._processor.caches[1] // 2
@@ -304,7 +315,7 @@ class _Orientation:
         terms = tuple((d, nest.dims[d].size) for d in self._terms)
         # A pass's sums stay in registers only for a rectangular tile, which one over fused axes is not.
         is_rectangle = all(len(self._described.loops[d]) == 1 for d in (self._row, self._column))
-        is_short = math.prod(span for _, span in terms) <= 16 * knobs.depth and not is_rectangle
+        is_short = math.prod(span for _, span in terms) <= _UNSPLIT_DEPTHS * knobs.depth and not is_rectangle
         if is_short or any(nest.dims[d].is_ragged for d in self._terms):
             passes: Factors = ()
         else:
