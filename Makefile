@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint accuracy clean
-.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-graphs fuzz-models fuzz-opinfo bench survey survey-candidates bench-carried bench-quantized bench-advice bench-tuning bench-models bench-gpu bench-launch gpu-report
+.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-gradients fuzz-graphs fuzz-models fuzz-opinfo bench survey survey-candidates bench-carried bench-gradients bench-quantized bench-advice bench-tuning bench-models bench-gpu bench-launch gpu-report
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -63,6 +63,9 @@ fuzz-coverage: .venv/test
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 
+fuzz-gradients: .venv/test
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.gradients --cases $(or $(COUNT),2000) --seed $(SEED)
+
 fuzz-graphs: .venv/test
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.graphs
 
@@ -88,6 +91,10 @@ survey-candidates: .venv/bench
 # ONLY="jacobi steps" picks kinds of work.
 bench-carried: .venv/bench
 	$(BIN)/python benchmarks/carried.py --seed $(SEED) --count $(or $(COUNT),3) $(ARGS) $(ONLY)
+
+# ONLY="attention overhead" picks kinds of work.
+bench-gradients: .venv/bench
+	$(BIN)/python benchmarks/gradients.py --seed $(SEED) --count $(or $(COUNT),3) $(ARGS) $(ONLY)
 
 bench-quantized: .venv/bench
 	$(BIN)/python benchmarks/quantized.py --seed $(SEED) --count $(or $(COUNT),5) $(ARGS) $(ONLY)

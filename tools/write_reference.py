@@ -27,6 +27,7 @@ SECTIONS = {
     "Reductions": ["language.reductions"],
     "Reducers and recurrences": ["language.reducers", "language.cycles"],
     "Elementwise functions": ["language.functions", "language.random"],
+    "Gradients": ["autodiff"],
     "Lowering": ["language.lowering", "language.group", "ir.target", "ir.nodes.module", "ir.nodes.lowered"],
     "Scheduling": ["scheduling", "schedule", "language.instruction"],
     "Running": ["compiler", "backends"],

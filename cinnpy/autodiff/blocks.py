@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from cinnpy.autodiff.expressions import Cotangent, pulled_back, widened, zero_if_unused
 from cinnpy.autodiff.reads import Read, bounds_of
-from cinnpy.autodiff.stages import axes_over, block_of, declared, define_scatter, point_of, stage
+from cinnpy.autodiff.stages import axes_over, declared, define_scatter, stage
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import ZERO, Buffer, Cast, Const, Expr, Load, Var
 from cinnpy.ir.expr.dtypes import INT64
 from cinnpy.ir.expr.operators import any_of, apply, cast, select
 from cinnpy.ir.expr.reducers import Reducer
 from cinnpy.ir.expr.walk import loads, substitute
-from cinnpy.ir.nodes.block import Axis, Block
+from cinnpy.ir.nodes.block import Axis, Block, block_of, point_of
 from cinnpy.language.tensor import Tensor
 
 
@@ -39,6 +39,8 @@ def reads_of(
     Stages that depend on the forward pass alone are not passed to it.
     """
     block, found = writers[-1], []
+    if not any(buffer in varied for each in writers for buffer in each.reads):
+        return []
     if block.is_call:
         raise DefinitionError(
             f"{block.name} calls a C function, which has no derivative. Define it with cn.compute, or take the "
@@ -108,6 +110,12 @@ def is_masking(read: Read) -> bool:
     """Whether a `where` passes over elements that exist, and does not merely keep the load in range."""
     bounds, own = bounds_of(read.load), read.load.free
     return any(not x.has_fault and x not in bounds and (x.has_load or not own.isdisjoint(x.free)) for x in read.path)
+
+
+def has_mask(block: Block, varied: Collection[Buffer]) -> bool:
+    seeds = [(value, Cotangent(widened(value))) for value in block.values]
+    found = pulled_back(seeds, varied, {}).items()
+    return any(is_masking(Read(block.name, block.axes, load, x.value, x.path)) for load, x in found)
 
 
 def cleaned(read: Read, cotangent: Buffer) -> Read:

@@ -6,15 +6,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from cinnpy.ir.expr import FALSE, TRUE, Buffer, Cast, Const, Expr, Fault, Load, Op, Select, Var, operators
+from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.expr import TRUE, Buffer, Cast, Const, Expr, Fault, Load, Op, Select, Var, operators
 from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.expansion import ExpandedTerm
 from cinnpy.ir.expr.maths.term import Term
 from cinnpy.ir.expr.operators import all_of, any_of, apply, cast, conjuncts, negate, select
+from cinnpy.ir.expr.paths import Path, guarded, holds
 from cinnpy.ir.expr.walk import postorder
 from cinnpy.language.definition import accumulator_type
-
-Path = tuple[Expr, ...]  # conditions. One that loads data is evaluated only where those before it hold
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,6 @@ def widened(value: Expr) -> Expr:
 
 def total(values: Iterable[Expr]) -> Expr:
     return reduce(partial(apply, "add"), values)
-
-
-def guarded(path: Sequence[Expr], value: Expr) -> Expr:
-    """`value` where the path holds, else zero."""
-    zero = Const(0, value.dtype)
-    for test in reversed([all_of(x for x in path if not x.has_load), *[x for x in path if x.has_load]]):
-        value = all_of([test, value]) if value.dtype is BOOL and not value.has_load else select(test, value, zero)
-    return value
-
-
-def holds(path: Sequence[Expr]) -> Expr:
-    return guarded(path, TRUE)
 
 
 def dependent(roots: Iterable[Expr], varied: Collection[Buffer]) -> list[Expr]:
@@ -98,7 +86,8 @@ def _of_operands(node: Expr, own: Cotangent, result: Expr) -> list[tuple[Expr, C
             return [(value, Cotangent(cast(own.value, accumulator_type(value.dtype)), own.path))]
         case Op(name, operands):
             derivative = operators.OPERATORS[name].derivative
-            assert derivative is not None, f"{name} has no derivative"
+            if derivative is None:
+                raise DefinitionError(f"{name} has no derivative in the operator table.")
             given = derivative(*[_PlainTerm(widened(x)) for x in (own.value, result, *operands)])
             pairs = zip(operands, given if isinstance(given, tuple) else [given], strict=False)
             return [(x, Cotangent(term.node, own.path)) for x, term in pairs if term is not None]
@@ -129,7 +118,7 @@ def zero_if_unused(value: Expr, seed: Expr) -> Expr:
     Finite values pass through, so that the result keeps its own derivative.
     """
     is_void = all_of([apply("equal", seed, Const(0, seed.dtype)), negate(apply("isfinite", value))])
-    return value if is_void is FALSE else select(is_void, Const(0, value.dtype), value)
+    return select(is_void, Const(0, value.dtype), value)
 
 
 def variables_of(value: Expr) -> list[Var]:

@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from cinnpy.autodiff.expressions import dependent, holds
-from cinnpy.autodiff.stages import block_of, declared, is_size, point_of, ranges_over, tensor_of
+from cinnpy.autodiff.expressions import dependent
+from cinnpy.autodiff.stages import declared, is_size, ranges_over, tensor_of
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import TRUE, Buffer, Expr, Fault, Load, Op, Var, index
 from cinnpy.ir.expr.dtypes import BOOL
 from cinnpy.ir.expr.formula import Formula
 from cinnpy.ir.expr.operators import any_of, apply, cast, select
+from cinnpy.ir.expr.paths import holds
 from cinnpy.ir.expr.reducers import Reducer
 from cinnpy.ir.expr.walk import load_rewriter, loads, substituter
-from cinnpy.ir.nodes.block import Axis, Block
+from cinnpy.ir.nodes.block import Axis, Block, block_of, point_of
 from cinnpy.language.definition import share_block
 from cinnpy.language.lowering import nesting_of
 from cinnpy.language.tensor import Equivalent, Tensor
@@ -63,7 +64,9 @@ def vary(owner: Tensor, varied: set[Buffer]) -> None:
             if isinstance(rule, Equivalent):
                 is_varied = rule.source in varied
             else:
-                is_varied = not varied.isdisjoint(block.reads) and (block.is_call or dependent(block.values, varied))
+                is_varied = not varied.isdisjoint(block.reads) and (
+                    block.is_call or bool(dependent(block.values, varied))
+                )
             varied.update(x for x in block.buffers if is_varied and x.dtype.is_float)
         if not owner.nesting:
             break
@@ -71,7 +74,7 @@ def vary(owner: Tensor, varied: set[Buffer]) -> None:
 
 def restated(owner: Tensor, varied: set[Buffer]) -> list[Placed]:
     """The owner's varied blocks. The only reducers left are sums, and maxima and minima that are not running."""
-    placed, around = [], tuple[SharedLoop, ...]()
+    placed, around = list[Placed](), tuple[SharedLoop, ...]()
     for block, shared in zip(owner.blocks, nesting_of(owner), strict=True):
         around = (*around[:shared], *[SharedLoop(axis.reverse) for axis in block.axes[shared:]])
         if not varied.isdisjoint(block.buffers):

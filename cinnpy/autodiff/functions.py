@@ -38,7 +38,7 @@ def _differentiated(
 ) -> Callable[..., Any]:
     if not callable(fn):
         raise DefinitionError(f"{kind} takes a function of tensors, not {type(fn).__name__}.")
-    numbers = list(argnums) if isinstance(argnums, list | tuple) else [argnums]
+    numbers: list[Any] = list(argnums) if isinstance(argnums, list | tuple) else [argnums]
     if not numbers or any(isinstance(k, bool) or not isinstance(k, int | np.integer) for k in numbers):
         raise DefinitionError(f"argnums must be the position of an argument, or a tuple of them, not {argnums!r}.")
     name = getattr(fn, "__name__", "").strip("<>") or "the function"

@@ -6,16 +6,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from cinnpy.autodiff.blocks import Adjoint, cleaned, is_masking, reads_of
+from cinnpy.autodiff.blocks import Adjoint, cleaned, has_mask, is_masking, reads_of
 from cinnpy.autodiff.cycles import ReversedCycle
 from cinnpy.autodiff.expressions import widened
 from cinnpy.autodiff.forward import Placed, restated, shared_depth, vary
 from cinnpy.autodiff.reads import Gathering, Read
-from cinnpy.autodiff.stages import axes_over, declared, define, point_of
+from cinnpy.autodiff.stages import axes_over, declared, define
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import FALSE, TRUE, Buffer, Const, Expr, Load, Select, index
 from cinnpy.ir.expr.operators import all_of, cast, conjuncts
 from cinnpy.ir.expr.walk import substituter
+from cinnpy.ir.nodes.block import point_of
 from cinnpy.ir.nodes.signature import Requirement
 from cinnpy.language.cycles import made_since
 from cinnpy.language.definition import accumulator_type
@@ -81,12 +82,13 @@ class _Backward:
     def seed(self, output: Tensor, cotangent: Tensor | None) -> None:
         buffer, axes = output.buffer, axes_over(output.buffer)
         value: Expr = Const(1, accumulator_type(buffer.dtype))
+        needs: dict[Requirement, None] = {}
         if cotangent is not None:
             checked_tensor(cotangent, f"The cotangent of {output.name}")
-            self._requirements.setdefault(buffer, {}).update(dict.fromkeys(_same_shape(output, cotangent)))
+            needs = dict.fromkeys(_same_shape(output, cotangent))
             value = cast(Load(cotangent.buffer, point_of(axes)), value.dtype)
         if buffer in self._varied:
-            self._add(Read("output", tuple(axes), Load(buffer, point_of(axes)), value), {})
+            self._add(Read("output", tuple(axes), Load(buffer, point_of(axes)), value), needs)
 
     def run(self) -> list[Tensor]:
         for owner in reversed(self._owners):
@@ -187,12 +189,15 @@ class _Backward:
         writers = _writers(placed)
         own: dict[Buffer, list[Tensor]] = {}  # each cotangent, and then the stages that its block's adjoint needs
         readers: dict[int, Placed] = {}  # by the identity of the read
+        # A gap or a mask anywhere in the cycle, or after it, can spread to any of its buffers.
+        later = [read for buffer in writers for read in self._reads.get(buffer, ())]
+        is_masked = not self._masked.isdisjoint(writers) or any(has_mask(x.block, self._varied) for x in placed)
+        has_gaps = is_masked or not self._gapped.isdisjoint(writers) or not all(x.takes_whole_steps for x in later)
         while buffer := next((x for x in reversed(writers) if x in self._reads and x not in own), None):
-            axes, is_masked = axes_over(buffer), not self._masked.isdisjoint(writers)
+            axes = axes_over(buffer)
             own[buffer] = [declared(f"{buffer.name}_grad", axes, buffer.dtype)]
-            # Not all of its reads are known yet, so it is taken to have gaps, and any mask in the cycle to reach it.
             element = Load(own[buffer][0].buffer, point_of(axes))
-            self._adjoints[buffer] = Adjoint(tuple(x.var for x in axes), element, True, is_masked)
+            self._adjoints[buffer] = Adjoint(tuple(x.var for x in axes), element, has_gaps, is_masked)
             reads = self._pull(buffer, writers[buffer], needs, own[buffer], writers)
             readers |= dict.fromkeys(map(id, reads), writers[buffer][-1])
         cycle = ReversedCycle()

@@ -5,27 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cinnpy.autodiff.expressions import Path, guarded, holds, total, variables_of
-from cinnpy.autodiff.stages import (
-    as_spatial,
-    axes_over,
-    block_of,
-    declared,
-    define,
-    define_scatter,
-    is_size,
-    point_of,
-    ranges_over,
-    stage,
-)
+from cinnpy.autodiff.expressions import total, variables_of
+from cinnpy.autodiff.stages import as_spatial, axes_over, declared, define, define_scatter, is_size, ranges_over, stage
 from cinnpy.ir.arith.inversion import Preimage, preimages
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.arith.simplify import simplifier, simplify
 from cinnpy.ir.expr import ONE, TRUE, ZERO, Cast, Const, Expr, IndexOp, Load, Op, Var, index
 from cinnpy.ir.expr.dtypes import DType
 from cinnpy.ir.expr.operators import all_of, apply, cast, conjuncts, in_range, select
+from cinnpy.ir.expr.paths import Path, guarded, holds
 from cinnpy.ir.expr.walk import free_vars, loads, postorder, substitute, substituter
-from cinnpy.ir.nodes.block import Axis, Block
+from cinnpy.ir.nodes.block import Axis, Block, block_of, point_of
 from cinnpy.language.definition import accumulator_type
 from cinnpy.language.tensor import Tensor
 
@@ -39,6 +29,14 @@ class Read:
     load: Load
     value: Expr
     path: Path = ()
+
+    @property
+    def takes_whole_steps(self) -> bool:
+        """Whether it reads every element of a cycle's buffer, or every element of its last step."""
+        indices, shape = self.load.indices, self.load.buffer.shape
+        first = bool(indices) and indices[0] is shape[0] - 1
+        whole = {(axis.var, axis.extent) for axis in self.axes}
+        return len(set(indices)) == len(indices) and whole.issuperset(zip(indices[first:], shape[first:], strict=True))
 
     @property
     def factors(self) -> tuple[Expr, Expr] | None:

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from cinnpy.ir.arith.ranges import Ranges
 from cinnpy.ir.expr import Buffer, Expr, Load, Var, index
 from cinnpy.ir.expr.dtypes import DType
-from cinnpy.ir.expr.formula import Formula
 from cinnpy.ir.expr.operators import cast
 from cinnpy.ir.expr.reducers import Reducer
 from cinnpy.ir.expr.walk import loads
-from cinnpy.ir.nodes.block import Axis, Block, BlockKind
+from cinnpy.ir.nodes.block import Axis, Block, block_of, point_of
 from cinnpy.language.definition import accumulator_type, contributions
 from cinnpy.language.steps import steps_in
 from cinnpy.language.tensor import Tensor, sizes_in
 from cinnpy.language.value import Value, scalar_vars
-
-
-def point_of(axes: Iterable[Axis]) -> tuple[Expr, ...]:
-    return tuple(axis.var for axis in axes)
 
 
 def axes_over(buffer: Buffer) -> list[Axis]:
@@ -53,16 +48,6 @@ def as_spatial(axis: Axis) -> Axis:
 
 def declared(name: str, axes: Sequence[Axis], dtype: DType) -> Tensor:
     return Tensor(name, [Value(axis.extent) for axis in axes], dtype)
-
-
-def block_of(
-    buffers: Sequence[Buffer],
-    kind: BlockKind,
-    axes: Sequence[Axis],
-    exprs: Sequence[Expr],
-    reducer: Reducer | None = None,
-) -> Block:
-    return Block(buffers[0].name, kind, tuple(axes), point_of(axes), tuple(buffers), Formula.of(*exprs), reducer)
 
 
 def define(tensor: Tensor, axes: Sequence[Axis], value: Expr, summed: Sequence[Axis] = (), kind: str = "sum") -> Load:

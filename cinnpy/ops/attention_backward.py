@@ -25,7 +25,10 @@ class AttentionBackward(Attention):
         fixed = [x.buffer for x in (*loads([self._scale.node]), self._mask) if x is not None]
 
         def define(gradient: Tensor) -> list[tuple[Tensor, Callable[..., Value]]]:
-            places = [self._query_at, *[partial(self._shared_at, x) for x in (self._key, self._value)]]
+            places: list[Callable[..., Value]] = [
+                self._query_at,
+                *[partial(self._shared_at, x) for x in (self._key, self._value)],
+            ]
             return list(zip(self.gradients(gradient, result, log_sum), places, strict=True))
 
         return Pullback(tuple(fixed), define)
@@ -96,7 +99,7 @@ class AttentionBackward(Attention):
             position = flat_index((*at[:-2], queries.position(at[-2]), keys.position(at[-1])), self._pairs)
             return self._drop(value, position) if self._drop else value
 
-        def slope(*at: Value) -> Value:
+        def slope(*at: Value) -> Any:
             return cast(weights[at] * (dropped(spread[at], at) - for_query(mean_at, at, at[-2])) * self._scale, dtype)
 
         def summed(extent: Expr, width: Expr, term: Callable[[Point], Value], over: Value, part: str) -> Tensor:
@@ -107,7 +110,8 @@ class AttentionBackward(Attention):
         if self._drop or kept.dtype != dtype:
             kept = self.stage(shape, lambda *at: cast(dropped(weights[at], at), dtype), "kept")
         spread = summed(
-            *shape[-2:],
+            queries.extent,
+            keys.extent,
             lambda at: for_query(gradient_at, at, at[-2], e) * for_key(self._value, at, at[-1], e),
             e,
             "weights_grad",

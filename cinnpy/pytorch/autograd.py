@@ -96,7 +96,7 @@ class Differentiable:
 
     def can_save(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Which stages there are may depend on the sizes, so with symbolic ones PyTorch could not be told of them."""
-        return self._backward is None and not any([x._has_symbolic_sizes_strides for x in tensors])
+        return self._backward is None and not any(x._has_symbolic_sizes_strides for x in tensors)
 
 
 def _numbered(name: str, count: int) -> list[str]:

@@ -85,7 +85,7 @@ class _Operator:
         tensors: list[torch.Tensor] = []
         numbers: list[float] = []
 
-        def kind_of(leaf: Any) -> Hashable:
+        def kind_of(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
                 tensors.append(leaf)
                 return _TENSOR

@@ -50,7 +50,10 @@ def preimages(
     """
     if any(value.has_load for value in indices):
         return None
-    pending, found = [_System(loops, [a - b for a, b in zip(indices, element, strict=True)], known, tests)], []
+    pending, found = (
+        [_System(loops, [a - b for a, b in zip(indices, element, strict=True)], known, tests)],
+        list[Preimage](),
+    )
     try:
         while pending:
             if len(pending) + len(found) > _MAX_CASES:
@@ -208,9 +211,10 @@ class _System:
         return self._slide(weights, total)
 
     def _slide(self, weights: dict[Var, Expr], total: Expr) -> None:
-        """Solves for the longest loop of overlapping windows. The others stay, and run over the taps."""
+        """Solves for the loop that moves overlapping windows the furthest. The others stay, and run over the taps."""
         self._is_window = True
-        longest = max(weights, key=lambda var: index.as_int(self._unknown[var]) or math.inf)
+        steps = {var: index.as_int(weight) or index.SIZE_LIMIT for var, weight in weights.items()}
+        longest = max(weights, key=lambda var: steps[var] * (index.as_int(self._unknown[var]) or index.SIZE_LIMIT))
         stride = weights.pop(longest)
         if stride is not ONE:
             *others, tap = weights

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from cinnpy.ir.expr.nodes import Expr, Select
-from cinnpy.ir.expr.operators import all_of, any_of, negate
+from cinnpy.ir.expr.dtypes import BOOL
+from cinnpy.ir.expr.nodes import TRUE, Const, Expr, Select
+from cinnpy.ir.expr.operators import all_of, any_of, negate, select
 from cinnpy.ir.expr.order import canonical
 from cinnpy.ir.expr.walk import postorder
 
 _MAX_PATHS = 8
+Path = tuple[Expr, ...]  # conditions. One that loads data is evaluated only where those before it hold
 
 
 @dataclass(frozen=True)
@@ -60,3 +62,15 @@ def reach(roots: Iterable[Expr]) -> dict[Expr, Reach]:
                     new = here.under(node.condition if position == 1 else negate(node.condition))
                 found[operand] = found[operand].joined(new) if operand in found else new
     return found
+
+
+def guarded(path: Sequence[Expr], value: Expr) -> Expr:
+    """`value` where the path holds, else zero."""
+    zero = Const(0, value.dtype)
+    for test in reversed([all_of(x for x in path if not x.has_load), *[x for x in path if x.has_load]]):
+        value = all_of([test, value]) if value.dtype is BOOL and not value.has_load else select(test, value, zero)
+    return value
+
+
+def holds(path: Sequence[Expr]) -> Expr:
+    return guarded(path, TRUE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -192,6 +193,21 @@ class Block(Stmt):
 
     def with_exprs(self, rule: Rule) -> Self:
         return replace(self, bindings=tuple(map(rule, self.bindings)), idle=tuple(map(rule, self.idle)))
+
+
+def point_of(axes: Iterable[Axis]) -> tuple[Expr, ...]:
+    return tuple(axis.var for axis in axes)
+
+
+def block_of(
+    buffers: Sequence[Buffer],
+    kind: BlockKind,
+    axes: Sequence[Axis],
+    exprs: Sequence[Expr],
+    reducer: Reducer | None = None,
+) -> Block:
+    """A block that is not yet in any loop, named after its first buffer."""
+    return Block(buffers[0].name, kind, tuple(axes), point_of(axes), tuple(buffers), Formula.of(*exprs), reducer)
 
 
 def with_split(body: Body, var: Var, split: Expr) -> Body:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cinnpy.auto.context import ScheduleContext, ceil_div, handles
+from cinnpy.auto.context import Inapplicable, ScheduleContext, ceil_div, handles
 from cinnpy.auto.cpu.describing import Conversion, LoopNest
 from cinnpy.auto.cpu.low_precision import is_decoded
 from cinnpy.auto.cpu.plans import store_innermost
@@ -144,7 +144,9 @@ def pack(
     s.transform_layout(copy, layout)
     block = ctx.block(copy)
     loops = ctx.loops(copy, len(ctx.tree.paths[loop.var]) if loop else 0)
-    along = next(each for each in loops if each.axis == block.axes[dim])
+    along = next((each for each in loops if each.axis == block.axes[dim]), None)
+    if along is None:  # the copy is outside a cycle, and its first loop passes for the step's
+        raise Inapplicable("the panels would run along a loop that is held fixed")
     (source,) = loads(block.values)
     others = sorted((x for x in loops if x is not along), key=lambda x: -ctx.stride(source, x.axis.var))
     interleaved = [x for x in others if grouped is not None and x.axis == block.axes[grouped]]
