@@ -78,7 +78,7 @@ _DATACLASSES = (
 _TRANSIENT = {(Buffer, "tensor")}
 # These are left out where they have their default, so that the fingerprints in stored tuning records still match.
 _ADDED = {
-    *[(Storage, name) for name in ("carried", "stages", "swizzled")],
+    *[(Storage, name) for name in ("carried", "stages", "swizzled", "mutable")],
     *[(Buffer, name) for name in ("folded", "stages", "swizzle")],
     *[(Axis, "reverse"), (Reducer, "combiner"), (Module, "tensorized"), (Intrinsic, "cuda")],
     (PrefetchHint, "spread"),

@@ -20,6 +20,7 @@ from cinnpy.ir.expr import Buffer, Var, index
 from cinnpy.ir.nodes.stmt import GPU_VARS, THREAD_AXES, For
 from cinnpy.schedule.ordering import check_order
 from cinnpy.schedule.refusal import Refusal
+from cinnpy.schedule.updates import check_updates
 
 MAX_LANES = 256
 MAX_UNROLLED = 1024  # copies of one block
@@ -40,6 +41,8 @@ def check(tree: Tree, before: Tree, moved: Sequence[str], reorders: Var | bool =
         affected = {x for x in changed if (x.is_under(reorders) if isinstance(reorders, Var) else reorders)}
         for site in filter(affected.__contains__, changed):
             check_order(tree, before, site, affected)
+        if reorders is not False or moved:
+            check_updates(tree, before)
         _check_group_constraints(tree)
         _check_early_fills(tree)
     except Refusal as refusal:
@@ -121,6 +124,10 @@ def _use_instead(site: Site, loop: For) -> str:
 def _check_dataflow(tree: Tree, buffer: Buffer, moved: Sequence[Site]) -> None:
     writers = tree.writers(buffer)
     if not writers:
+        return
+    if tree.is_mutable(buffer):  # `check_updates` keeps its readers in their places
+        if placed := [writer.name for writer in writers if writer in moved]:
+            raise Refusal(f"{placed[0]} changes {buffer.name} in place, so it cannot be moved", culprit=placed[0])
         return
     readers = tree.consumers(writers[-1])
     if len(writers) > 1:

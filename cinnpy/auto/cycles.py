@@ -45,13 +45,26 @@ class Cycle:
         return len(self.names) == 1 and block.is_elementwise and {rank - 2, rank - 1} <= self.levels
 
 
-def cycles_among(ctx: ScheduleContext, names: Iterable[str]) -> list[Cycle]:
-    """The cycles that the blocks form within one step of the loops round them."""
+def _nests(ctx: ScheduleContext, names: Iterable[str]) -> list[list[Site]]:
     nests: dict[object, list[Site]] = {}
     for site in (ctx.tree.sites[name] for name in names):
         nests.setdefault(site.loops[ctx.depth].var if site.loops[ctx.depth :] else site.name, []).append(site)
+    return list(nests.values())
+
+
+def updating_nests(ctx: ScheduleContext, names: Iterable[str]) -> list[list[str]]:
+    """The blocks of each loop whose steps update a mutable buffer in order."""
+
+    def is_step(block: Block) -> bool:
+        return ctx.tree.is_mutable(block.buffer) and any(x.kind == "ordered" for x in block.axes[ctx.depth :][:1])
+
+    return [[x.name for x in sites] for sites in _nests(ctx, names) if any(is_step(x.block) for x in sites)]
+
+
+def cycles_among(ctx: ScheduleContext, names: Iterable[str]) -> list[Cycle]:
+    """The cycles that the blocks form within one step of the loops round them."""
     found = []
-    for sites in nests.values():
+    for sites in _nests(ctx, names):
         carried = [x for x in _flows(ctx, sites) if ctx.tree.is_carried(x[2].buffer)]
         levels = {k for reader, _, load in carried if (k := _level(reader.block, load)) is not None}
         if levels or len(sites) > 1:

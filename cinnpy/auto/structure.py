@@ -141,5 +141,6 @@ def is_as_lowered(ctx: ScheduleContext, site: Site) -> bool:
     if block.bindings != tuple(x.at(loop.var, x.extent) for x, loop in zip(block.axes, loops, strict=True)):
         return False
     return not ctx.tree.own_depth(site) or any(
-        ctx.tree.is_carried(x.block.buffer) for x in reversed(ctx.tree.sites_under(loops[:1]))
+        ctx.tree.is_carried(x.block.buffer) or ctx.tree.is_mutable(x.block.buffer)
+        for x in reversed(ctx.tree.sites_under(loops[:1]))
     )

@@ -11,8 +11,8 @@ import numpy as np
 
 from cinnpy.autodiff.graph import gradients
 from cinnpy.ir.errors import DefinitionError
+from cinnpy.ir.support.containers import leaves, mapped
 from cinnpy.jit import jit
-from cinnpy.jit.arguments import leaves, mapped
 from cinnpy.language.stages import compute_one
 from cinnpy.language.tensor import Tensor
 from cinnpy.language.traced_call import tracing

@@ -8,8 +8,9 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from operator import itemgetter
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from numpy import ndarray
 
@@ -20,15 +21,19 @@ from cinnpy.compiler import build
 from cinnpy.ir.errors import ArgumentError, DefinitionError
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.support import settings
-from cinnpy.ir.support.locks import PerProcessLock, collector_paused
-from cinnpy.jit.arguments import FLOAT, PLAIN_TYPES, bits_of, children, key_of, leaves, mapped
+from cinnpy.ir.support.containers import leaves, mapped
+from cinnpy.ir.support.locks import PerProcessLock, collector_paused, critical_section
+from cinnpy.jit.arguments import FLOAT, PLAIN_TYPES, bits_of, key_of
 from cinnpy.jit.calls import Call, Place, Traced
 from cinnpy.jit.equivalence import bindings
-from cinnpy.jit.stored import scheduled
+from cinnpy.jit.stored import scheduled, scheduled_module
 from cinnpy.language.value import Arithmetic, Var
 from cinnpy.scheduling import Schedule, auto_schedule
 from cinnpy.tuning import tune
 from cinnpy.tuning.records import tuned, watchers
+
+if TYPE_CHECKING:
+    from cinnpy.jit.numpy_mode import NumpyCall
 
 File = str | os.PathLike[str]
 Run = Callable[..., Any]  # takes a call's argument values: the positional ones, then the keyword ones
@@ -63,7 +68,7 @@ class _Family:
 class Jitted:
     """A function made by `jit`."""
 
-    _is_jitted = True
+    _is_jitted, _is_numpy = True, False
 
     def __init__(self, function: Callable[..., Any], records: File | None = None) -> None:
         if not callable(function):
@@ -100,8 +105,15 @@ class Jitted:
 
     def lower(self, /, *args: Any, **keywords: Any) -> Module:
         """The module for these arguments, with constant sizes. It takes their arrays and scalar arguments, in order."""
-        call = Call(self._function, args, keywords)
-        return call.lower(_trace_floats(call, frozenset())[0])
+        return self._lowered(Call(self._function, args, keywords))[0]
+
+    def inputs(self, /, *args: Any, **keywords: Any) -> list[Any]:
+        """What a kernel of `lower(*args)` is called with. With `numpy=True`, captured arrays follow the arguments."""
+        return self._lowered(Call(self._function, args, keywords))[1]
+
+    def _lowered(self, call: Call) -> tuple[Module, list[Any]]:
+        traced = _trace_floats(call, frozenset())[0]
+        return call.lower(traced), [call.leaves[k] for k in traced.params]
 
     def schedule(self, /, *args: Any, **keywords: Any) -> Schedule:
         """The tuned or else the automatic schedule of `lower(*args)`, to print, edit or build."""
@@ -115,9 +127,8 @@ class Jitted:
         """
         if (path := self._path) is None:
             raise ArgumentError(f"{self!r} has no file for what it finds. Make it with jit(function, records=path).")
-        call = Call(self._function, args, {}, in_place=True)
-        traced = _trace_floats(call, frozenset())[0]
-        return tune(call.lower(traced), *[call.leaves[k] for k in traced.params], records=path, **options)
+        module, inputs = self._lowered(Call(self._function, args, {}, in_place=True))
+        return tune(module, *inputs, records=path, **options)
 
     def __repr__(self) -> str:
         found = f"; {sum(self._found)} of {len(self._found)} signatures had a tuned schedule" * bool(self._found)
@@ -126,21 +137,21 @@ class Jitted:
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
         is_global = getattr(sys.modules.get(self.__module__), name, None) is self
-        return name if is_global else (Jitted, (self._function, self._records))
+        return name if is_global else (type(self), (self._function, self._records))
 
     @property
     def _path(self) -> File | None:
         return self._records or settings.folder("CINNPY_RECORDS")
 
-    def _tuned_kernel(self, call: Call, exact: Traced) -> Kernel | None:
+    def _tuned_kernel(self, module: Callable[[], Module]) -> Kernel | None:
         if (path := self._path) is None:
             return None
         watchers.add(weakref.WeakMethod(self._look_again))
-        schedule = tuned(call.lower(exact), path)
+        schedule = tuned(module(), path)
         self._found.append(schedule is not None)
         return None if schedule is None else build(schedule)
 
-    def _runner(self, kernel: Kernel, call: Call, exact: Traced) -> Run:
+    def _runner(self, kernel: Kernel, exact: Traced) -> Run:
         """What to call with the kernel's inputs, to get its outputs."""
         return kernel
 
@@ -165,11 +176,7 @@ class Jitted:
         """
         split = len(values) - len(names)
         call = Call(self._function, values[:split], dict(zip(names, values[split:], strict=True)), in_place=True)
-        traced, fixed = _trace_floats(call, known)
-        fixed |= known | traced.specialised
-        is_flat = all(children(value) is None for value in values)
-        kernel = self._tuned_kernel(call, traced) or self._kernel_for(call, traced, fixed)
-        run = _wrap_kernel(self._runner(kernel, call, traced), traced, len(values) if is_flat else None)
+        (run, fixed), is_flat = self._compile(call, known), call.is_flat
         if fixed == known:
             return run
         positions = sorted(fixed - known)
@@ -185,6 +192,13 @@ class Jitted:
             return (runs.get(key) or self._cached_run(runs, key, values, names, fixed))(*values)
 
         return by_value
+
+    def _compile(self, call: Call, known: frozenset[int]) -> tuple[Run, frozenset[int]]:
+        """The callable for this call, and the positions of the scalars whose values it was built for."""
+        traced, fixed = _trace_floats(call, known)
+        fixed |= known | traced.specialised
+        kernel = self._tuned_kernel(partial(call.lower, traced)) or self._kernel_for(call, traced, fixed)
+        return _wrap_kernel(self._runner(kernel, traced), traced, len(call.leaves) if call.is_flat else None), fixed
 
     def _kernel_for(self, call: Call, exact: Traced, fixed: frozenset[int]) -> Kernel:
         key = call.family(fixed)
@@ -212,11 +226,32 @@ class Jitted:
         return kernel
 
 
+class _NumpyJitted(Jitted):
+    _is_numpy = True
+
+    def _lowered(self, call: Call) -> tuple[Module, list[Any]]:
+        own = _numpy_call(call)
+        return own.module, own.inputs
+
+    def _compile(self, call: Call, known: frozenset[int]) -> tuple[Run, frozenset[int]]:
+        own, kernel = _numpy_call(call), None
+        if own.has_effects:
+            kernel = self._tuned_kernel(lambda: own.module) or build(scheduled_module(own.module, own.stride_hints))
+        return own.runner(kernel), known | own.specialised
+
+
+def _numpy_call(call: Call) -> NumpyCall:
+    with critical_section():
+        from cinnpy.jit.numpy_mode import NumpyCall
+
+    return NumpyCall(call)
+
+
 @overload
-def jit(function: Callable[..., Any], *, records: File | None = None) -> Jitted: ...
+def jit(function: Callable[..., Any], *, records: File | None = None, numpy: bool = False) -> Jitted: ...
 @overload
-def jit(*, records: File | None) -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(function: Any = None, *, records: File | None = None) -> Any:
+def jit(*, records: File | None = None, numpy: bool = False) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(function: Any = None, *, records: File | None = None, numpy: bool | None = None) -> Any:
     """Makes a function of tensors callable on arrays. It is traced, scheduled, built, and cached by type and shape.
 
     Floats and NumPy scalars are run-time arguments of the kernel. The kernel is specialised on each value of an int,
@@ -225,8 +260,12 @@ def jit(function: Any = None, *, records: File | None = None) -> Any:
     reads is fixed when it is traced.
 
     `records` is a file that `tune` writes, whose schedules are used where they fit: `@jit(records=path)`.
+
+    With `numpy=True` it is an ordinary NumPy function, with NumPy's types, views, assignments and `for` loops. It may
+    change its arguments. Each shape has a kernel of its own.
     """
-    return functools.partial(Jitted, records=records) if function is None and records else Jitted(function, records)
+    make = partial(_NumpyJitted if numpy else Jitted, records=records)
+    return make if function is None and (records or numpy is not None) else make(function)
 
 
 @jit

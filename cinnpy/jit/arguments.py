@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import enum
-import itertools
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -18,6 +17,7 @@ from cinnpy.backends.runtime.arrays import view_of
 from cinnpy.ir.errors import ArgumentError
 from cinnpy.ir.expr.dtypes import DType
 from cinnpy.ir.expr.index import SIZE_LIMIT
+from cinnpy.ir.support.containers import children, holds_only_arrays
 from cinnpy.ir.support.locks import critical_section
 from cinnpy.jit.layouts import Layout
 from cinnpy.language.value import Arithmetic
@@ -50,41 +50,10 @@ class Scalar:
     may_be_size: bool = False
 
 
-def children(value: Any) -> Iterator[tuple[Any, Any]] | None:
-    """The (key, item) pairs of a tuple, list or dict."""
-    if isinstance(value, dict):
-        return iter(value.items())
-    return enumerate(value) if isinstance(value, tuple | list) else None
-
-
-def mapped(fn: Callable[[str, Any], Any], value: Any, name: str = "") -> Any:
-    """A tree map: replaces each leaf of nested tuples, lists and dicts with `fn(name, leaf)`."""
-    if (pairs := children(value)) is None:
-        return fn(name, value)
-    items = {key: mapped(fn, item, f"{name}_{key}") for key, item in pairs}
-    if isinstance(value, dict):
-        return items
-    return type(value)(*items.values()) if hasattr(value, "_fields") else type(value)(items.values())
-
-
-def _holds_only_arrays(container: Any) -> bool:
-    """A sequence of hundreds of arrays is then walked with no Python call for each."""
-    return not isinstance(container, dict) and set(map(type, container)) == {np.ndarray}
-
-
-def leaves(value: Any) -> list[Any]:
-    pairs = children(value)
-    if pairs is None:
-        return [value]
-    if _holds_only_arrays(value):
-        return list(value)
-    return list(itertools.chain.from_iterable([leaves(item) for _, item in pairs]))
-
-
 def structure(value: Any, key_of_leaf: Callable[[Any], Hashable]) -> Hashable:
     if (pairs := children(value)) is None:
         return key_of_leaf(value)
-    if key_of_leaf is key_of and _holds_only_arrays(value):
+    if key_of_leaf is key_of and holds_only_arrays(value):
         return type(value), *map(_ARRAY_KEY, value)
     return type(value), *[(type(key), key, structure(item, key_of_leaf)) for key, item in pairs]
 

@@ -15,7 +15,8 @@ import numpy as np
 from cinnpy.ir import expr
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.nodes.module import Module
-from cinnpy.jit.arguments import Array, Scalar, bits_of, describe, leaves, mapped, structure
+from cinnpy.ir.support.containers import children, leaves, mapped
+from cinnpy.jit.arguments import Array, Scalar, bits_of, describe, structure
 from cinnpy.language.lowering import lower
 from cinnpy.language.stages import compute
 from cinnpy.language.tensor import Tensor, fix_strides, placeholder
@@ -40,11 +41,12 @@ class Call:
         self, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], in_place: bool = False
     ) -> None:
         """With `in_place`, the kernel is for these arguments' layouts alone."""
-        self._function, self._args, self._keywords = function, args, keywords
+        self.function, self._args, self._keywords = function, args, keywords
         self.name = getattr(function, "__name__", "").strip("<>") or "function"
         self.leaves = leaves((args, keywords))
+        self.is_flat = all(children(value) is None for value in (*args, *keywords.values()))
         self.kinds: list[Hashable] = []
-        self._mapped(lambda name, leaf: self.kinds.append(describe(name, leaf)))
+        self.with_leaves(lambda name, leaf: self.kinds.append(describe(name, leaf)))
         if not in_place or any(isinstance(kind, Array) and kind.on_gpu for kind in self.kinds):
             self.kinds = [replace(x, layout=None) if isinstance(x, Array) else x for x in self.kinds]
         self.arrays = {k: kind for k, kind in enumerate(self.kinds) if isinstance(kind, Array)}
@@ -53,10 +55,11 @@ class Call:
         self.extents = {(k, axis): size for k, array in self.arrays.items() for axis, size in enumerate(array.shape)}
         self.elements = sum(math.prod(array.shape) for array in self.arrays.values())
 
-    def _mapped(self, fn: Callable[[str, Any], Any]) -> tuple[list[Any], dict[str, Any]]:
+    def with_leaves(self, fn: Callable[[str, Any], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and the keyword arguments, with `fn(name, leaf)` in place of each leaf."""
         names = [f"arg{position}" for position in range(len(self._args))]
         with contextlib.suppress(ValueError):  # a built-in with no signature
-            parameters = inspect.signature(self._function).parameters.values()
+            parameters = inspect.signature(self.function).parameters.values()
             known = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
             names[: len(known)] = known
         args = [mapped(fn, arg, name) for arg, name in zip(self._args, names, strict=False)]
@@ -90,8 +93,8 @@ class Call:
                 return PythonFloat(var.node)
             return leaf
 
-        args, keywords = self._mapped(stand_in)
-        returned = context_of(call).run(self._function, *args, **keywords)
+        args, keywords = self.with_leaves(stand_in)
+        returned = context_of(call).run(self.function, *args, **keywords)
         outputs: list[Tensor] = []
 
         def record(_: str, value: object) -> int:

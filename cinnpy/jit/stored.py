@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 from cinnpy.auto import Choices
 from cinnpy.backends import cache
@@ -22,20 +24,27 @@ def machine_key(target: Target) -> str:
 
 
 def scheduled(call: Call, traced: Traced, hints: Mapping[Var, int]) -> Module:
-    tensors, made = _reachable(traced), list[Module]()
-
-    def make() -> Module:
-        made.append(schedule_with(call.lower(traced), Choices(), hints).module)
-        return made[0]
-
+    tensors, lower = _reachable(traced), partial(call.lower, traced)
     # The address of a C function holds only in this process.
     if not cache.is_on() or any(block.call for tensor in tensors for block in tensor.blocks):
-        return make()
+        return schedule_with(lower(), Choices(), hints).module
     listed = [x.buffer if isinstance(x, Tensor) else x.node for x in (*traced.params.values(), *traced.outputs)]
     graph = [(x.buffer, x.owner.buffer, x.blocks, x.nesting, x.requirements) for x in tensors]
-    machine = machine_key(Target(call.target))
-    program = tuple(listed), tuple(graph), hints
-    (text,) = cache.cached(["schedule", call.name, machine, program], lambda: [serialize.dumps(make()).encode()])
+    return _cached([call.name, machine_key(Target(call.target)), (tuple(listed), tuple(graph), hints)], lower, hints)
+
+
+def scheduled_module(module: Module, hints: Mapping[Var, int]) -> Module:
+    return _cached([machine_key(module.target), (module, hints)], lambda: module, hints)
+
+
+def _cached(key: list[Any], lower: Callable[[], Module], hints: Mapping[Var, int]) -> Module:
+    made: list[Module] = []
+
+    def make() -> list[bytes]:
+        made.append(schedule_with(lower(), Choices(), hints).module)
+        return [serialize.dumps(made[0]).encode() if cache.is_on() else b""]
+
+    (text,) = cache.cached(["schedule", *key], make)
     return made[0] if made else serialize.loads(text.decode())
 
 

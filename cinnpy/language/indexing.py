@@ -13,7 +13,7 @@ from cinnpy.ir.nodes.signature import Requirement, float_product
 _INDEX_LIMIT = 1 << 62
 _MAX_TERMS = 32
 
-_ARITHMETIC: dict[str, Callable[..., Expr]] = {
+ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "add": lambda a, b: a + b,
     "subtract": lambda a, b: a - b,
     "multiply": lambda a, b: a * b,
@@ -26,7 +26,7 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "clamp_max": index.minimum,
     "clamp_min": index.maximum,
 }
-_COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "less": index.less,
     "less_equal": index.less_equal,
     "equal": lambda a, b: operators.all_of([index.less_equal(a, b), index.less_equal(b, a)]),
@@ -87,12 +87,12 @@ class Indexer:
         return [done[root] for root in roots]
 
     def _comparison(self, node: Expr) -> Expr | None:
-        if not (isinstance(node, Op) and node.name in _COMPARISONS and node.operands[0].dtype is INT64):
+        if not (isinstance(node, Op) and node.name in COMPARISONS and node.operands[0].dtype is INT64):
             return None
         if node.has_load or not all(var in self._converted or var.dtype is not INT64 for var in node.free):
             return None
         a, b = map(self.index, node.operands)
-        return _COMPARISONS[node.name](a, b) if all(x in self._converted for x in node.operands) else None
+        return COMPARISONS[node.name](a, b) if all(x in self._converted for x in node.operands) else None
 
     def _convert(self, original: Expr) -> None:
         node = _without_bit_operations(original)
@@ -117,8 +117,8 @@ class Indexer:
                 self._record(node, node)
             case _ if len(known) < len(operands):
                 pass
-            case Op(name) if name in _ARITHMETIC:
-                self._record(original, _ARITHMETIC[name](*known))
+            case Op(name) if name in ARITHMETIC:
+                self._record(original, ARITHMETIC[name](*known))
             case Const() | IndexOp() | Sum():
                 self._record(node, node)
             case Select(condition):

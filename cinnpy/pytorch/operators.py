@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import cinnpy as cn
-from cinnpy.jit.arguments import children, leaves, mapped, structure
+from cinnpy.ir.support.containers import children, leaves, mapped
+from cinnpy.jit.arguments import structure
 from cinnpy.language.stages import compute_one
 from cinnpy.language.value import Value
 from cinnpy.ops.shapes import Definition

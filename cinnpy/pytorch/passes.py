@@ -18,7 +18,7 @@ from cinnpy.backends.runtime.thread_count import MAX_THREADS
 from cinnpy.ir.expr import Const, Expr, IndexOp, NonNegative, Op, Select, Sum, Var
 from cinnpy.ir.expr.walk import postorder
 from cinnpy.jit import Jitted, Run
-from cinnpy.jit.calls import Call, Traced, context_of
+from cinnpy.jit.calls import Traced, context_of
 from cinnpy.language.traced_call import TracedCall
 from cinnpy.pytorch.kernels import Scheduler, hand_schedule
 from cinnpy.pytorch.metadata import Unsupported, dtype_name, hint
@@ -95,11 +95,11 @@ class Pass(Jitted):
             results = traced(int)  # the function needs its sizes as numbers, on which PyTorch now guards
         return [([_size(x, values) for x in each.buffer.shape], getattr(torch, each.dtype)) for each in results]
 
-    def _tuned_kernel(self, call: Call, exact: Traced) -> cn.Kernel | None:
-        schedule = self._scheduler and hand_schedule(self._scheduler, call.lower(exact), "The schedule of custom_op")
-        return cn.build(schedule) if schedule else super()._tuned_kernel(call, exact)
+    def _tuned_kernel(self, module: Callable[[], cn.Module]) -> cn.Kernel | None:
+        schedule = self._scheduler and hand_schedule(self._scheduler, module(), "The schedule of custom_op")
+        return cn.build(schedule) if schedule else super()._tuned_kernel(module)
 
-    def _runner(self, kernel: cn.Kernel, call: Call, exact: Traced) -> Run:
+    def _runner(self, kernel: cn.Kernel, exact: Traced) -> Run:
         forms = [(x.shape, getattr(torch, x.dtype)) for x in exact.outputs]
 
         def on_gpu(*inputs: Any) -> Any:

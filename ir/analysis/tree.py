@@ -144,7 +144,7 @@ class Tree:
         return [self.sites[site.name] for site in sites_in(path[-1:])]
 
     def writers(self, buffer: Buffer) -> list[Site]:
-        """One block, or for a scatter the one that fills the buffer and then the one that updates it."""
+        """One block, or for a scatter the one that fills the buffer and then those that update it."""
         return self.in_order(self.sites[name] for name in self._writers.get(buffer, ()))
 
     def readers(self, buffer: Buffer) -> list[Site]:
@@ -172,6 +172,9 @@ class Tree:
 
     def is_carried(self, buffer: Buffer) -> bool:
         return self.module.storage_of(buffer).carried
+
+    def is_mutable(self, buffer: Buffer) -> bool:
+        return self.module.storage_of(buffer).mutable
 
     def is_on_cycle(self, site: Site) -> bool:
         """Whether the block depends on its own results, directly or through other blocks."""

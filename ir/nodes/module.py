@@ -39,6 +39,7 @@ class Storage:
     carried: bool = False
     stages: int = 0  # of a pipeline of asynchronous copies
     swizzled: bool = False
+    mutable: bool = False  # after the block that fills it, any number of scatters update it, in turns with its readers
 
     @property
     def is_filled_early(self) -> bool:

@@ -17,7 +17,7 @@ from cinnpy.auto.cpu.reductions import split_long_reduction, split_long_scan
 from cinnpy.auto.cpu.time_tiling import tile_in_time
 from cinnpy.auto.cpu.transforms import ends_transform, in_registers
 from cinnpy.auto.cpu.wavefronts import as_wavefront
-from cinnpy.auto.cycles import Cycle, cycles_among, distribute_step
+from cinnpy.auto.cycles import Cycle, cycles_among, distribute_step, updating_nests
 from cinnpy.auto.groups import Group, group_of
 from cinnpy.auto.inlining import inline_cheap_stages
 from cinnpy.auto.structure import as_contraction, is_as_lowered, largest_read, period_of
@@ -49,6 +49,10 @@ def schedule_block(ctx: ScheduleContext, name: str) -> None:
 
 def _schedule_blocks(ctx: ScheduleContext, processor: Processor, names: list[str]) -> None:
     """Schedules the whole module, or the blocks of one step of a cycle."""
+    for nest in updating_nests(ctx, names):  # its steps run in order, so each is scheduled alone
+        with ctx.one_step(nest):
+            _schedule_blocks(ctx, processor, nest)
+        names = [name for name in names if name not in nest]
     waiting = dict.fromkeys(names)
     for cycle in cycles_among(ctx, names):
         if cycle.root in waiting:
