@@ -102,7 +102,11 @@ def main():
     parser.add_argument("--no-numba", action="store_true")
     options = parser.parse_args()
     described = {x.stem: json.loads(x.read_text()) for x in sorted(options.folder.rglob("*.json"))}
-    kernels = {name: x["benchmark"] | {"stem": name} for name, x in described.items() if "benchmark" in x and name in (options.only or [name])}
+    kernels = {
+        name: x["benchmark"] | {"stem": name}
+        for name, x in described.items()
+        if "benchmark" in x and name in (options.only or [name])
+    }
     if not kernels:
         parser.error(f"{options.folder} has no such kernels")
     restart_for_benchmarks()
@@ -113,12 +117,17 @@ def main():
     for preset in options.presets:
         times = [f"{x}, ms" for x in ("cinnpy", "NumPy", "Numba")]
         row = table(f"Preset {preset}", "Kernel", "Ran", "First call, s", *times, "To NumPy", "To Numba")
-        results = [_measure(name, *_kernel(options.folder, x, preset), row, not options.no_numba) for name, x in kernels.items()]
+        results = [
+            _measure(name, *_kernel(options.folder, x, preset), row, not options.no_numba)
+            for name, x in kernels.items()
+        ]
         ran = [x for x in results if x]
-        print(f"\n{len(ran)} of {len(results)} ran, and the slowest first call took {max((x[0] for x in ran), default=0):.1f} s.")
+        slowest = max((x[0] for x in ran), default=0)
+        print(f"\n{len(ran)} of {len(results)} ran, and the slowest first call took {slowest:.1f} s.")
         for k, peer in enumerate(("NumPy", "Numba"), 1):
             if ratios := [x[k] for x in ran if len(x) > k]:
-                print(f"To {peer}, on {len(ratios)}: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}.")
+                mean = statistics.geometric_mean(ratios)
+                print(f"To {peer}, on {len(ratios)}: geometric mean {mean:.2f}, worst {min(ratios):.2f}.")
 
 
 if __name__ == "__main__":

@@ -72,6 +72,6 @@ def _require_same(buffer: Buffer, writers: Sequence[str], places: Sequence[tuple
             if ours != theirs:
                 raise Refusal(
                     f"{writer} changes {buffer.name} in place, and {places[0][0]} would access it at another time",
-                    "Schedule only the loops that a block has to itself. Those that it shares can be split or unrolled.",
+                    "Schedule only the loops that a block has to itself. Shared ones can be split or unrolled.",
                     name if name in writers else writer,
                 )

@@ -21,7 +21,7 @@ from cinnpy.language.tensor import Tensor, fix_strides, placeholder
 from cinnpy.language.traced_call import TracedCall
 from cinnpy.numpy.arrays import Scalar, whole
 from cinnpy.numpy.namespace import adopted
-from cinnpy.numpy.tracing import Result, module_of, traced, view_of
+from cinnpy.numpy.tracing import Choice, Result, module_of, traced, view_of
 
 
 class NumpyCall:
@@ -109,10 +109,10 @@ class NumpyCall:
             for a, b in pairs:
                 if np.may_share_memory(flat[a], flat[b]) and np.shares_memory(flat[a], flat[b]):
                     raise ArgumentError(
-                        f"{names[a]} and {names[b]} share memory, and the function changes one of them. Pass a copy, or "
-                        "pass their base and slice it in the function."
+                        f"{names[a]} and {names[b]} share memory, and the function changes one of them. Pass a copy, "
+                        "or pass their base and slice it in the function."
                     )
-            found = kernel(*[flat[k] for k in positions], *constants) if kernel else ()
+            found: Any = kernel(*[flat[k] for k in positions], *constants) if kernel else ()
             bases = dict(zip(outputs, found if len(outputs) != 1 else [found], strict=True))
 
             def result(_: str, leaf: Any) -> Any:
@@ -123,6 +123,7 @@ class NumpyCall:
                     return base.item() if leaf.is_weak else base[()]
                 return base if leaf.view is None else view_of(base, leaf.view)
 
-            return mapped(result, trace.returned)
+            form = trace.returned
+            return mapped(result, form.options[bases[form.buffer]] if isinstance(form, Choice) else form)
 
         return run

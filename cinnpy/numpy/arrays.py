@@ -83,11 +83,11 @@ class Traced:
 
     @property
     def T(self) -> Any:
-        return np.transpose(self)  # type: ignore[call-overload]
+        return np.transpose(self)
 
     @property
     def mT(self) -> Any:
-        return np.swapaxes(self, -1, -2)  # type: ignore[call-overload]
+        return np.swapaxes(self, -1, -2)
 
     @property
     def real(self) -> Any:
@@ -176,7 +176,11 @@ class Scalar(Traced):
     shape, ndim = (), 0
 
     def __init__(self, node: Expr, is_weak: bool = False) -> None:
-        self.node, self.is_weak, self.element_type = node, is_weak, node.dtype
+        self.node, self.is_weak = node, is_weak
+
+    @property
+    def element_type(self) -> DType:
+        return self.node.dtype
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # for the user's `isinstance`
@@ -190,11 +194,14 @@ class Scalar(Traced):
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is not None:
-            return np.round(self, digits) if not self.is_weak else round(self._number("a number"), digits)  # type: ignore[call-overload]
-        return (np.rint(self) if self.element_type.is_float else self).astype(int).item()  # type: ignore[call-overload]
+            return np.round(self, digits) if not self.is_weak else round(self._number("a number"), digits)
+        return (np.rint(self) if self.element_type.is_float else self).astype(int).item()
 
     def __getitem__(self, key: Any) -> Any:
         return call_function(np.asarray, (self,), {})[key]
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise refusal("a scalar does not support item assignment", "NumPy would raise an error.")
 
     __iter__ = None
 

@@ -28,7 +28,7 @@ class ForStatement:
 @lru_cache(maxsize=1024)
 def for_statement(code: CodeType, offset: int) -> ForStatement | None:
     """The statement whose iterator is made at `offset`. None for a comprehension, or any other use of `iter`."""
-    listed = [x for x in dis.get_instructions(code)]
+    listed = list(dis.get_instructions(code))
     start = next((k for k, x in enumerate(listed) if x.offset == offset), None)
     if start is None or listed[start].opname != "GET_ITER":
         return None

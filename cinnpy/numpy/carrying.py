@@ -1,4 +1,4 @@
-"""The Python variables that a loop carries from one step to the next. Each gets a buffer, which a step ends by setting."""
+"""The Python variables that a loop carries between steps. Each gets a buffer, which a step ends by setting."""
 
 from __future__ import annotations
 

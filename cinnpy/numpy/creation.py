@@ -93,9 +93,9 @@ for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
 
 
 @implements(np.array)
-def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0) -> Any:
+def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = "K", ndmin: int = 0) -> Any:
     if not has_traced(object):
-        return constant_array(np.array(object, dtype, order=order, ndmin=ndmin))  # type: ignore[call-overload]
+        return constant_array(np.array(object, dtype, order=order, ndmin=ndmin))
     source = as_array(object)
     source = source[(None,) * (ndmin - source.ndim)] if ndmin > source.ndim else source
     own = source.element_type if dtype is None else element_type(dtype)
@@ -183,8 +183,16 @@ def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
 
 
 IMPLEMENTATIONS[np.identity] = lambda n, dtype=float: eye(n, dtype=dtype)
-IMPLEMENTATIONS[np.tril] = lambda m, k=0: where(tri(*np.shape(m)[-2:], k=k, dtype=bool), m, m.dtype.type(0))
-IMPLEMENTATIONS[np.triu] = lambda m, k=0: where(tri(*np.shape(m)[-2:], k=k - 1, dtype=bool), m.dtype.type(0), m)
+
+
+@implements(np.tril)
+def tril(m: Any, k: Any = 0) -> Any:
+    return where(tri(np.shape(m)[-2:][0], np.shape(m)[-1], k, bool), m, as_array(m).dtype.type(0))
+
+
+@implements(np.triu)
+def triu(m: Any, k: Any = 0) -> Any:
+    return where(tri(np.shape(m)[-2:][0], np.shape(m)[-1], k - 1, bool), as_array(m).dtype.type(0), m)
 
 
 @implements(np.indices)
@@ -204,7 +212,7 @@ def fromfunction(function: Callable[..., Any], shape: Any, *, dtype: Any = float
 @implements(np.meshgrid)
 def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     order = [1, 0, *range(2, len(xi))] if {"xy": len(xi) > 1, "ij": False}[indexing] else range(len(xi))
-    lines = [
+    lines: list[Any] = [
         np.ravel(as_array(x))[tuple(slice(None) if k == own else None for k in range(len(xi)))]
         for x, own in zip(xi, order, strict=True)
     ]

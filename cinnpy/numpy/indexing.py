@@ -71,7 +71,7 @@ def set_item(array: Array, key: Any, value: Any) -> None:
     if len(masks) == 1 and masks[0] and not np.ndim(value) and all(type(x) is slice for x in parts[: masks[0]]):
         # One value goes everywhere, so the mask's axes can be moved to the front.
         first, rank = masks[0], parts[masks[0]].ndim
-        array = np.moveaxis(array[parts[:first]], range(first, first + rank), range(rank))  # type: ignore[assignment]
+        array = np.moveaxis(array[parts[:first]], range(first, first + rank), range(rank))
         key = (parts[first], *[slice(None)] * first, *parts[first + 1 :])
     assign(selected(array, key), value)
 

@@ -1,7 +1,7 @@
 """Compiles a `for` statement once, through its iterator.
 
 The iterator yields a symbolic counter, and each time the body comes back it compares the frame's variables with what
-they were. It may yield again: for the other side of a branch, or with stand-ins for the variables that the loop carries.
+they were. It may yield again: for the other side of a branch, or with stand-ins for the variables that it carries.
 """
 
 from __future__ import annotations

@@ -102,7 +102,7 @@ class Lowering:
         """Axes of constant extents, and the conditions that keep their points to those of the given ones."""
         found, tests = list[Axis](), list[Expr]()
         for axis in axes:
-            longest = inside(self._known(found), (), [*self._guard, *tests]).interval(axis.extent)[1]
+            longest = inside(self._known(found), (), (*self._guard, *tests)).interval(axis.extent)[1]
             found.append(replace(axis, extent=index.of(int(max(min(longest, index.SIZE_LIMIT), 0)))))
             tests += [index.less(axis.var, axis.extent)] * (not isinstance(axis.extent, Const))
         return found, tuple(tests)

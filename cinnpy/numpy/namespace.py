@@ -29,7 +29,27 @@ _CAPTURED = "it is captured from outside the function, and is no argument"
 _MATHS = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
 _MATHS |= {"asinh": "arcsinh", "acosh": "arccosh", "atanh": "arctanh"}
 _MATHS |= {
-    x: x for x in ["sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh", "fabs", "hypot", "copysign", "fmod"]
+    x: x
+    for x in [
+        "sqrt",
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sin",
+        "cos",
+        "tan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "fabs",
+        "hypot",
+        "copysign",
+        "fmod",
+    ]
 }
 _MATHS |= {x: x for x in ["cbrt", "degrees", "radians", "floor", "ceil", "trunc", "isnan", "isinf", "isfinite"]}
 
@@ -94,7 +114,7 @@ def _extreme(real: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """Python keeps the first value unless a later one beats it."""
     items = args[0] if len(args) == 1 else args
     if isinstance(items, Array) and items.ndim == 1 and not keywords:
-        best = (np.nanmax if real is max else np.nanmin)(items)
+        best: Any = (np.nanmax if real is max else np.nanmin)(items)
         return (
             np.where(items[0] != items[0], items[0], best)[()] if items.dtype.kind == "f" and not items.mask else best
         )
@@ -151,8 +171,12 @@ def _from_numpy(real: Any, /, *args: Any, **keywords: Any) -> Any:
 
 def _from_tensors(jitted: Any, *args: Any) -> Any:
     """Calls a plain `jit` function, which returns one tensor."""
-    tensors = lambda given: [next(given) if isinstance(x, Array) else x for x in args]  # noqa: E731
-    return through_operator(lambda *x: jitted(*tensors(iter(x))), *[x for x in args if isinstance(x, Array)])
+
+    def call(*tensors: Any) -> Any:
+        given = iter(tensors)
+        return jitted(*[next(given) if isinstance(x, Array) else x for x in args])
+
+    return through_operator(call, *[x for x in args if isinstance(x, Array)])
 
 
 class _Module:

@@ -242,7 +242,7 @@ def through_operator(function: Callable[..., Tensor], *arrays: Any) -> Array:
         result = function(*inputs)
         sources = {tensor.buffer: copy for tensor, copy in zip(inputs, copies, strict=True)}
         owners = [x for x in made_since(inputs[0], [result]) if x.owner is x and x.blocks]
-        blocks, nesting = ([y for x in owners for y in part(x)] for part in (lambda x: x.blocks, nesting_of))
+        blocks, nesting = [y for x in owners for y in x.blocks], [y for x in owners for y in nesting_of(x)]
         rule = load_rewriter(lambda x: Load(sources.get(x.buffer, x.buffer), x.indices))
         trace.append(Operator(tuple(blocks), tuple(nesting)).rewritten(rule))
         return sources.get(result.buffer, result.buffer)

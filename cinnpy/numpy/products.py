@@ -29,6 +29,7 @@ from cinnpy.numpy.operands import (
 )
 from cinnpy.numpy.recording import current
 from cinnpy.numpy.reductions import reduction
+from cinnpy.numpy.shapes import moveaxis
 
 
 def _require_same(a: Expr, b: Expr) -> None:
@@ -109,7 +110,7 @@ def kron(a: Any, b: Any) -> Any:
 
 @implements(np.cross)
 def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
-    a, b = (np.moveaxis(dense(x), axis, -1) for x in (a, b))  # type: ignore[call-overload]
+    a, b = (moveaxis(x, axis, -1) for x in (a, b))
     if (a.shape[-1], b.shape[-1]) != (3, 3):
         raise ValueError("the vectors must have three components")
     return np.stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)

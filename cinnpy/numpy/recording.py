@@ -252,6 +252,6 @@ class Recorder:
 def _too_many_paths() -> DefinitionError:
     return refusal(
         f"an `if`, a `while` or a `break` depends on data here, and there are over {MAX_PATHS} ways through the code",
-        "Use np.where for an `if`. For a `while` or a `break`, run a `for` over the most steps that could be needed, and "
-        "put its body under `if not done:`.",
+        "Use np.where for an `if`. For a `while` or a `break`, run a `for` over the most steps that could be needed, "
+        "and put its body under `if not done:`.",
     )

@@ -46,6 +46,7 @@ _KINDS = {
     np.logical_or: "any",
     np.logical_and: "all",
 }
+_AS_LOGICAL: dict[np.ufunc, np.ufunc] = {np.bitwise_or: np.logical_or, np.bitwise_and: np.logical_and}
 _ON_BOOLS = {"sum": "any", "prod": "all", "max": "any", "min": "all"}
 _TERMS = tuple(Var(f"r{k}") for k in range(len(AXES)))
 
@@ -117,9 +118,7 @@ def _reduce(
     where: Any = True,
 ) -> Any:
     a = as_array(array)
-    ufunc = (
-        {np.bitwise_or: np.logical_or, np.bitwise_and: np.logical_and}.get(ufunc, ufunc) if a.dtype == bool else ufunc
-    )
+    ufunc = _AS_LOGICAL.get(ufunc, ufunc) if a.dtype == bool else ufunc
     if ufunc not in _KINDS:
         raise ValueError("only add, multiply, maximum, minimum, logical_and and logical_or can be reduced")
     target = out[0] if type(out) is tuple else out
@@ -149,7 +148,7 @@ def count_of(a: Any, axis: Any, keepdims: bool = False, where: Any = True) -> An
     """How many elements each result of a reduction has."""
     along = _axes(a, axis)
     if where is not True:
-        return np.sum(np.broadcast_to(as_array(where), a.shape), axis, keepdims=keepdims)  # type: ignore[call-overload]
+        return np.sum(np.broadcast_to(as_array(where), a.shape), axis, keepdims=keepdims)
     hidden = a.mask.chosen.ndim if a.mask and 0 in along else 0
     count = number(index.product(a.extents[k] for k in along if k >= hidden), is_weak=True)
     return a.shape[0] * count if hidden else count
@@ -161,7 +160,7 @@ def mean(
 ) -> Any:
     a = as_array(a)
     own = np.dtype(dtype or (a.dtype if a.dtype.kind == "f" else float))
-    total = np.sum(a, axis, np.float32 if own == np.float16 else own, keepdims=keepdims, where=where)  # type: ignore[call-overload]
+    total = np.sum(a, axis, np.float32 if own == np.float16 else own, keepdims=keepdims, where=where)
     result = _divided(total, count_of(a, axis, keepdims, where)).astype(own)
     return result if out is None else stored(result, out, "unsafe")
 
@@ -209,7 +208,7 @@ def _accumulate(ufunc: np.ufunc, array: Any, axis: int = 0, dtype: Any = None) -
 
 
 def _running(ufunc: np.ufunc, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
-    return _accumulate(ufunc, np.ravel(as_array(a)) if axis is None or not np.ndim(a) else a, axis or 0, dtype)  # type: ignore[call-overload]
+    return _accumulate(ufunc, np.ravel(as_array(a)) if axis is None or not np.ndim(a) else a, axis or 0, dtype)
 
 
 def _outer(ufunc: np.ufunc, A: Any, B: Any, **keywords: Any) -> Any:
@@ -262,8 +261,8 @@ IMPLEMENTATIONS.update({
     np.argmin: partial(_arg, "argmin"),
     np.cumsum: partial(_running, np.add),
     np.cumprod: partial(_running, np.multiply),
-    np.ptp: lambda a, axis=None, *, keepdims=False: np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims),
-    np.count_nonzero: lambda a, axis=None, *, keepdims=False: np.sum(as_array(a) != 0, axis, keepdims=keepdims),
+    np.ptp: lambda a, axis=None, **keywords: np.max(a, axis, **keywords) - np.min(a, axis, **keywords),
+    np.count_nonzero: lambda a, axis=None, *, keepdims=False: np.sum(np.not_equal(a, 0), axis, keepdims=keepdims),
     np.trace: lambda a, offset=0, axis1=0, axis2=1, dtype=None: np.diagonal(a, offset, axis1, axis2).sum(-1, dtype),
     **{
         getattr(np, f"nan{x}"): partial(_skipping_nan, getattr(np, x))

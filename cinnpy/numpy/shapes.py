@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -141,7 +142,7 @@ def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
 
 @implements(np.diagonal)
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    a, offset = np.moveaxis(dense(a), (axis1, axis2), (-2, -1)), int(offset)  # type: ignore[call-overload]
+    a, offset = moveaxis(a, (axis1, axis2), (-2, -1)), int(offset)
     *batch, rows, columns = a.extents
     first, along = (max(-offset, 0), max(offset, 0)), AXES[len(batch)]
     length = index.maximum(index.minimum(rows - first[0], columns - first[1]), 0)
@@ -271,20 +272,16 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
 
 @implements(np.diff)
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    a = np.moveaxis(dense(a), axis, -1)  # type: ignore[call-overload]
+    a = moveaxis(a, axis, -1)
     if n and (prepend is not None or append is not None):
-        ends = [
-            x
-            if x is None
-            else np.moveaxis(as_array(x), axis, -1)
-            if np.ndim(x)
-            else broadcast_to(x, (*a.shape[:-1], 1))
-            for x in (prepend, append)
-        ]  # type: ignore[call-overload]
-        a = concatenate([x for x in (ends[0], a, ends[1]) if x is not None], -1)
+        ends = [[] if x is None else [x] for x in (prepend, append)]
+        parts = [*ends[0], moveaxis(a, -1, axis), *ends[1]]
+        a = concatenate(
+            [moveaxis(x, axis, -1) if np.ndim(x) else broadcast_to(x, (*a.shape[:-1], 1)) for x in parts], -1
+        )
     for _ in range(n):
         a = (np.not_equal if a.dtype == bool else np.subtract)(a[..., 1:], a[..., :-1])
-    return np.moveaxis(a, -1, axis)
+    return moveaxis(a, -1, axis)
 
 
 @implements(np.take)
@@ -323,11 +320,18 @@ def argsort(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: b
     return through_operator(lambda x: ops.argsort(x, axis, kind, stable=stable), a)
 
 
-# NumPy's own code for these uses only shapes, subscripts and the functions above.
-for _function in (np.moveaxis, np.rollaxis, np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit):
-    IMPLEMENTATIONS[_function] = lambda a, *args, _own=_function._implementation, **keywords: _own(
-        dense(a), *args, **keywords
-    )  # type: ignore[attr-defined]
+def _in_numpy(function: Any, a: Any, *args: Any, **keywords: Any) -> Any:
+    """NumPy's own code, for a function that uses only shapes, subscripts and the functions above."""
+    return function._implementation(dense(a), *args, **keywords)
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Any, source: Any, destination: Any) -> Any:
+    return _in_numpy(np.moveaxis, a, source, destination)
+
+
+for _function in (np.rollaxis, np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit):
+    IMPLEMENTATIONS[_function] = partial(_in_numpy, _function)
 
 IMPLEMENTATIONS.update({
     np.atleast_1d: _each_at_least(1),

@@ -15,6 +15,7 @@ from cinnpy.numpy.arrays import Traced
 from cinnpy.numpy.creation import full, linspace, where
 from cinnpy.numpy.dispatch import implements
 from cinnpy.numpy.operands import as_array, checked, data_shaped, dtype_of, fixed, map_elements, operand
+from cinnpy.numpy.shapes import moveaxis
 
 _ROUNDINGS: dict[str, Any] = {"lower": math.floor, "higher": math.ceil, "nearest": round}
 
@@ -36,7 +37,7 @@ def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdi
     own = np.quantile(np.zeros(2, a.dtype), q, method=method).dtype  # type: ignore[call-overload]
     axes = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
     kept = [size for k, size in enumerate(a.shape) if k not in axes]
-    rows = np.sort(np.moveaxis(a, axes, range(-len(axes), 0)).copy().reshape(*kept, -1))
+    rows = np.sort(moveaxis(a, axes, range(-len(axes), 0)).copy().reshape(*kept, -1))
     if method not in ("linear", "midpoint", *_ROUNDINGS):
         raise ValueError(f"method={method!r} is not supported")
 
@@ -71,7 +72,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
         return np.mean(a, axis, keepdims=keepdims)
     weights = as_array(weights)
     if weights.ndim != a.ndim:
-        weights = np.moveaxis(weights[(slice(None), *[None] * (a.ndim - 1))], 0, axis)
+        weights = moveaxis(weights[(slice(None), *[None] * (a.ndim - 1))], 0, axis)
     own = np.result_type(a.dtype, weights.dtype, *[float] * (a.dtype.kind != "f"))
     total = np.sum(weights, axis, own, keepdims=keepdims)
     result = np.sum(np.multiply(a, weights, dtype=own), axis, keepdims=keepdims) / total
@@ -153,7 +154,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
 
 @implements(np.histogram)
 def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None) -> Any:
-    a, weights = np.ravel(as_array(a)), None if weights is None else np.ravel(as_array(weights))  # type: ignore[call-overload]
+    a, weights = np.ravel(as_array(a)), None if weights is None else np.ravel(as_array(weights))
     if isinstance(bins, str):
         raise data_shaped(f"bins={bins!r} chooses their number from the data")
     if np.ndim(bins):
@@ -183,8 +184,8 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool = False, 
 
 @implements(np.trapezoid)
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
-    y = np.moveaxis(as_array(y), axis, -1)  # type: ignore[call-overload]
-    widths = dx if x is None else np.diff(as_array(x) if np.ndim(x) == 1 else np.moveaxis(x, axis, -1))  # type: ignore[call-overload]
+    y = moveaxis(y, axis, -1)
+    widths = dx if x is None else np.diff(as_array(x) if np.ndim(x) == 1 else moveaxis(x, axis, -1))
     return np.sum(widths * (y[..., 1:] + y[..., :-1]) / 2.0, -1)
 
 
@@ -196,9 +197,9 @@ def gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
         raise ValueError("each spacing must be a scalar")
 
     def along(k: int, step: Any) -> Any:
-        v = np.moveaxis(f, k, 0)
+        v = moveaxis(f, k, 0)
         parts = [(v[1:2] - v[:1]) / step, (v[2:] - v[:-2]) / (2.0 * step), (v[-1:] - v[-2:-1]) / step]
-        return np.concatenate([np.moveaxis(x, 0, k) for x in parts], k, dtype=f.dtype)
+        return np.concatenate([moveaxis(x, 0, k) for x in parts], k, dtype=f.dtype)
 
     found = tuple(
         along(*pair) for pair in zip(axes, spacings if spacings[1:] else (spacings or (1.0,)) * len(axes), strict=True)
@@ -208,7 +209,8 @@ def gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
 
 @implements(np.polyval)
 def polyval(p: Any, x: Any) -> Any:
-    x, result = as_array(x), np.zeros_like(as_array(x))  # type: ignore[call-overload]
+    x = as_array(x)
+    result = full(x.shape, 0, x.dtype)
     for k in range(len(p)):
         result = result * x + as_array(p)[k]
     return result

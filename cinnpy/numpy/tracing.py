@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,11 +19,11 @@ from cinnpy.ir.support.containers import leaves, mapped
 from cinnpy.ir.target import Target
 from cinnpy.language.lowering import carried_storage, loop_nests, uniquely_named
 from cinnpy.language.tensor import Tensor
-from cinnpy.numpy.arrays import Array, Scalar, Traced, whole
+from cinnpy.numpy.arrays import Array, Scalar, whole
 from cinnpy.numpy.fusion import fused
 from cinnpy.numpy.lowering import Lowering
 from cinnpy.numpy.namespace import adopted
-from cinnpy.numpy.operands import as_array, is_weak, new_array
+from cinnpy.numpy.operands import as_array, new_array
 from cinnpy.numpy.program import AXES, Loop, Stage, Statement, axes_of, updated, walk
 from cinnpy.numpy.recording import Recorder, Site, Unroll, recorder, refusal
 from cinnpy.numpy.vectorizing import vectorized
@@ -40,11 +40,24 @@ class Result:
     is_weak: bool = False
     view: Array | None = None
 
+    def __repr__(self) -> str:
+        """Equal only for results that are made in the same way."""
+        view = self.view and (self.view.element.indices, self.view.extents, self.view.is_writeable)
+        return f"Result({id(self.buffer)}, {self.is_scalar}, {self.is_weak}, {view})"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What is returned differs between the paths through the function. `buffer` says which option it is."""
+
+    buffer: Buffer
+    options: Sequence[Any]
+
 
 @dataclass(frozen=True)
 class Trace:
     body: tuple[Statement, ...]
-    returned: Any  # with a `Result` in place of each traced value
+    returned: Any  # with a `Result` in place of each traced value, or a `Choice` of such
     constants: Mapping[Buffer, Any]
     changed: Sequence[Buffer]  # the arguments that it writes to
     outputs: Sequence[Buffer]  # the other buffers that are returned
@@ -63,7 +76,7 @@ def traced(function: Callable[..., Any], arguments: Arguments, given: Sequence[B
     for message in trace.warnings:
         warnings.warn(message, stacklevel=1)
     changed = [x for x in given if x in set(updated(trace.scope.body))]
-    outputs = [*dict.fromkeys(x.buffer for x in leaves(returned) if isinstance(x, Result) and x.buffer not in given)]
+    outputs = _outputs(returned, given)
     body, count = fused(trace.scope.body, [*changed, *outputs]), -1
     while count != (count := sum(isinstance(x, Loop) for x in walk(body))) and count:
         body = fused(vectorized(body), [*changed, *outputs])
@@ -72,41 +85,41 @@ def traced(function: Callable[..., Any], arguments: Arguments, given: Sequence[B
 
 
 def _run(trace: Recorder, function: Callable[..., Any], arguments: Arguments, given: Sequence[Buffer]) -> Any:
-    """Runs each path through the function. If there are several, they all set the same results."""
+    """Runs each path through the function. If there are several, they share buffers for their results."""
     line = f"{code.co_filename}, line {code.co_firstlineno}" if (code := getattr(function, "__code__", None)) else ""
-    results, forms = None, []
+    homes: dict[object, Buffer] = {}
+    options: list[Any] = []
+
+    def stored(key: object, value: Array) -> Buffer:
+        if (key := (key, value.extents, value.dtype)) not in homes:
+            homes[key] = home = Buffer("result", value.extents, value.element_type)
+            trace.scope.body.insert(0, Stage(home, axes_of(home.shape), Const(0, home.dtype)))
+        trace.update(whole(homes[key]).element, axes_of(value.extents), value.element)
+        return homes[key]
+
     for _ in trace.paths():
         args, keywords = arguments()
         returned = adopted(function)(*args, **keywords)
         if any(isinstance(x, Array) and not x.is_fixed for x in leaves(returned)):
             raise refusal("the shape of a result depends on data", "Return the whole array, and its mask.", line)
+        results = _results(returned, given)
         if not trace.scope.guard:
-            return _results(returned, given)
-        forms.append(mapped(lambda _, x: _form(x) if _is_numeric(x) else x, returned))
-        if forms[-1] != forms[0]:
-            raise refusal("the type or the shape of the result depends on data", "Return the same in every case.", line)
-        results = results if forms[1:] else mapped(partial(_home, trace), returned)
-        for home, value in zip(leaves(results), leaves(returned), strict=True):
-            if isinstance(home, Result):
-                trace.update(whole(home.buffer).element, axes_of(home.buffer.shape), as_array(value).element)
-    return results
+            return results
+        moved = {own: stored(k, whole(own)) for k, own in enumerate(_outputs(results, given))}
+        option = mapped(partial(_moved, moved), results)
+        options += [option] * all(repr(option) != repr(x) for x in options)
+        choice = stored("choice", as_array([*map(repr, options)].index(repr(option))))
+    return Choice(choice, options) if options[1:] else options[0]
 
 
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, Traced | np.ndarray | np.generic) or is_weak(value)
+def _moved(homes: Mapping[Buffer, Buffer], _: str, leaf: Any) -> Any:
+    return replace(leaf, buffer=homes.get(leaf.buffer, leaf.buffer)) if isinstance(leaf, Result) else leaf
 
 
-def _form(value: Any) -> str:
-    return f"{isinstance(value, np.ndarray)} {as_array(value)!r}"
-
-
-def _home(trace: Recorder, name: str, value: Any) -> Any:
-    if not _is_numeric(value):
-        return value
-    like = as_array(value)
-    buffer = Buffer(f"result{name}", like.extents, like.element_type)
-    trace.scope.body.insert(0, Stage(buffer, axes_of(like.extents), Const(0, buffer.dtype)))
-    return Result(buffer, not isinstance(value, np.ndarray), is_weak(value))
+def _outputs(returned: Any, given: Sequence[Buffer]) -> list[Buffer]:
+    if isinstance(returned, Choice):
+        return [*_outputs(returned.options, given), returned.buffer]
+    return [*dict.fromkeys(x.buffer for x in leaves(returned) if isinstance(x, Result) and x.buffer not in given)]
 
 
 def _results(returned: Any, given: Sequence[Buffer]) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import TRUE, Const, Expr
 from cinnpy.ir.expr.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
-from cinnpy.ir.expr.operators import cast
+from cinnpy.ir.expr.operators import cast, select
 from cinnpy.language import functions as fn
 from cinnpy.language.definition import accumulator_type
 from cinnpy.language.indexing import ARITHMETIC, COMPARISONS
@@ -56,13 +56,13 @@ def _power(base: Value, exponent: Value) -> Value:
     return base if half is None else half * base if count % 2 else half
 
 
-def _hypot(a: Value, b: Value) -> Value:
+def _hypot(a: Value, b: Value) -> Any:
     big, small = fn.maximum(abs(a), abs(b)), fn.minimum(abs(a), abs(b))
     finite = where(big == 0, big, big * fn.sqrt(1 + fn.square(small / big)))
     return where(fn.isinf(a) | fn.isinf(b), math.inf, finite)
 
 
-def _log_of_sum(exp: Callable[[Value], Value], scale: float, a: Value, b: Value) -> Value:
+def _log_of_sum(exp: Callable[[Value], Value], scale: float, a: Value, b: Value) -> Any:
     return where(a == b, a + math.log(2) * scale, fn.maximum(a, b) + fn.log1p(exp(-abs(a - b))) * scale)
 
 
@@ -77,7 +77,7 @@ def _arccosh(x: Value) -> Value:
     return where(x > 1e8, fn.log(x) + math.log(2), moderate)
 
 
-def _cbrt(x: Value) -> Value:
+def _cbrt(x: Value) -> Any:
     root = call("copysign", fn.power(abs(x), 1 / 3), x)
     return where(fn.isfinite(root) & (root != 0), root - (root - x / (root * root)) / 3, root)
 
@@ -156,7 +156,7 @@ def element_of(ufunc: np.ufunc, types: Sequence[DType], operands: Sequence[Expr]
         signed = operands[types[1] is INT64]
         when_negative = ufunc(*[-1 if x is signed else 0 for x in operands])
         unsigned = ELEMENTWISE[name](*[Value(cast(x, UINT64)) for x in operands])
-        return where(Value(signed) < 0, bool(when_negative), unsigned).node
+        return select((Value(signed) < 0).node, Const(bool(when_negative), BOOL), unsigned.node)
     result: Value = ELEMENTWISE[name](*[Value(cast(x, accumulator_type(x.dtype))) for x in operands])
     return cast(result.node, types[-1])
 

@@ -29,7 +29,7 @@ _MAX_STATEMENTS = 64
 
 
 def vectorized(body: Sequence[Statement], around: tuple[Axis, ...] = ()) -> tuple[Statement, ...]:
-    """Replaces each innermost loop that can be. The caller fuses the result, and tries again for the loops round those."""
+    """Replaces each innermost loop that can be. The caller fuses the result, and tries the loops round those."""
     found: list[Statement] = []
     for each in body:
         if not isinstance(each, Loop):

@@ -1,0 +1,135 @@
+"""Runs random NumPy functions under `jit(numpy=True)` and in NumPy: `python -m fuzzing.numpy_mode`."""
+
+import argparse
+import contextlib
+import copy
+import itertools
+import random
+import re
+import sys
+import traceback
+import warnings
+from collections import Counter
+
+import numpy as np
+
+import cinnpy as cn
+from fuzzing.arrays import Mismatch
+from fuzzing.numpy_programs import Writer, compiled
+
+
+def assert_same(ours, theirs, what):
+    """Values, types and shapes. Only a sum's rounding, and the sign of a zero, may differ."""
+    if isinstance(theirs, tuple | list):
+        if type(ours) is not type(theirs) or len(ours) != len(theirs):
+            raise Mismatch(f"{what} is {ours!r}, not {theirs!r}")
+        for k, pair in enumerate(zip(ours, theirs, strict=True)):
+            assert_same(*pair, f"{what}[{k}]")
+    elif type(ours) is not type(theirs) or (np.shape(ours), np.result_type(ours)) != (
+        np.shape(theirs),
+        np.result_type(theirs),
+    ):
+        if theirs is not None or ours is not None:
+            raise Mismatch(f"{what} is {ours!r}, not {theirs!r}")
+    elif theirs is not None:
+        tolerance = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-11}.get(np.result_type(theirs).name)
+        scale = np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)).max(initial=1) if tolerance else 0
+        if not (
+            np.allclose(ours, theirs, tolerance, tolerance * scale, True) if tolerance else np.array_equal(ours, theirs)
+        ):
+            raise Mismatch(f"{what} is\n{ours!r}, not\n{theirs!r}")
+
+
+def _aliases(values):
+    arrays = [x for x in values if isinstance(x, np.ndarray)]
+    return [np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2)]
+
+
+def _random_step(s, rng):
+    block = rng.choice(s.get_all_blocks())
+    loops, other = s.get_loops(block) or [None], s.get_loops(rng.choice(s.get_all_blocks())) or [None]
+    k = rng.randrange(len(loops))
+    steps = [
+        *[lambda: s.compute_inline(block)] * 2,
+        lambda: s.reverse_compute_inline(block),
+        *[
+            lambda move=x: move(block, rng.choice(other))
+            for x in (s.compute_at, s.reverse_compute_at, s.simple_compute_at)
+        ],
+        *[lambda: s.reorder(rng.sample(loops, len(loops)))] * 2,
+        lambda: s.split(loops[k], [-1, 2]),
+        lambda: s.fuse(loops[k : k + 2]),
+        lambda: s.skew(loops[k - 1], loops[k], 1),
+        lambda: s.parallel(loops[k]),
+        lambda: s.vectorize(loops[k], 4),
+        lambda: s.unroll(loops[k], 2),
+        lambda: s.rfactor(loops[k]),
+        lambda: s.cache_read(block, rng.choice(s.get_producers(block) or [block]), "local"),
+        lambda: s.cache_write(block, "local"),
+    ]
+    rng.choice(steps)()
+
+
+def _check_schedules(function, writer, counts):
+    """A hand schedule of the module gives what the automatic one does."""
+    rng, given = random.Random(writer.seed), function.inputs(*writer.arguments())
+    s = cn.Schedule(function.lower(*writer.arguments()))
+    expected = cn.build(s)(*copy.deepcopy(given))
+    for _ in range(24):
+        with contextlib.suppress(cn.ScheduleError):
+            _random_step(s, rng)
+    counts["steps"] += len(s.trace)
+    try:
+        assert_same(cn.build(s)(*copy.deepcopy(given)), expected, "the scheduled kernel's result")
+        if sum(np.size(x) for x in given) < 60:
+            assert_same(cn.interpret(s)(*copy.deepcopy(given)), expected, "the interpreter's result")
+    except Exception as error:
+        error.add_note(str(s.trace))
+        raise
+
+
+def check(seed, counts):
+    writer = Writer(seed)
+    real = compiled(writer.finish())
+    function = cn.jit(real, numpy=True)
+    for number in range(2):
+        ours, theirs = writer.arguments(number), writer.arguments(number)
+        with warnings.catch_warnings(action="ignore"):
+            expected = real(*theirs)
+            try:
+                found = function(*ours)
+            except cn.DefinitionError as error:
+                if not str(error).startswith("<fuzzed>, line"):
+                    raise
+                counts["refused"] += 1
+                counts[re.sub(r"\d+", "_", str(error).partition(": ")[2].partition("\n")[0])[:70]] += 1
+                return
+        assert_same(found, expected, "the result")
+        assert_same(ours, theirs, "the argument")
+        if _aliases([*found, *ours]) != _aliases([*expected, *theirs]):
+            counts["other aliases"] += 1
+    counts["compiled"] += 1
+    if seed % 2:
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(cn.DefinitionError):  # it may have no module
+            _check_schedules(function, writer, counts)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m fuzzing.numpy_mode", description=__doc__)
+    parser.add_argument("--cases", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0, help="that of the first case")
+    options, counts = parser.parse_args(), Counter()
+    for seed in range(options.seed, options.seed + options.cases):
+        try:
+            check(seed, counts)
+        except Exception:
+            counts["failed"] += 1
+            writer = Writer(seed)
+            text = writer.finish().partition("def program")[2]
+            print(f"--- seed {seed}: {writer.specs}\ndef program{text}{traceback.format_exc(-3)}", flush=True)
+    print(*[f"{count} {name}" for name, count in counts.most_common()], sep="\n")
+    return bool(counts["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
