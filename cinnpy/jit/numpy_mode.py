@@ -21,7 +21,7 @@ from cinnpy.language.tensor import Tensor, fix_strides, placeholder
 from cinnpy.language.traced_call import TracedCall
 from cinnpy.numpy.arrays import Scalar, whole
 from cinnpy.numpy.namespace import adopted
-from cinnpy.numpy.tracing import Choice, Result, module_of, traced, view_of
+from cinnpy.numpy.tracing import Choice, Raised, Result, module_of, traced, view_of
 
 
 class NumpyCall:
@@ -52,7 +52,9 @@ class NumpyCall:
         positions = itertools.count()
 
         def stand_in(_: str, leaf: Any) -> Any:
-            return self._stand_ins.get(next(positions), leaf if isinstance(leaf, type) else adopted(leaf))
+            if (position := next(positions)) in self._stand_ins:
+                return self._stand_ins[position]
+            return leaf if isinstance(leaf, type) else adopted(leaf)
 
         return self._call.with_leaves(stand_in)
 
@@ -116,6 +118,8 @@ class NumpyCall:
             bases = dict(zip(outputs, found if len(outputs) != 1 else [found], strict=True))
 
             def result(_: str, leaf: Any) -> Any:
+                if isinstance(leaf, Raised):
+                    raise leaf.error.with_traceback(None)
                 if not isinstance(leaf, Result):
                     return leaf
                 base = flat[arrays[leaf.buffer]] if leaf.buffer in arrays else bases[leaf.buffer]

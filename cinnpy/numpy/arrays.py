@@ -66,7 +66,7 @@ class Traced:
     def __array__(self, *args: object, **keywords: object) -> NoReturn:
         raise refusal(
             "a NumPy array that the trace does not follow is given a value that only the kernel will know",
-            "Make that array inside the function, with np.zeros, np.array or the like, or pass it as an argument.",
+            "Pass that array as an argument, or make it in the function or in a helper that it calls by name.",
         )
 
     @property
@@ -80,6 +80,10 @@ class Traced:
     @property
     def size(self) -> Any:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
 
     @property
     def T(self) -> Any:
@@ -221,7 +225,7 @@ class Mask:
     """The points of its leading axes that `x[mask]` took of an array."""
 
     chosen: Array
-    fingerprint: object
+    fingerprints: frozenset[object]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

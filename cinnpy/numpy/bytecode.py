@@ -83,6 +83,27 @@ def instruction_names(code: CodeType) -> frozenset[str]:
     return frozenset(x.opname for x in dis.get_instructions(code)).union(*inner)
 
 
+@lru_cache(maxsize=1024)
+def assigned_names(code: CodeType) -> dict[int, str]:
+    """The variable that takes an instruction's result, for each offset that a frame may show while it runs."""
+    listed, found = [x for x in dis.get_instructions(code) if x.opname != "PRECALL"], dict[int, str]()
+    for before, own, after in zip(listed, listed[1:], listed[2:], strict=False):
+        if (accesses := _accesses(after)) and accesses[0][0] == "STORE" and own.opname != "FOR_ITER":
+            found |= dict.fromkeys(range(own.offset, after.offset), accesses[0][1])
+            found |= dict.fromkeys(range(before.offset + 2, own.offset) if own.opname == "CALL" else (), accesses[0][1])
+    return found
+
+
+@lru_cache(maxsize=1024)
+def outer_assignments(code: CodeType, free: frozenset[str] | None = None) -> tuple[str, int | None] | None:
+    """The first global or variable of its closure that the code assigns, with the line."""
+    outer = frozenset(code.co_freevars) if free is None else free.intersection(code.co_freevars)
+    for x in dis.get_instructions(code):
+        if x.opname == "STORE_GLOBAL" or (x.opname == "STORE_DEREF" and x.argval in outer):
+            return x.argval, x.positions and x.positions.lineno
+    return next(filter(None, (outer_assignments(x, outer) for x in code.co_consts if isinstance(x, CodeType))), None)
+
+
 def set_variables(frame: FrameType, values: Mapping[str, Any]) -> None:
     own = frame.f_locals
     for name, value in values.items():

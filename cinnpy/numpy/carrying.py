@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import types
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from cinnpy.ir.expr import Buffer
-from cinnpy.numpy.arrays import Array, Scalar, Traced, number
+from cinnpy.numpy.arrays import Array, number
+from cinnpy.numpy.objects import is_same, is_scalar
 from cinnpy.numpy.operands import element_type, is_weak, new_array, spread
 from cinnpy.numpy.program import Statement, axes_of, defined, updated
 from cinnpy.numpy.recording import current
@@ -32,26 +31,11 @@ class Retry:
     period: int = 1  # after so many steps, the variables that swap arrays have their own again
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, Scalar) or (
-        not isinstance(value, Traced) and (is_weak(value) or isinstance(value, np.number | np.bool_))
-    )
-
-
 def _kind(value: Any) -> object:
     """Two values of one kind can be kept in one buffer. It is None for a value that cannot be carried."""
-    if _is_scalar(value):
+    if is_scalar(value):
         return element_type(type(value) if type(value) in (bool, int, float) else value.dtype), is_weak(value)
     return (value.element_type, value.extents) if isinstance(value, Array) and value.mask is None else None
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    if isinstance(a, Array) and isinstance(b, Array):
-        return a.element is b.element and a.extents == b.extents and a.mask is b.mask
-    if isinstance(a, Scalar) and isinstance(b, Scalar):
-        return a.node is b.node and a.is_weak == b.is_weak
-    is_plain = type(a) is type(b) and (_is_scalar(a) or type(a) is str)
-    return a is b or (is_plain and repr(a) == repr(b))
 
 
 def _flattened(values: Iterable[tuple[Any, Any]], key: _Key = ()) -> dict[_Key, Any]:
@@ -90,7 +74,7 @@ class Carried:
     def current(self) -> dict[str, Any]:
         self._held = self._first | self._homes
         for key, home in self._homes.items():
-            if _is_scalar(self._first[key]):
+            if is_scalar(self._first[key]):
                 self._held[key] = number(current().snapshot(f"{key[0]}_now", home.element), is_weak(self._first[key]))
         return {name: _rebuilt(value, (name,), self._held) for name, value in self._variables.items()}
 
@@ -100,7 +84,7 @@ class Carried:
         changed = {
             key
             for key in last.keys() | self._held.keys()
-            if not _is_same(last.get(key, _UNSET), self._held.get(key, _UNSET))
+            if not is_same(last.get(key, _UNSET), self._held.get(key, _UNSET))
         }
         for key in sorted(changed, key=repr):
             old, new = self._first.get(key, _UNSET), last.get(key, _UNSET)
@@ -126,7 +110,7 @@ class Carried:
 
     def _convert(self, key: _Key, old: Any, new: Any) -> bool:
         """Gives a first value such as `total = 0` the type of the later ones, if that holds it exactly."""
-        if type(old) not in (bool, int, float) or not _is_scalar(new) or key in self._converted:
+        if type(old) not in (bool, int, float) or not is_scalar(new) or key in self._converted:
             return False
         with contextlib.suppress(OverflowError, ValueError), np.errstate(all="ignore"):
             if float(converted := new.__class__(old)) == old and (
@@ -140,7 +124,7 @@ class Carried:
     def _period(self, changed: set[_Key], last: Mapping[_Key, Any]) -> int | None:
         """If the step only hands some arrays round among the variables, after how many steps they are back."""
         keys = [key for key in changed if isinstance(self._first.get(key), Array)]
-        source = {key: next((x for x in keys if _is_same(last.get(key), self._first[x])), None) for key in keys}
+        source = {key: next((x for x in keys if is_same(last.get(key), self._first[x])), None) for key in keys}
         lengths = []
         for key in keys:
             at, length = source[key], 1
@@ -170,36 +154,3 @@ class Carried:
                 shared += [self._first[key].buffer] * (is_fresh or bool(sources & homes and self._may_be_empty))
                 trace.frozen |= dict.fromkeys(shared, f"after an earlier loop, {key[0]} may be another name for it")
         return None
-
-
-def contents(roots: Iterable[Any]) -> list[object]:
-    """The identities of all that is in these containers and objects."""
-    found: list[object] = []
-    seen, pending = set[int](), list(roots)
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Traced | types.ModuleType | type) or callable(value) or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, dict):
-            items = [*value, *value.values()]
-        elif isinstance(value, list | tuple | set | deque):
-            items = list(value)
-        else:
-            items = [
-                *getattr(value, "__dict__", {}).values(),
-                *[getattr(value, x, None) for x in getattr(value, "__slots__", ())],
-            ]
-        found.append([*map(_Identity, items)])
-        pending += items
-    return found
-
-
-class _Identity:
-    """Keeps the object alive, so that another cannot take its address."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and _is_same(self.value, other.value)

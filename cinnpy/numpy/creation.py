@@ -255,7 +255,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
 
 @implements(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
-    if a.dtype.kind != "f":
+    if a.dtype.kind in "iu":
         return a.copy() if decimals >= 0 else round_(a.astype(float), decimals).astype(a.dtype)
     scale = 10.0 ** abs(decimals)
     return np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale if decimals else np.rint(a)
@@ -307,8 +307,10 @@ IMPLEMENTATIONS.update({
     np.isscalar: lambda x: isinstance(x, Scalar) or (not isinstance(x, Traced) and np.isscalar(x)),
     np.iscomplexobj: lambda x: not has_traced(x) and np.iscomplexobj(x),
     np.real: lambda x: x.real,
+    np.imag: lambda x: np.broadcast_to(as_array(x.dtype.type(0)), x.shape)[()],
     np.fix: np.trunc,
-    np.sinc: lambda x: np.sin(y := np.pi * where(x == 0, 1e-20, x)) / y,
+    np.logspace: lambda start, stop, num=50, endpoint=True, base=10.0: base ** linspace(start, stop, num, endpoint),
+    np.sinc: lambda x: where(x == 0, 1, np.sin(np.pi * x) / (np.pi * x))[()],
     np.allclose: lambda *x, **options: np.all(isclose(*x, **options)).item(),
     np.array_equal: lambda a, b: np.shape(a) == np.shape(b) and np.all(as_array(a) == b).item(),
 })  # fmt: skip

@@ -26,8 +26,6 @@ _SHAPED_BY_DATA = "Its result's shape depends on data. Use a mask with np.where,
 _ADVICE = {
     **dict.fromkeys(["nonzero", "flatnonzero", "argwhere", "unique", "compress", "extract"], _SHAPED_BY_DATA),
     **dict.fromkeys(["partition", "argpartition"], "Use np.sort or np.argsort."),
-    "vectorize": "Call the function on whole arrays, or in a `for` loop over their indices.",
-    "apply_along_axis": "Write a `for` loop over the rows.",
 }
 
 
@@ -66,6 +64,7 @@ def _call(
     may_fold: bool = True,
 ) -> Any:
     trace = current()
+    refused = trace.refused
     may_fold &= keywords.get("out") is None and real not in (np.copyto, np.fill_diagonal, np.put, np.putmask, np.place)
     fold = _folding(real, args, keywords, _MAX_FOLDED if ours else None) if may_fold else None
     if ours is None:
@@ -78,19 +77,14 @@ def _call(
             out, keywords = keywords["out"], {key: x for key, x in keywords.items() if key != "out"}
             return ours(*args, **keywords) if out is None else stored(ours(*args, **keywords), out)
         result = ours(*args, **keywords)
-    except Refused as error:
-        if fold is not None:
-            return adopted_result(fold())
-        raise Refused(
-            str(error).replace(": this ", f": {name} ", 1) if ": this needs" in str(error) else error
-        ) from None
     except (TypeError, ValueError, IndexError, DefinitionError) as error:
         if fold is not None:
+            trace.refused = refused
             return adopted_result(fold())
+        if isinstance(error, Refused):
+            raise Refused(str(error).replace(": this needs", f": {name} needs", 1)) from None
         problem = str(error).partition("() ")[2] if isinstance(error, TypeError) and "() " in str(error) else error
-        raise refusal(
-            f"{name}: {problem}", "docs/numpy.md lists the functions and keywords that are supported."
-        ) from error
+        raise refusal(f"{name}: {problem}", "docs/numpy.md lists what is supported.") from error
     if fold is not None and isinstance(result, Traced):
         if not isinstance(result, Array):
             return fold()

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from cinnpy.ir.expr import ONE, Buffer, Const, Expr, Load
-from cinnpy.ir.expr.walk import load_rewriter, substitute
+from cinnpy.ir.expr.walk import load_rewriter, loads, substitute
 from cinnpy.ir.nodes.block import Axis
 from cinnpy.numpy.dependences import reads_what_it_writes
 from cinnpy.numpy.program import Loop, Operator, Stage, Statement, Update, without_dead_code
@@ -68,10 +68,16 @@ def _is_worthwhile(stage: Stage, own: _Slot, user: _Slot, is_sole: bool) -> bool
         return False
     if isinstance(reader, Loop):
         return not stage.value.has_fault
+    if isinstance(reader, Update) and stage.axes and not is_ragged and _is_an_index(stage, reader):
+        return False  # alone it is computed in vectors, and a scatter's loop is serial
     uses = [load for load in reader.loads if load.buffer is stage.buffer]
     axes = reader.axes + (reader.over if isinstance(reader, Stage) else ())
     is_once = len(uses) == 1 and all(axis.var in uses[0].free or axis.extent is ONE for axis in axes)
     return (is_sole and is_once and own.loops == user.loops) or (is_ragged and is_once)
+
+
+def _is_an_index(stage: Stage, update: Update) -> bool:
+    return stage.value.has_load and any(load.buffer is stage.buffer for load in loads(update.place.indices))
 
 
 def _is_unchanged(first: int, user: int, slots: Sequence[_Slot], updates: dict[Buffer, list[int]]) -> bool:

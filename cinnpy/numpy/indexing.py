@@ -34,7 +34,7 @@ from cinnpy.numpy.operands import (
     spread,
 )
 from cinnpy.numpy.program import AXES, axes_of
-from cinnpy.numpy.recording import current, refusal
+from cinnpy.numpy.recording import Scope, current, refusal
 
 _OUT_OF_RANGE = "an index is out of range"
 
@@ -173,7 +173,7 @@ def _masked(array: Array, parts: list[Any]) -> Selection:
             raise mismatch("the mask does not have the shape of the array", ours - theirs)
     if first:
         raise data_shaped("a mask selects along an axis that is not the first")
-    mask = Mask(new_array("mask", chosen.extents, chosen.element), current().fingerprint(chosen.element))
+    mask = Mask(new_array("mask", chosen.extents, chosen.element), current().fingerprints(chosen.element))
     return Selection(inner.view.but(mask=mask), False, checks=inner.checks)
 
 
@@ -217,6 +217,7 @@ def _wrapped(at: Expr, extent: Expr, checks: list[Expr]) -> Expr:
 def _checked_integer(at: Expr, extent: Expr) -> Expr:
     """An index that is always in range: where the user's is not, the call fails, and it is 0."""
     trace = current()
+    _bound_loop(trace.scope, at, extent)
     if is_index(at):
         ranges = trace.scope.ranges
         place = simplify(select(index.non_negative(at), at, at + extent), ranges)
@@ -229,6 +230,14 @@ def _checked_integer(at: Expr, extent: Expr) -> Expr:
     place = _wrapped(at, extent, checks)
     safe = guarded(checks, place)
     return _clamped(trace.snapshot("index", safe, is_forced=True), extent - 1)
+
+
+def _bound_loop(scope: Scope, at: Expr, extent: Expr) -> None:
+    """If every step indexes an axis by the loop's counter, one of the first few beyond its length fails."""
+    if scope.outer is not None and scope.guard == scope.outer.guard and isinstance(extent, Const):
+        (counter,) = scope.counters - scope.outer.counters
+        if (step := index.terms(at)[0].get(counter)) and counter not in (at - counter * step).free:
+            scope.longest = min(scope.longest, 2 * int(extent.value) // abs(step) + 2)
 
 
 def _clamped(value: Expr, last: Expr) -> Expr:

@@ -11,19 +11,22 @@ from collections.abc import Callable, Generator, Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import Expr, Var, index
 from cinnpy.ir.nodes.block import Axis
 from cinnpy.numpy import arrays
 from cinnpy.numpy.arrays import Array, number
 from cinnpy.numpy.bytecode import ForStatement, for_statement, set_variables
-from cinnpy.numpy.carrying import Carried, Retry, contents
+from cinnpy.numpy.carrying import Carried, Retry
 from cinnpy.numpy.indexing import bounded
+from cinnpy.numpy.objects import contents
 from cinnpy.numpy.operands import dense, position
 from cinnpy.numpy.program import Loop, updated
-from cinnpy.numpy.recording import Unroll, current, refusal, users_line
+from cinnpy.numpy.recording import Unroll, current, users_line
 
-_QUIET_STEPS, _MAX_UNROLLED = 16, 1024
+_QUIET_STEPS = 16
 _MAX_PEELED = 3
 
 
@@ -44,17 +47,14 @@ class Steps:
         return self._in_python(reason) if reason else _CompiledLoop(self, frame, statement).run()
 
     def _in_python(self, reason: str) -> Iterator[Any]:
-        count = len(self)
-        if count > _MAX_UNROLLED:
-            raise refusal(
-                f"this loop of {count} steps cannot be compiled as a loop, because {reason}",
-                "Keep what it changes in arrays and plain variables, and use `if not done:` in place of `break`.",
-            )
-        if count > _QUIET_STEPS:
-            current().warnings[f"{users_line()}: each of this loop's {count} steps is compiled, because {reason}."] = (
-                None
-            )
-        return (self.item(index.of(k)) for k in range(count))
+        trace, count, line = current(), len(self), users_line()
+        outer, first = trace.unrolling, trace.count
+        for k in range(count):
+            if k == _QUIET_STEPS and trace.count - first >= k:
+                trace.warnings[f"{line}: each of this loop's {count} steps is compiled, because {reason}."] = None
+            trace.unrolling = f" Each step of the loop at {line} is compiled, because {reason}."
+            yield self.item(index.of(k))
+        trace.unrolling = outer
 
     def __len__(self) -> int:
         return int(number(self.count, is_weak=True))
@@ -85,6 +85,12 @@ class Range(Steps):
         found = range(*self._bounds)[key]
         return Range(found.start, found.stop, found.step) if isinstance(found, range) else found
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.arange(self.start, self.stop, self.step, dtype=dtype)
+
+    def __contains__(self, value: Any) -> bool:
+        return value in range(*self._bounds)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(range(*self._bounds), name)
 
@@ -97,13 +103,9 @@ class Range(Steps):
 def steps_of(value: Any) -> Steps | None:
     if isinstance(value, Array) and value.ndim:
         return Steps(dense(value).extents[0], lambda k: value[number(k, is_weak=True)])
-    return (
-        Range(value.start, value.stop, value.step)
-        if type(value) is range
-        else value
-        if isinstance(value, Steps)
-        else None
-    )
+    if type(value) is range:
+        return Range(value.start, value.stop, value.step)
+    return value if isinstance(value, Steps) else None
 
 
 @arrays.iterate_over.define
@@ -167,7 +169,7 @@ class _CompiledLoop:
                 return retry
             if carried.is_settled:
                 break
-        for statement in [*prologue, Loop(axis, tuple(scope.body), outer.guard, self._line)]:
+        for statement in [*prologue, Loop(axis, tuple(scope.body), outer.guard, self._line, scope.longest)]:
             trace.append(statement)
         trace.note_changes(updated(scope.body))
         with trace.detached() as epilogue:

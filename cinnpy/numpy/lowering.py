@@ -44,6 +44,7 @@ class Lowering:
         self.nesting: list[int] = []
         self.mutable: set[Buffer] = set()
         self._versions: dict[Buffer, _Version] = {}
+        self._stages: dict[Buffer, Stage] = {}
         self._steps: tuple[Axis, ...] = ()  # the open loops, each as long as it can be
         self._guard: Path = ()  # and the conditions that keep them to their real lengths
         self._shared = 0  # how many of them hold the last block
@@ -74,12 +75,11 @@ class Lowering:
         self._emit(block_of([buffer], "assign", every, [*point_of(every), substitute(value, own)]))
         return buffer
 
-    def copy(self, own: Buffer, name: str | None = None, into: Buffer | None = None) -> Buffer:
+    def copy(self, own: Buffer) -> Buffer:
         """Makes a copy of a buffer its current version."""
-        axes = axes_of(own.shape)
-        buffer = self._assign(name or own.name, axes, self._versions[own].at(point_of(axes)), into)
-        self._bind(own, buffer, point_of(self._steps))
-        return buffer
+        made = self._stages.get(own) or Stage(own, axes_of(own.shape), TRUE)
+        self._stage(replace(made, value=made.place, over=()), is_centred=False)
+        return self.buffer_of(own)
 
     def run(self, body: Sequence[Statement]) -> None:
         for statement in body:
@@ -119,8 +119,9 @@ class Lowering:
             return apply("multiply", *[self._masked(x, guard, known) for x in value.operands])
         return guarded(guard, value)
 
-    def _stage(self, given: Stage) -> None:
-        stage, place = _centred(given, self._known())
+    def _stage(self, given: Stage, is_centred: bool = True) -> None:
+        stage, place = _centred(given, self._known()) if is_centred else (given, list(point_of(given.axes)))
+        self._stages[given.buffer] = given
         stage = stage.rewritten(self._current())
         axes, tests = self._boxed(stage.axes)
         guard, known = (*self._guard, *stage.guard, *tests), self._known(axes)
@@ -162,6 +163,10 @@ class Lowering:
     def _update(self, update: Update, into: Buffer | None = None) -> None:
         is_mutable = self.buffer_of(update.buffer) in self.mutable
         is_stepped = bool(self._steps) and not self._is_in_place
+        made = self._stages.get(update.buffer)
+        if made and not (is_mutable or is_stepped or update.adds) and _rewrites_all(update, made):
+            self._stage(replace(made, value=update.value, over=()))
+            return
         part = None if self._is_in_place or is_mutable else self._inverse(update)
         if part is not None and (is_stepped or _share(update) >= 0.5):
             axes, current = _target_axes(update), self._current()
@@ -204,6 +209,7 @@ class Lowering:
             self._make_mutable(loop)
         extent = self._current()(loop.axis.extent)
         (axis,), tests = self._boxed([replace(loop.axis, extent=extent)])
+        axis = replace(axis, extent=index.minimum(axis.extent, loop.longest))
         if axis.extent is Const(index.SIZE_LIMIT):
             raise refusal(
                 "the number of this loop's steps depends on data, and each step depends on the one before",
@@ -271,6 +277,10 @@ class Lowering:
         for own, history in histories.items():
             self._bind(own, history, [time.extent - 1])
             self.copy(own)
+
+
+def _rewrites_all(update: Update, stage: Stage) -> bool:
+    return update.axes == stage.axes and update.place is stage.place and update.guard == stage.guard
 
 
 def _in_order(guard: Path, tests: Path) -> Path:

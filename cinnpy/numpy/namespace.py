@@ -13,45 +13,56 @@ import random
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from cinnpy.ir.expr import index
 from cinnpy.numpy.arrays import Array, Scalar, Traced, call_function, number
-from cinnpy.numpy.bytecode import instruction_names
+from cinnpy.numpy.bytecode import instruction_names, outer_assignments
 from cinnpy.numpy.dispatch import adopted_result
 from cinnpy.numpy.loops import Range, Steps, steps_of
-from cinnpy.numpy.operands import constant_array, has_traced, is_index, is_weak, spread, through_operator
+from cinnpy.numpy.objects import watched
+from cinnpy.numpy.operands import (
+    as_array,
+    constant_array,
+    dtype_of,
+    has_traced,
+    is_index,
+    is_weak,
+    operand,
+    required,
+    spread,
+    through_operator,
+)
 from cinnpy.numpy.recording import refusal
 
 _CAPTURED = "it is captured from outside the function, and is no argument"
-_MATHS = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
-_MATHS |= {"asinh": "arcsinh", "acosh": "arccosh", "atanh": "arctanh"}
-_MATHS |= {
-    x: x
-    for x in [
-        "sqrt",
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sin",
-        "cos",
-        "tan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "fabs",
-        "hypot",
-        "copysign",
-        "fmod",
-    ]
-}
-_MATHS |= {x: x for x in ["cbrt", "degrees", "radians", "floor", "ceil", "trunc", "isnan", "isinf", "isfinite"]}
+_SAME_NAME = (
+    "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh fabs hypot copysign fmod cbrt degrees radians "
+    "floor ceil trunc isnan isinf isfinite"
+)
+MATHS = {f"a{x}": f"arc{x}" for x in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")} | {"pow": "power"}
+MATHS |= {x: x for x in _SAME_NAME.split()}
+# These raise an error where NumPy's give NaN or infinity.
+_PARTIAL = [
+    "sqrt",
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "sinh",
+    "cosh",
+    "asin",
+    "acos",
+    "acosh",
+    "atanh",
+    "pow",
+    "fmod",
+]
 
 
 class _Converter(type):
@@ -145,9 +156,23 @@ def _truth(name: str, items: Any) -> Any:
     )
 
 
+def _ndindex(*shape: Any) -> Steps:
+    sizes = [int(x) for x in (shape[0] if shape and type(shape[0]) is tuple else shape)]
+    steps = [max(math.prod(sizes[k + 1 :]), 1) for k in range(len(sizes))]
+    return Steps(
+        index.of(math.prod(sizes)), lambda k: tuple(number(k // x % n, True) for x, n in zip(steps, sizes, strict=True))
+    )
+
+
+def _vectorize(*args: Any, **keywords: Any) -> NoReturn:
+    raise refusal("np.vectorize is not supported", "Call the function in a `for` loop over the indices.")
+
+
 _BUILTINS: dict[Any, Any] = {
     enumerate: _enumerate,
     zip: _zip,
+    np.ndindex: _ndindex,
+    np.vectorize: _vectorize,
     sum: _sum,
     len: lambda x: x.shape[0] if isinstance(x, Array) and x.ndim else len(x),
     builtins.__import__: lambda *args: adopted(__import__(*args)),
@@ -161,7 +186,11 @@ def _from_math(real: Callable[..., Any], *args: Any) -> Any:
         return real(*args)
     if real is math.log and len(args) == 2:
         return adopted(real)(args[0]) / adopted(real)(args[1])
-    result = getattr(np, _MATHS[real.__name__])(*[_converter(float)(x) for x in args])
+    given = [_converter(float)(x) for x in args]
+    result = getattr(np, MATHS[real.__name__])(*given)
+    if real.__name__ in _PARTIAL:
+        is_defined = np.isfinite(result) | ~np.isfinite(given[0]) | ~np.isfinite(given[-1])
+        result = required(is_defined, result, f"the argument of math.{real.__name__} is out of its range")
     return _converter(int)(result) if real in (math.floor, math.ceil, math.trunc) else result.item()
 
 
@@ -185,6 +214,43 @@ class _Module:
 
     def __getattr__(self, name: str) -> Any:
         return adopted(getattr(self._module, name), sys._getframe(1).f_code)
+
+
+class _Ufunc:
+    """NumPy does not dispatch on a list of traced arrays, as in `np.maximum.reduce([a, b])`."""
+
+    def __init__(self, real: np.ufunc, method: str = "__call__") -> None:
+        self._real, self._method = real, method
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        given = [as_array(x) if type(x) is list and has_traced(x) else x for x in args[: self._real.nin]]
+        return adopted_result(getattr(self._real, self._method)(*given, *args[len(given) :], **keywords))
+
+    def __getattr__(self, name: str) -> Any:
+        return _Ufunc(self._real, name) if name in ("reduce", "accumulate", "outer") else getattr(self._real, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self._real is getattr(other, "_real", other)
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
+
+class _Subscripted:
+    """`np.mgrid`, `np.r_` and their like."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if type(key) is tuple else (key,)
+        if not has_traced(parts) or any(isinstance(x, str) for x in parts):
+            return adopted_result(self._real[key])
+        arrays = [np.r_[x] if type(x) is slice else x for x in parts]
+        if self._real is np.c_:
+            return np.column_stack([*map(as_array, arrays)])
+        dtype = np.result_type(*[dtype_of(operand(x)) for x in arrays])
+        return np.concatenate([np.atleast_1d(as_array(x)) for x in arrays], dtype=dtype)
 
 
 class _Globals(dict[str, Any]):
@@ -217,23 +283,27 @@ def adopted(value: Any, user: types.CodeType | None = None) -> Any:
         return constant_array(value, _CAPTURED) if value.dtype.kind in "biufc" else value
     if isinstance(value, types.ModuleType):
         return _Module(value)
-    if not callable(value) or isinstance(value, np.ufunc):
-        return value
+    if isinstance(value, np.ufunc):
+        return value if user is not None and "IS_OP" in instruction_names(user) else _Ufunc(value)
+    if any(value is x for x in (np.r_, np.c_, np.mgrid, np.ogrid)):
+        return _Subscripted(value)
+    if not callable(value):
+        return watched(value)
     module = (getattr(value, "__module__", None) or "").partition(".")[0]
     if module == "numpy":
         return functools.partial(_from_numpy, value) if hasattr(value, "__name__") else value
-    if module == "math" and value.__name__ in _MATHS:
+    if module == "math" and value.__name__ in MATHS:
         return functools.partial(_from_math, value)
     if hasattr(type(value), "_is_jitted"):
         return adopted(value._function) if value._is_numpy else functools.partial(_from_tensors, value)
     if isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
-        return types.MethodType(adopted(value.__func__), value.__self__)
+        return types.MethodType(adopted(value.__func__), watched(value.__self__))
     if isinstance(value, functools.partial) and value.func not in (_from_numpy, _from_math, _from_tensors):
         return functools.partial(adopted(value.func), *map(adopted, value.args), **value.keywords)
     if isinstance(value, types.BuiltinFunctionType):
         return _BUILTINS.get(value, value)
     is_users = isinstance(value, types.FunctionType) and module not in (*sys.stdlib_module_names, "cinnpy", "scipy")
-    return with_our_globals(value) if is_users else value
+    return with_our_globals(value) if is_users else watched(value)
 
 
 def _is_abstract(kind: type) -> bool:
@@ -248,8 +318,9 @@ def with_our_globals(function: types.FunctionType) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
-        if "STORE_GLOBAL" in instruction_names(code):
-            raise refusal(f"{code.co_name} assigns to a global, which a kernel cannot do", "Return the value instead.")
+        if outer := outer_assignments(code):
+            line = f"{code.co_filename}, line {outer[1]}"
+            raise refusal(f"{outer[0]} is outside the function, and a kernel cannot set it", "Return it instead.", line)
         names = _Globals(function.__globals__, __builtins__=vars(builtins) | {"__import__": _BUILTINS[__import__]})
         cells = tuple(_adopted_cell(cell, code) for cell in function.__closure__ or ())
         defaults = tuple(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,13 +63,15 @@ def constant_array(values: Any, frozen: str = "") -> Array:
         raise refusal(f"{type(values).__name__} is not supported", "Use a plain array.")
     copy, extents = np.array(values, dtype.numpy, order="C"), tuple(map(index.of, values.shape))
     flat = copy.reshape(-1)
-    if copy.tobytes() == flat[:1].tobytes() * copy.size or copy.size <= _MAX_EMBEDDED:
-        items = flat.tolist()[:_MAX_EMBEDDED] or [0]
+    bits = flat.view(f"u{flat.itemsize}")
+    if copy.size <= _MAX_EMBEDDED or np.all(bits == bits[0]):
+        items = flat[:_MAX_EMBEDDED].tolist() or [0]
         value: Expr = Const(items[-1], dtype)
         for k in reversed(range(len(items) - 1)):
             value = select(index.less_equal(flat_position(extents), k), Const(items[k], dtype), value)
     else:
-        source = trace.sources.setdefault((dtype, extents, copy.tobytes()), Buffer("constant", extents, dtype))
+        key = dtype, extents, hashlib.sha256(bits.data).digest()
+        source = trace.sources.setdefault(key, Buffer("constant", extents, dtype))
         trace.constants[source], value = copy, Load(source, AXES[: copy.ndim])
     array = new_array("constant", extents, value, values.flags.c_contiguous)
     trace.logged(lambda: trace.known.update({array.buffer: lambda: copy}))
@@ -110,7 +113,7 @@ def result_of(name: str, extents: Sequence[Expr], value: Expr, *operands: Any) -
 def common_mask(operands: Sequence[Any]) -> Mask | None:
     masks = [x.mask for x in operands if isinstance(x, Array) and x.mask]
     for each in [x for x in operands if isinstance(x, Array)] if masks else ():
-        is_same = each.mask is not None and each.mask.fingerprint == masks[0].fingerprint
+        is_same = each.mask is not None and bool(each.mask.fingerprints & masks[0].fingerprints)
         rank = max(x.ndim for x in operands if isinstance(x, Array))
         if (each.ndim < rank or not is_same) if each.mask else (each.ndim == rank and each.extents[0] is not ONE):
             raise data_shaped("an array that a mask selected meets one that another mask, or none, did")
@@ -216,8 +219,8 @@ def position(value: Any) -> Expr:
     if value.dtype.kind not in "iu":
         raise TypeError(f"an integer is needed here, not a {value.dtype}")
     node = value.scalar().node
-    known = specialise(node)
-    return as_index(Value(node), "An index") if known is None else position(known)
+    given = specialise(node)
+    return as_index(Value(node), "An index") if given is None else position(given)
 
 
 def is_index(node: Expr) -> bool:
@@ -230,6 +233,24 @@ def is_index(node: Expr) -> bool:
 def checked(condition: Expr, value: Expr, problem: str) -> Expr:
     """`value`. The call raises an ArgumentError if it is needed where `condition` is false."""
     return select(condition, value, Fault(f"{users_line()}: {problem}", value.dtype))
+
+
+def required(condition: Any, value: Any, problem: str) -> Any:
+    """`checked`, for arrays and scalars."""
+    return map_elements("checked", lambda test, x: Value(checked(test.node, x.node, problem)), condition, value)
+
+
+def known(value: Any, role: str) -> Any:
+    """The plain value of something that the code is specialised on."""
+    if isinstance(value, Scalar):
+        return int(value) if value.dtype.kind in "iu" else float(value)
+    if not has_traced(value):
+        return value
+    if isinstance(value, list | tuple):
+        return [known(each, role) for each in value]
+    if (values := value.values()) is None:
+        raise ValueError(f"{role} must not depend on the function's arrays")
+    return values
 
 
 def through_operator(function: Callable[..., Tensor], *arrays: Any) -> Array:

@@ -31,6 +31,8 @@ from cinnpy.numpy.recording import current
 from cinnpy.numpy.reductions import reduction
 from cinnpy.numpy.shapes import moveaxis
 
+_MIN_GRAM = 320  # rows
+
 
 def _require_same(a: Expr, b: Expr) -> None:
     if not same_extent(a, b):
@@ -52,6 +54,8 @@ def matmul(x1: Any, x2: Any) -> Any:
     left, right = dense(a).extents, dense(b).extents
     rows, columns, batch = left[-2:-1], right[-1:] if b.ndim > 1 else (), broadcast(left[:-2], right[:-2])
     _require_same(left[-1], right[-2:][0])
+    if _is_large_gram(a, b):
+        return _gram(a)
 
     def term(point: Sequence[Expr], terms: Sequence[Expr]) -> Expr:
         outer, inner = point[: len(batch)], point[len(batch) :]
@@ -59,6 +63,18 @@ def matmul(x1: Any, x2: Any) -> Any:
         return _product(x, spread(b, (*batch, *right[-2:]), point=(*outer, *terms, *inner[len(rows) :])))
 
     return reduction("matmul", "sum", (*batch, *rows, *columns), left[-1:], term, not batch or is_row_major(a, b))
+
+
+def _is_large_gram(a: Any, b: Any) -> bool:
+    is_mirrored = a.ndim == 2 == b.ndim and a.is_fixed and b.T.element is a.element and b.extents == a.extents[::-1]
+    return is_mirrored and len(a) >= _MIN_GRAM and a.shape[1] >= _MIN_GRAM // 4
+
+
+def _gram(a: Any) -> Any:
+    """`a @ a.T`, of which only the blocks on and above the diagonal are computed, as in BLAS's syrk."""
+    half = len(a) // 2 // 8 * 8
+    top, rest = matmul(a[:half], a.T), matmul(a[half:], a[half:].T)
+    return np.concatenate([top, np.concatenate([top[:, half:].T, rest], 1)]).copy()
 
 
 @implements(np.tensordot)
@@ -85,7 +101,9 @@ def _contracted(a: Any, b: Any, theirs: int) -> Any:
     a, b = as_array(a), as_array(b)
     if not (a.ndim and b.ndim):
         return a * b
-    return matmul(a, b) if a.ndim == b.ndim == 1 else tensordot(a, b, (-1, max(theirs, -b.ndim)))
+    if max(a.ndim, b.ndim) <= 2:
+        return matmul(a, b.T if theirs == -1 and b.ndim == 2 else b)
+    return tensordot(a, b, (-1, max(theirs, -b.ndim)))[()]
 
 
 @implements(np.einsum)

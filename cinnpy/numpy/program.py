@@ -130,6 +130,7 @@ class Loop(_Reading):
     body: tuple[Statement, ...]
     guard: Path
     line: str
+    longest: int  # with more steps, one would index past an array's end
 
     @property
     def exprs(self) -> tuple[Expr, ...]:

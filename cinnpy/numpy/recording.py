@@ -7,12 +7,14 @@ branch is replayed from a log, so that it is recorded only once.
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path as FilePath
+from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,10 +24,12 @@ from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import Buffer, Const, Expr, Load
 from cinnpy.ir.expr.dtypes import DType
+from cinnpy.ir.expr.index import SIZE_LIMIT
 from cinnpy.ir.expr.operators import conjuncts, negate
 from cinnpy.ir.expr.paths import Path
 from cinnpy.ir.expr.walk import load_rewriter, loads, substitute
 from cinnpy.ir.nodes.block import Axis
+from cinnpy.numpy.bytecode import assigned_names
 from cinnpy.numpy.program import AXES, Stage, Statement, Update, axes_of, inside
 
 MAX_PATHS = 32
@@ -44,11 +48,24 @@ class Unroll(BaseException):
         self.site, self.reason = site, reason
 
 
-def users_line() -> str:
+def _users_frame() -> FrameType | None:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else ""
+    return frame
+
+
+def users_line(error: BaseException | None = None) -> str:
+    """The line that is running, or the one that raised the error."""
+    if error is not None:
+        *_, last = (x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_OURS))
+        return f"{last.filename}, line {last.lineno}"
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if (frame := _users_frame()) else ""
+
+
+def users_name() -> str | None:
+    """The variable that the running operation's result is assigned to."""
+    return assigned_names(frame.f_code).get(frame.f_lasti) if (frame := _users_frame()) else None
 
 
 class Refused(DefinitionError):
@@ -56,7 +73,10 @@ class Refused(DefinitionError):
 
 
 def refusal(problem: str, advice: str, line: str = "") -> DefinitionError:
-    return Refused(f"{line or users_line()}: {problem.removesuffix('.')}.\n\n{advice}")
+    error = Refused(f"{line or users_line()}: {problem.removesuffix('.')}.\n\n{advice}")
+    if (trace := recorder.get()) is not None:
+        trace.refused = error
+    return error
 
 
 def current() -> Recorder:
@@ -74,6 +94,7 @@ class Scope:
     site: Site | None = None
     outer: Scope | None = None
     counters: frozenset[Expr] = frozenset()  # those of this loop and the loops round it
+    longest: int = SIZE_LIMIT
     body: list[Statement] = field(default_factory=list)
     log: list[Any] = field(default_factory=list)
     cursor: int = 0
@@ -92,6 +113,10 @@ class Recorder:
         self.known: dict[Buffer, Callable[[], Any]] = {}  # how to get the values that depend on no argument
         self.sources: dict[tuple[object, ...], Buffer] = {}  # the constants, by their contents
         self.warnings: dict[str, None] = {}
+        self.count = 0  # of statements
+        self.unrolling = ""  # a sentence on the loop that Python is running, for an error that this may cause
+        self.refused: DefinitionError | None = None  # it stands even if the user's code catches it
+        self.watched: dict[int, tuple[Any, object, str]] = {}  # outside objects, with their contents and a line
         self._origins: dict[Buffer, tuple[Expr, int]] = {}
         self._clock = 0  # counts the updates
         self._changed: Counter[Buffer] = Counter()
@@ -121,10 +146,11 @@ class Recorder:
             self.scope = outer
 
     def append(self, statement: Statement) -> None:
+        self.count += 1
         if len(self.scope.body) >= MAX_STATEMENTS:
             raise refusal(
                 f"the function does more than {MAX_STATEMENTS} operations that are not in a compiled loop",
-                "Write a long `while` loop, or one over a list, as a `for` over a range.",
+                "Write a long `while` loop, or one over a list, as a `for` over a range." + self.unrolling,
             )
         self.scope.body.append(statement)
 
@@ -138,7 +164,7 @@ class Recorder:
         dtype: DType | None = None,
     ) -> Buffer:
         def make() -> Buffer:
-            buffer = Buffer(name, tuple(shape), dtype or value.dtype)
+            buffer = Buffer(users_name() or name, tuple(shape), dtype or value.dtype)
             self.append(Stage(buffer, axes_of(shape), value, self.scope.guard, tuple(over), kind))
             self.scope.created.add(buffer)
             if not over:
@@ -156,8 +182,8 @@ class Recorder:
             known = self.scope.shared[key] = Load(self.stage(name, (), value), ())
         return known
 
-    def fingerprint(self, element: Expr) -> object:
-        """Equal for two arrays only if their elements are, such as two evaluations of `x > 0`."""
+    def fingerprints(self, element: Expr) -> frozenset[object]:
+        """Two arrays share one only if their elements are equal, as those of two evaluations of `x > 0` are."""
 
         def expanded(value: Expr) -> Expr:
             def rule(load: Load) -> Expr:
@@ -168,9 +194,9 @@ class Recorder:
 
             return load_rewriter(rule)(value)
 
-        def make() -> object:
-            whole = expanded(element)
-            return whole, self.scope, *[self._changed[x.buffer] for x in loads([whole])]
+        def make() -> frozenset[object]:
+            forms = element, expanded(element)
+            return frozenset((x, self.scope, *[self._changed[load.buffer] for load in loads([x])]) for x in forms)
 
         return self.logged(make)
 
@@ -229,6 +255,8 @@ class Recorder:
         scope, guard, ranges = self.scope, self.scope.guard, self.scope.ranges
         for _ in range(MAX_PATHS):
             yield
+            if self.refused is not None:
+                raise self.refused
             if self.scope is not scope:
                 raise refusal(
                     "an exception left a compiled loop, and was caught", "Move the `try` out of the function."
@@ -253,5 +281,5 @@ def _too_many_paths() -> DefinitionError:
     return refusal(
         f"an `if`, a `while` or a `break` depends on data here, and there are over {MAX_PATHS} ways through the code",
         "Use np.where for an `if`. For a `while` or a `break`, run a `for` over the most steps that could be needed, "
-        "and put its body under `if not done:`.",
+        "and put its body under `if not done:`." + current().unrolling,
     )

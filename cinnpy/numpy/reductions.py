@@ -21,6 +21,7 @@ from cinnpy.numpy.arrays import Array, Scalar, number, whole
 from cinnpy.numpy.creation import full, where
 from cinnpy.numpy.dispatch import IMPLEMENTATIONS, UFUNC_METHODS, implements
 from cinnpy.numpy.indexing import assign, selected
+from cinnpy.numpy.loops import Range
 from cinnpy.numpy.operands import (
     as_array,
     checked,
@@ -31,11 +32,13 @@ from cinnpy.numpy.operands import (
     is_row_major,
     new_array,
     operand,
+    required,
     spread,
     through_operator,
 )
 from cinnpy.numpy.program import AXES
 from cinnpy.numpy.recording import current
+from cinnpy.numpy.shapes import moveaxis, ravel
 from cinnpy.numpy.ufuncs import element_of, loop_types, stored
 
 _KINDS = {
@@ -119,14 +122,18 @@ def _reduce(
 ) -> Any:
     a = as_array(array)
     ufunc = _AS_LOGICAL.get(ufunc, ufunc) if a.dtype == bool else ufunc
-    if ufunc not in _KINDS:
-        raise ValueError("only add, multiply, maximum, minimum, logical_and and logical_or can be reduced")
     target = out[0] if type(out) is tuple else out
     own = ufunc.reduce(
         np.zeros(1, a.dtype), dtype=dtype, out=None if target is None else np.zeros((), target.dtype)
     ).dtype
     if where is not True and initial is None and ufunc.identity is None:
         raise ValueError("to use a where mask one has to specify 'initial'")
+    if ufunc not in _KINDS:
+        if where is not True or keepdims or initial is not None or isinstance(axis, tuple):
+            raise ValueError("where, keepdims, initial and several axes are not supported for this ufunc")
+        rows = ravel(a) if axis is None else moveaxis(a, axis, 0)
+        result = _accumulate(ufunc, rows, 0, own)[-1] if len(rows) else full(rows.shape[1:], ufunc.identity, own)[()]
+        return result if out is None else stored(result, out, "unsafe")
     work = BOOL if ufunc in (np.logical_or, np.logical_and) else element_type(own)
     result = reduced(_KINDS[ufunc], a, axis, work, keepdims, where, initial is not None)
     result = result if initial is None else ufunc(result, full((), initial, own))
@@ -151,7 +158,7 @@ def count_of(a: Any, axis: Any, keepdims: bool = False, where: Any = True) -> An
         return np.sum(np.broadcast_to(as_array(where), a.shape), axis, keepdims=keepdims)
     hidden = a.mask.chosen.ndim if a.mask and 0 in along else 0
     count = number(index.product(a.extents[k] for k in along if k >= hidden), is_weak=True)
-    return a.shape[0] * count if hidden else count
+    return np.multiply(a.shape[0], count) if hidden else count
 
 
 @implements(np.mean)
@@ -196,10 +203,13 @@ def std(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any
 
 
 def _accumulate(ufunc: np.ufunc, array: Any, axis: int = 0, dtype: Any = None) -> Any:
-    if ufunc not in _KINDS:
-        raise ValueError("only add, multiply, maximum, minimum, logical_and and logical_or can be accumulated")
     a = as_array(array)
     own = ufunc.accumulate(np.zeros(1, a.dtype), dtype=dtype).dtype
+    if ufunc not in _KINDS:
+        rows = moveaxis(result := a.astype(own), axis, 0)
+        for k in Range(1, rows.shape[0]):
+            rows[k] = ufunc(rows[k - 1], rows[k])
+        return result
     kind = _ON_BOOLS.get(_KINDS[ufunc], _KINDS[ufunc]) if own.kind == "b" else _KINDS[ufunc]
     reducer = partial(getattr(reductions, f"reduce_{kind}"), **{"dtype": own} if kind in ("sum", "prod") else {})
     return through_operator(
@@ -244,6 +254,9 @@ def _skipping_nan(function: Callable[..., Any], a: Any, axis: Any = None, **keyw
     if function in (np.max, np.min):
         best = function(where(a == a, a, -math.inf if function is np.max else math.inf), axis, **keywords)
         return where(np.any(a == a, axis, keepdims=keywords.get("keepdims", False)), best, math.nan)[()]
+    if function in (np.argmax, np.argmin):
+        best = function(where(a == a, a, -math.inf if function is np.argmax else math.inf), axis, **keywords)
+        return required(np.any(a == a, axis, **keywords), best, "all the values are NaN")
     if function in (np.sum, np.prod, np.cumsum):
         return function(where(a == a, a, int(function is np.prod)), axis, **keywords)
     return function(a, axis, where=a == a, **keywords)
@@ -266,6 +279,6 @@ IMPLEMENTATIONS.update({
     np.trace: lambda a, offset=0, axis1=0, axis2=1, dtype=None: np.diagonal(a, offset, axis1, axis2).sum(-1, dtype),
     **{
         getattr(np, f"nan{x}"): partial(_skipping_nan, getattr(np, x))
-        for x in ("sum", "prod", "cumsum", "mean", "var", "std", "max", "min")
+        for x in ("sum", "prod", "cumsum", "mean", "var", "std", "max", "min", "argmax", "argmin")
     },
 })  # fmt: skip

@@ -16,21 +16,26 @@ from cinnpy import ops
 from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import ONE, ZERO, Expr, index
 from cinnpy.ir.expr.operators import cast, select
+from cinnpy.ir.support.containers import mapped
 from cinnpy.numpy.arrays import Array, row_major
 from cinnpy.numpy.creation import arange, array, extents_for, full, is_contiguous
 from cinnpy.numpy.dispatch import IMPLEMENTATIONS, implements
 from cinnpy.numpy.indexing import bounded
+from cinnpy.numpy.loops import Range
 from cinnpy.numpy.operands import (
     as_array,
     broadcast,
+    data_shaped,
     dense,
     element_type,
     fixed,
     flat_position,
     is_row_major,
+    known,
     mismatch,
     new_array,
     position,
+    required,
     same_extent,
     through_operator,
 )
@@ -254,6 +259,8 @@ def tile(A: Any, reps: Any) -> Any:
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     a = dense(ravel(a) if axis is None else a)
+    if np.ndim(repeats):
+        return take(a, np.arange(a.shape[axis or 0]).repeat(known(repeats, "repeats")), axis or 0)
     k, count = normalize_axis_index(axis or 0, a.ndim), len(range(int(repeats)))
     if count != repeats:
         raise ValueError("negative dimensions are not allowed")
@@ -263,11 +270,10 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
 
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    widths = np.vectorize(int, otypes=[int])(np.array(pad_width, object)).tolist()
-    fills = np.vectorize(lambda x: x if type(x) is int else float(x), otypes=[object])(
-        np.array(constant_values, object)
+    widths, fills = (
+        mapped(lambda _, x: np.asarray(known(x, "a value")).tolist(), x) for x in (pad_width, constant_values)
     )
-    return through_operator(lambda x: ops.pad(x, widths, mode, constant_values=fills.tolist()), array)
+    return through_operator(lambda x: ops.pad(x, widths, mode, constant_values=fills), array)
 
 
 @implements(np.diff)
@@ -291,6 +297,39 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     inside = {"raise": lambda x: x, "wrap": lambda x: x % a.shape[k], "clip": lambda x: np.clip(x, 0, a.shape[k] - 1)}
     result = a[(*[slice(None)] * k, inside[mode](indices.astype(int) if indices.dtype == bool else indices))]
     return result.copy()
+
+
+@implements(np.delete)
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    a, gone = ravel(arr) if axis is None else fixed(arr), obj if type(obj) is slice else known(obj, "obj")
+    return take(a, np.delete(np.arange(a.shape[axis or 0]), gone), axis or 0)
+
+
+@implements(np.ix_)
+def ix_(*args: Any) -> Any:
+    lines = [as_array(list(x) if isinstance(x, range) else x) for x in args]
+    if any(x.dtype == bool for x in lines):
+        raise data_shaped("np.ix_ needs the positions that a mask selects")
+    return tuple(x[(*[None] * k, slice(None), *[None] * (len(lines) - 1 - k))] for k, x in enumerate(lines))
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Any, shape: Any) -> Any:
+    flat = required((indices >= 0) & (indices < math.prod(shape)), indices, "an index is out of range").astype(int)
+    return tuple(flat // math.prod(shape[k + 1 :]) % size for k, size in enumerate(shape))
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **keywords: Any) -> Any:
+    rows = moveaxis(fixed(arr), axis, -1)
+    lines, along = rows.copy().reshape(-1, rows.shape[-1]), normalize_axis_index(axis, rows.ndim)
+    lines = lines.but(is_writeable=False)  # a change would be lost
+    first = as_array(func1d(lines[0], *args, **keywords))
+    result = full((len(lines), *first.shape), first)
+    for k in Range(1, len(lines)):
+        result[k] = func1d(lines[k], *args, **keywords)
+    new = range(rows.ndim - 1, rows.ndim - 1 + first.ndim)
+    return moveaxis(result.reshape(rows.shape[:-1] + first.shape), new, range(along, along + first.ndim))
 
 
 def _along(a: Any, indices: Any, axis: int) -> tuple[Any, ...]:

@@ -11,29 +11,26 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from cinnpy.ir.expr import Expr, index
 from cinnpy.ir.expr.operators import apply, select
 from cinnpy.language.value import Value
-from cinnpy.numpy.arrays import Traced
 from cinnpy.numpy.creation import full, linspace, where
 from cinnpy.numpy.dispatch import implements
-from cinnpy.numpy.operands import as_array, checked, data_shaped, dtype_of, fixed, map_elements, operand
-from cinnpy.numpy.shapes import moveaxis
+from cinnpy.numpy.operands import (
+    as_array,
+    data_shaped,
+    dtype_of,
+    fixed,
+    known,
+    map_elements,
+    operand,
+    required,
+)
+from cinnpy.numpy.shapes import moveaxis, sort
 
 _ROUNDINGS: dict[str, Any] = {"lower": math.floor, "higher": math.ceil, "nearest": round}
 
 
-def _required(condition: Any, value: Any, problem: str) -> Any:
-    return map_elements("checked", lambda test, x: Value(checked(test.node, x.node, problem)), condition, value)
-
-
-def _constant(value: Any, role: str) -> Any:
-    known = as_array(value).values() if np.ndim(value) else float(value) if isinstance(value, Traced) else value
-    if known is None:
-        raise ValueError(f"{role} must not depend on the function's arrays")
-    return known
-
-
 @implements(np.quantile)
 def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Any:
-    a, q = fixed(a), _constant(q, "q")
+    a, q = fixed(a), known(q, "q")
     own = np.quantile(np.zeros(2, a.dtype), q, method=method).dtype  # type: ignore[call-overload]
     axes = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
     kept = [size for k, size in enumerate(a.shape) if k not in axes]
@@ -44,8 +41,10 @@ def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdi
     def at(share: float) -> Any:
         place = share * (rows.shape[-1] - 1)
         low, high = (rows[..., _ROUNDINGS.get(method, nearest)(place)] for nearest in (math.floor, math.ceil))
-        weight, gap = 0.5 if method == "midpoint" else place % 1, high.astype(own) - low.astype(own)
-        mixed = low if method in _ROUNDINGS else low + gap * weight if weight < 0.5 else high - gap * (1 - weight)
+        mixed = low
+        if method not in _ROUNDINGS:
+            weight, gap = 0.5 if method == "midpoint" else place % 1, high.astype(own) - low.astype(own)
+            mixed = low + gap * weight if weight < 0.5 else high - gap * (1 - weight)
         return where(rows[..., -1] != rows[..., -1], rows[..., -1], mixed).astype(own)
 
     shape = [1 if k in axes else size for k, size in enumerate(a.shape)] if keepdims else kept
@@ -54,7 +53,7 @@ def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdi
 
 @implements(np.percentile)
 def percentile(a: Any, q: Any, *args: Any, **keywords: Any) -> Any:
-    return quantile(a, _constant(q, "q") / 100, *args, **keywords)
+    return quantile(a, np.true_divide(known(q, "q"), 100) if np.ndim(q) else known(q, "q") / 100, *args, **keywords)
 
 
 @implements(np.median)
@@ -76,7 +75,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
     own = np.result_type(a.dtype, weights.dtype, *[float] * (a.dtype.kind != "f"))
     total = np.sum(weights, axis, own, keepdims=keepdims)
     result = np.sum(np.multiply(a, weights, dtype=own), axis, keepdims=keepdims) / total
-    return _required(total != 0, result, "the weights sum to zero")
+    return required(total != 0, result, "the weights sum to zero")
 
 
 @implements(np.cov)
@@ -118,6 +117,13 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
     return map_elements("searchsorted", found, as_array(v).astype(own))
 
 
+@implements(np.isin)
+def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Any:
+    x, table = as_array(element), sort(fixed(test_elements), None)
+    found = table[np.minimum(searchsorted(table, x), len(table) - 1)] == x if len(table) else full(x.shape, False)
+    return as_array(~found if invert else found)
+
+
 @implements(np.digitize)
 def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     bins, side = fixed(bins), "left" if right else "right"
@@ -148,7 +154,7 @@ def _counted(places: Any, is_counted: Any, length: int, weights: Any, dtype: Any
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     if not minlength:
         raise data_shaped("np.bincount needs a minlength that is more than the greatest value")
-    places = _required((x >= 0) & (x < minlength), x, "a value of np.bincount is negative, or is not under minlength")
+    places = required((x >= 0) & (x < minlength), x, "a value of np.bincount is negative, or is not under minlength")
     return _counted(places, True, int(minlength), weights, int if weights is None else float)
 
 
@@ -165,7 +171,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool = False, 
         count, (low, high) = int(bins), (a.min(), a.max()) if range is None else range
         own = np.result_type(dtype_of(low), dtype_of(high), a.dtype)
         low = (
-            _required(np.isfinite(low) & np.isfinite(high), low, "the range of a histogram is not finite")
+            required(np.isfinite(low) & np.isfinite(high), low, "the range of a histogram is not finite")
             if range is None
             else low
         )

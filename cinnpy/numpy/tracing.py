@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from cinnpy.ir.analysis.aliasing import reads_only_its_own_element
+from cinnpy.ir.errors import DefinitionError
 from cinnpy.ir.expr import Buffer, Const, Var
 from cinnpy.ir.expr.evaluate import evaluate
 from cinnpy.ir.nodes.module import Module, Storage
@@ -23,9 +24,10 @@ from cinnpy.numpy.arrays import Array, Scalar, whole
 from cinnpy.numpy.fusion import fused
 from cinnpy.numpy.lowering import Lowering
 from cinnpy.numpy.namespace import adopted
+from cinnpy.numpy.objects import check_watched
 from cinnpy.numpy.operands import as_array, new_array
 from cinnpy.numpy.program import AXES, Loop, Stage, Statement, axes_of, updated, walk
-from cinnpy.numpy.recording import Recorder, Site, Unroll, recorder, refusal
+from cinnpy.numpy.recording import Recorder, Site, Unroll, recorder, refusal, users_line
 from cinnpy.numpy.vectorizing import vectorized
 
 Arguments = Callable[[], tuple[Any, Any]]
@@ -44,6 +46,13 @@ class Result:
         """Equal only for results that are made in the same way."""
         view = self.view and (self.view.element.indices, self.view.extents, self.view.is_writeable)
         return f"Result({id(self.buffer)}, {self.is_scalar}, {self.is_weak}, {view})"
+
+
+@dataclass(frozen=True)
+class Raised:
+    """A path through the function ends in an exception."""
+
+    error: Exception
 
 
 @dataclass(frozen=True)
@@ -99,7 +108,18 @@ def _run(trace: Recorder, function: Callable[..., Any], arguments: Arguments, gi
 
     for _ in trace.paths():
         args, keywords = arguments()
-        returned = adopted(function)(*args, **keywords)
+        try:
+            returned = adopted(function)(*args, **keywords)
+        except Exception as error:
+            if not trace.scope.guard or isinstance(error, DefinitionError):
+                raise
+            if trace.scope.outer is not None:
+                problem = f"a compiled loop would raise {error!r} in some steps"
+                raise refusal(problem, "Test the whole array before the loop.", users_line(error)) from error
+            returned = Raised(error)
+        check_watched(trace)
+        if trace.refused is not None:
+            raise trace.refused
         if any(isinstance(x, Array) and not x.is_fixed for x in leaves(returned)):
             raise refusal("the shape of a result depends on data", "Return the whole array, and its mask.", line)
         results = _results(returned, given)

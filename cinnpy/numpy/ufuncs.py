@@ -233,6 +233,9 @@ def _as_python(ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
         nodes[1] = spread(exponent, (), FLOAT64 if type(exponent) is int and exponent < 0 else INT64)
     types = loop_types(ufunc, [Scalar(x) for x in nodes], None, "same_kind")
     value = element_of(ufunc, types, [*map(cast, nodes, types)])
+    if name in ("divide", "floor_divide", "remainder"):
+        is_index_divisor = is_index(nodes[1]) and current().scope.ranges.proves(nodes[1] - 1)
+        value = value if is_index_divisor else checked((Value(nodes[1]) != 0).node, value, "division by zero")
     is_small_step = name in ("add", "subtract") and any(map(is_index, nodes))
     if value.dtype is INT64 and name in ("add", "subtract", "multiply", "power", "left_shift") and not is_small_step:
         a, b = (Value(cast(x, FLOAT64)) for x in nodes)

@@ -93,7 +93,8 @@ class ExprPrinter:
                 name = self.names.fresh("t")
                 lines.append(f"{name} = {done[node][0]}")
                 done[node] = name, _ATOM
-        return lines, [done[root][0] for root in roots]
+        # A load may be the place of a store, which a temporary cannot stand for.
+        return lines, [(self._node(x, done) if isinstance(x, Load) else done[x])[0] for x in roots]
 
     def _node(self, node: Expr, done: dict[Expr, Text]) -> Text:
         parts = [done[operand] for operand in node.operands]

@@ -10,17 +10,26 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 
 import cinnpy as cn
+from cinnpy.ir.support.containers import leaves
+from cinnpy.numpy import lowering
+from fuzzing import numpy_calls
 from fuzzing.arrays import Mismatch
 from fuzzing.numpy_programs import Writer, compiled
 
 
 def assert_same(ours, theirs, what):
     """Values, types and shapes. Only a sum's rounding, and the sign of a zero, may differ."""
-    if isinstance(theirs, tuple | list):
+    if isinstance(theirs, dict) and isinstance(ours, dict):
+        assert_same([*ours.items()], [*theirs.items()], what)
+    elif isinstance(theirs, str):
+        if ours != theirs:
+            raise Mismatch(f"{what} is {ours!r}, not {theirs!r}")
+    elif isinstance(theirs, tuple | list):
         if type(ours) is not type(theirs) or len(ours) != len(theirs):
             raise Mismatch(f"{what} is {ours!r}, not {theirs!r}")
         for k, pair in enumerate(zip(ours, theirs, strict=True)):
@@ -40,8 +49,8 @@ def assert_same(ours, theirs, what):
             raise Mismatch(f"{what} is\n{ours!r}, not\n{theirs!r}")
 
 
-def _aliases(values):
-    arrays = [x for x in values if isinstance(x, np.ndarray)]
+def aliases(values):
+    arrays = [x for x in leaves(values) if isinstance(x, np.ndarray)]
     return [np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2)]
 
 
@@ -89,6 +98,12 @@ def _check_schedules(function, writer, counts):
 
 
 def check(seed, counts):
+    """Half of the programs are lowered as if their arrays were large."""
+    with mock.patch.object(lowering, "_MIN_STEPPED", lowering._MIN_STEPPED * (seed // 2 % 2)):
+        _check_program(seed, counts)
+
+
+def _check_program(seed, counts):
     writer = Writer(seed)
     real = compiled(writer.finish())
     function = cn.jit(real, numpy=True)
@@ -106,12 +121,35 @@ def check(seed, counts):
                 return
         assert_same(found, expected, "the result")
         assert_same(ours, theirs, "the argument")
-        if _aliases([*found, *ours]) != _aliases([*expected, *theirs]):
-            counts["other aliases"] += 1
+        if aliases([*found, *ours]) != aliases([*expected, *theirs]):
+            raise Mismatch(f"other results share memory: {aliases([*found, *ours])}, not {aliases([*expected, *theirs])}")
     counts["compiled"] += 1
     if seed % 2:
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(cn.DefinitionError):  # it may have no module
             _check_schedules(function, writer, counts)
+
+
+def check_calls(calls, given):
+    """Those that NumPy accepts, in one function. If that fails, the error names the first call that fails alone."""
+
+    def function_of(calls):
+        return compiled(f"def program({numpy_calls.PARAMETERS}):\n    return [{', '.join(calls)}]")
+
+    with warnings.catch_warnings(action="ignore"):
+        accepted = {}
+        for call in calls:
+            with contextlib.suppress(TypeError, ValueError, OverflowError, IndexError, ZeroDivisionError):
+                accepted[call] = function_of([call])(*given)[0]
+        try:
+            found = cn.jit(function_of(accepted), numpy=True)(*given)
+            for ours, (call, theirs) in zip(found, accepted.items(), strict=True):
+                assert_same(ours, theirs, call)
+        except Exception as error:
+            for call in accepted if len(accepted) > 1 and not isinstance(error, Mismatch) else ():
+                check_calls([call], given)
+            error.add_note(f"in {'; '.join(accepted)}, where a is {given[0].dtype} and b is {given[1].dtype}")
+            raise
+    return len(accepted)
 
 
 def main():

@@ -13,28 +13,28 @@ _TRIES = 60
 
 # `A` is an array or a view of one, `E` any expression, `S` a scalar, `X` an axis, `K` a small integer, `M` a mask.
 _EXPRESSIONS = """
-(E + E); (E + E); (E - E); (E * E); (E + S); (S * E); (-E); abs(E); (E % 7); (E // 2); (E ** 2); (E & E); (~M)
-(M | M); (E > E); np.maximum(E, E); np.minimum(E, S); np.where(M, E, E); np.where(M, E, S); np.clip(E, -2, 3)
-np.sign(E); E.astype(T); E.copy(); A.T; A.ravel(); A.flatten(); A.reshape(-1, 1); A.reshape(A.shape[::-1])
-np.asarray(A); np.ascontiguousarray(A); np.flip(A, X); np.swapaxes(A, 0, X); np.expand_dims(A, X); np.squeeze(A)
-np.diagonal(A, K); E.sum(X); E.sum(); E.max(X); E.min(X, keepdims=True); E.argmax(X); M.any(X); M.sum()
-np.cumsum(E, X); np.sum(E, X, where=M); (A @ A); (A @ A); np.dot(A, A); np.outer(A, A); np.tensordot(A, A, 1)
+(E + E); (E + E); (E - E); (E * E); (E + S); (S * E); (-E); abs(E); (E % 7); (E // 2); (E ** 2); (E & E); (~M); (M | M)
+(E > E); np.maximum(E, E); np.minimum(E, S); np.where(M, E, E); np.where(M, E, S); np.clip(E, -2, 3); np.sign(E)
+E.astype(T); E.copy(); A.T; A.ravel(); A.flatten(); A.reshape(-1, 1); A.reshape(A.shape[::-1]); np.asarray(A)
+np.ascontiguousarray(A); np.flip(A, X); np.swapaxes(A, 0, X); np.expand_dims(A, X); np.squeeze(A); np.diagonal(A, K)
+E.sum(X); E.sum(); E.max(X); E.min(X, keepdims=True); E.argmax(X); M.any(X); M.sum(); np.cumsum(E, X)
+np.sum(E, X, where=M); (A @ A); (A @ A); np.dot(A, A); np.outer(A, A); np.tensordot(A, A, 1)
 np.einsum("...i,...i", A, A); np.trace(A); np.roll(E, K, X); np.roll(E, K); np.diff(E, axis=X); np.pad(E, 1)
 np.pad(A, (0, 2), "edge"); np.tile(A, 2); np.repeat(A, 2, X); np.concatenate([E, E], X); np.stack([A, A], X)
 np.vstack([A, E]); np.triu(E, K); np.sort(E, X); np.add.outer(A, A); np.argsort(E, X, kind="stable")
 np.maximum.accumulate(E); np.count_nonzero(E); np.take(A, I, X); A[I]; A[..., I]; A[I, I]; np.zeros_like(A)
-np.ones(A.shape, T); np.full(A.shape, S); np.arange(len(A)); np.eye(len(A)); np.array([1, S, 3]); TABLE
-V[V > S].sum(); (V[V > 1] * 2).sum(); V[V < S].size; np.searchsorted(np.sort(A.ravel()), E); np.convolve(A, A, "same")
+np.ones(A.shape, T); np.full(A.shape, S); np.arange(len(A)); np.eye(len(A)); np.array([1, S, 3]); TABLE; V[V > S].sum()
+(V[V > 1] * 2).sum(); V[V < S].size; np.searchsorted(np.sort(A.ravel()), E); np.convolve(A, A, "same")
 """
 _SCALARS = """
-2; 3; -1; 1.0; 2.0; True; s; s; np.float32(2); np.int8(3); P; P; P; max(P, 1); int(P); float(P); len(A); (P + S)
+2; 3; -1; 1.0; 2.0; True; s; s; np.float32(2); np.int8(3); P; P; P; float(max(P, 1)); int(P); float(P); len(A); (P + S)
 """
 _STATEMENTS = """
 N = E; N = E; N = A; N = A; V = E; A[...] = E; A[...] = E; A[...] = S; W += E; W -= A; W *= S; W += S; W[:] = W[::-1]
 W = A; V[V > S] = S; V[V > 0] += S; V[V < 1] = V[V < 1] * 2; A[I] = E; A[I] += S; A[..., I] = S; P = S; P += S
 P = P + P; np.add(E, E, out=W); np.add(A, S, out=W, where=M); np.add.at(W, I, S); np.maximum.at(W, I, S)
-np.copyto(W, E); W.fill(S); W.sort(); V, V = V, V; V = V + E; V += E; c = c + P; c += 1; c = max(c, P); c = P
-helper(W, E)
+np.copyto(W, E); W.fill(S); W.sort(); V, V = V, V; V = V + E; V += E; c = c + P; c += 1; np.subtract.at(W, I, S)
+N = np.zeros(A.shape); V = V * 2; V = A; c = max(c + 0 * V.sum(), V.sum()); c = P; helper(W, E)
 """
 _INEXACT = """
 np.sin(E); np.exp(E / 9); np.sqrt(abs(E)); (E / 3); E.mean(X); E.std(); np.var(E, X, ddof=1); np.linalg.norm(E)
@@ -52,7 +52,7 @@ def helper(a, b):
 """
 
 
-def _options(text):
+def options(text):
     return [x.strip() for line in text.splitlines() for x in line.split(";") if x.strip()]
 
 
@@ -100,16 +100,16 @@ class Writer:
             return (
                 view()
                 if rng.random() < 0.3 + 0.3 * depth
-                else self.expand(rng.choice(_options(_EXPRESSIONS)), depth + 1)
+                else self.expand(rng.choice(options(_EXPRESSIONS)), depth + 1)
             )
 
         symbols = {
             "A": view,
             "W": view,
             "E": expression,
-            "V": lambda: rng.choice(self.names) if "," in template else name,
+            "V": lambda: rng.choice(self.names) if template.startswith("V, V") else name,
             "M": lambda: f"({expression()} > {rng.choice('012')})",
-            "S": lambda: self.expand(rng.choice([*_options(_SCALARS), "c", *self.counters * 3]), depth + 1),
+            "S": lambda: self.expand(rng.choice([*options(_SCALARS), "c", *self.counters * 3]), depth + 1),
             "P": lambda: f"{rng.choice(self.names)}[{', '.join(self._integer() for _ in range(rng.choice([1, 2])))}]",
             "I": lambda: rng.choice(["index", "index", "index[:2]", "[0, 0, -1]", "index[:, None]"]),
             "X": lambda: rng.choice(["0", "0", "1", "-1"]),
@@ -143,7 +143,7 @@ class Writer:
 
     def add_statement(self, indent=""):
         for _ in range(_TRIES):
-            template = self.random.choice(_options(_STATEMENTS))
+            template = self.random.choice(options(_STATEMENTS))
             self.lines.append(indent + self.expand(template))
             if self._runs():
                 self.names += [f"a{len(self.names)}"] * template.startswith("N")
@@ -158,6 +158,7 @@ class Writer:
             return self.add_statement(indent)
         size, counter, known = rng.choice(self.sizes), "ijk"[len(self.counters)], len(self.names)
         ranges = [f"{size}", f"{size}", f"1, {size}", f"{size} - 1, 0, -1", f"0, {size}, 2", "3"]
+        ranges += ["abs(index[0])", "index[0], index[-1]"]
         ranges += [x for c in self.counters for x in (c, f"{c} + 1, {size}")] * 2
         tests = [
             "P > S",
@@ -189,7 +190,9 @@ class Writer:
         for _ in range(self.random.choice([1, 2, 2, 3, 4, 6])):
             self.add_block()
         results = [*self.names[len(self.specs) :], self.random.choice(self.names), "c"]
-        for extra in [self.expand(self.random.choice(_options(_INEXACT))) for _ in range(self.random.choice([0, 2]))]:
+        if any(line.startswith("     ") and line.lstrip().startswith("c ") for line in self.lines):
+            results[-1] = "float(c)"  # it has the type of its later values even if no step sets it
+        for extra in [self.expand(self.random.choice(options(_INEXACT))) for _ in range(self.random.choice([0, 2]))]:
             results += [extra] * self._runs(extra)
         return self.text(", ".join(results))
 

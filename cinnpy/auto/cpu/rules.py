@@ -121,7 +121,12 @@ def _follow_memory_order(ctx: ScheduleContext, name: str) -> None:
 def _schedule_group(ctx: ScheduleContext, processor: Processor, group: Group) -> list[str]:
     """Returns the blocks that it has scheduled: the root, and the members if fusing them pays."""
     if group.tile_local:
-        return _fuse(ctx, processor, group, Tilings(ctx, processor, group).round_contractions())
+        held = Tilings(ctx, processor, group).round_contractions()
+        threads = processor.threads
+        if held.tasks[0] > 1 or held.serial < 1.5 * model.parallel_cycles(held.serial, (threads, threads), processor):
+            return _fuse(ctx, processor, group, held)
+        # Its few rows are one tile, which would hold the whole result anyway, and on one thread.
+        group = group_of(ctx, group.root, [x.name for x in group.members[1:]], min_tiles=2, hold=False)
     name = group.contraction or group.root
     if group.contraction or len(group.members) == 1:
         described = describe(ctx, name, ctx.depth, processor)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from cinnpy.ir.arith.ranges import Ranges
-from cinnpy.ir.expr import Buffer, Expr
+from cinnpy.ir.arith.simplify import simplify
+from cinnpy.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Select
+from cinnpy.ir.expr.operators import in_range
 from cinnpy.ir.expr.walk import loads
 from cinnpy.ir.nodes.program import Program
-from cinnpy.ir.nodes.stmt import Allocate, Body, For, If, Issue, Stmt, Store, descend, walk
+from cinnpy.ir.nodes.stmt import Allocate, Body, Check, For, If, Issue, Stmt, Store, buffers_written, descend, walk
 from cinnpy.ir.passes.loops.loop_ranges import comparisons, narrowed
 
 _MAX_NESTED = 6  # each tightened loop makes the later proofs inside it dearer
@@ -31,9 +33,14 @@ def _tightened(loop: Stmt, ranges: Ranges) -> Stmt:
         return loop
     private = {buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate) for buffer in stmt.buffers}
     values = _needed(loop.body, ranges.within(loop.var, loop.stop, loop.start), private) or ()
-    # A load may be in range only inside the loops that it is in, so none is moved out of one.
     loaded = set(loads(loop.exprs))
-    return narrowed(loop, [value for value in values if loaded.issuperset(loads([value]))])
+
+    def is_movable(load: Load) -> bool:
+        """A load may be in range only inside the loops that it is in."""
+        is_same = load.free <= ranges.bounds.keys() and load.buffer not in private.union(buffers_written(loop.body))
+        return is_same and all(simplify(in_range(x, load.buffer.size), ranges) is TRUE for x in load.indices)
+
+    return narrowed(loop, [value for value in values if all(x in loaded or is_movable(x) for x in loads([value]))])
 
 
 def _needed(body: Body, ranges: Ranges, private: set[Buffer]) -> list[Expr] | None:
@@ -52,6 +59,8 @@ def _needed_by(stmt: Stmt, ranges: Ranges, private: set[Buffer]) -> list[Expr] |
             return None
         case Issue():  # its results matter only through the stores that follow it
             return None
+        case Check(Select(condition, _, otherwise)) if otherwise is FALSE:
+            return [part.value for part in comparisons(condition)]
         case Allocate():
             return _needed(stmt.body, ranges, private)
         case If() if not stmt.otherwise:
