@@ -132,7 +132,7 @@ class Tiler:
         block = self._block
         reads = [load for load in loads(block.formula.exprs) if load.buffer in writer.block.buffers]
         lagging: list[tuple[Axis, Expr, Expr, Expr]] = []
-        for k, axis in enumerate(writer.block.stored_axes):
+        for k, axis in enumerate(() if writer.block.updates_in_place else writer.block.stored_axes):
             region = span([(writer.block.bind(axis.var), writer)], axis.extent)
             if region is None or region == Span.dense(ZERO, axis.extent):
                 continue

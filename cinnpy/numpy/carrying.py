@@ -52,8 +52,9 @@ def _rebuilt(value: Any, key: _Key, leaves: Mapping[_Key, Any]) -> Any:
 
 
 class Carried:
-    def __init__(self, variables: Mapping[str, Any], is_peeled: bool, may_be_empty: bool) -> None:
-        self._variables, self._is_peeled, self._may_be_empty = variables, is_peeled, may_be_empty
+    def __init__(self, variables: Mapping[str, Any], since: int, may_be_empty: bool) -> None:
+        """`since` is the number of statements that there were before the loop's first step, which may be peeled."""
+        self._variables, self._since, self._may_be_empty = variables, since, may_be_empty
         self._first = _flattened(variables.items())
         self._changing: set[_Key] = set()
         self._homes: dict[_Key, Array] = {}
@@ -133,6 +134,12 @@ class Carried:
             lengths += [length] * (at == key)
         return math.lcm(*lengths) if lengths and math.lcm(*lengths) <= _MAX_PERIOD else None
 
+    def _is_own(self, key: _Key) -> bool:
+        """Whether the variable is the only name for its array, which a peeled step made."""
+        buffer = self._first[key].buffer
+        names = sum(isinstance(x, Array) and x.buffer is buffer for x in self._first.values())
+        return names == 1 and current().born.get(buffer, -1) >= self._since
+
     def verdict(self, body: Sequence[Statement]) -> Retry | None:
         """Why the trace cannot stand. A variable's buffer holds a copy, which shows if another name for it changes."""
         if self._retry or not self.is_settled:
@@ -147,7 +154,7 @@ class Carried:
             ]
             is_fresh = all(x in made and x not in trace.frozen and others.count(x) == 1 for x, others in ends)
             sources = {x for x, _ in ends} - made
-            if written & {home.buffer, self._first[key].buffer, *sources} and not (is_fresh and self._is_peeled):
+            if written & {home.buffer, self._first[key].buffer, *sources} and not (is_fresh and self._is_own(key)):
                 return Retry(self._variables, f"{key[0]} is bound to another array, and one of the two is changed")
             if not is_fresh or self._may_be_empty or len(ends) < len(self._ends):
                 shared: list[Buffer] = [home.buffer, *(sources - homes)]

@@ -22,6 +22,7 @@ from cinnpy.numpy.operands import (
     broadcast,
     common_mask,
     constant_array,
+    converted,
     data_shaped,
     dense,
     dtype_of,
@@ -107,7 +108,7 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: An
         if source.layout is None or order == "F":
             current().frozen[source.buffer] = "NumPy may or may not have copied it"
             return source
-    result = new_array("copy", source.extents, cast(source.element, own), _is_c(order or "K", source))
+    result = new_array("copy", source.extents, converted(source.element, own), _is_c(order or "K", source))
     return result.but(mask=source.mask)
 
 
@@ -134,7 +135,7 @@ def copy(a: Any, order: str = "K") -> Any:
 @implements(np.astype)
 def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     if isinstance(x, Scalar):
-        return result_of("astype", (), cast(x.node, element_type(dtype)))
+        return result_of("astype", (), converted(x.node, element_type(dtype)))
     return array(x, np.dtype(dtype), copy=copy or None)
 
 

@@ -47,7 +47,10 @@ class Steps:
         return self._in_python(reason) if reason else _CompiledLoop(self, frame, statement).run()
 
     def _in_python(self, reason: str) -> Iterator[Any]:
-        trace, count, line = current(), len(self), users_line()
+        trace, line = current(), users_line()
+        if (count := index.as_int(self.count)) is None:
+            problem = f"the number of this loop's steps varies, and it cannot be compiled as a loop because {reason}"
+            raise trace.need_value(problem, "Keep what it changes in arrays of one shape and type.", self.count)
         outer, first = trace.unrolling, trace.count
         for k in range(count):
             if k == _QUIET_STEPS and trace.count - first >= k:
@@ -129,8 +132,9 @@ class _CompiledLoop:
     def run(self) -> Iterator[Any]:
         """Python runs the first steps if they differ from the others, and those that a period leaves over."""
         trace, first, period = current(), 0, 1
+        since = trace.logged(lambda: trace.count)
         while (known := index.as_int(self._count - first)) is None or known > period:
-            outcome = yield from trace.logged_passes(self._trace(first, period))
+            outcome = yield from trace.logged_passes(self._trace(first, period, since))
             set_variables(self._frame, outcome.variables)
             if outcome.problem is None:
                 if known is None:
@@ -142,26 +146,27 @@ class _CompiledLoop:
             if outcome.period > 1:
                 period = outcome.period
             else:
+                start = contents(roots := self._reachable())
                 yield self._item(index.of(first))
+                self._check_unchanged(roots, start)
                 first += 1
         for k in range(first, index.as_int(self._count) or 0):
             yield self._item(index.of(k))
 
-    def _trace(self, first: int, period: int) -> Generator[Any, None, Retry]:
+    def _trace(self, first: int, period: int, since: int) -> Generator[Any, None, Retry]:
         """Traces the body until the variables that it carries are known, and records the loop."""
-        trace, before = current(), self._variables()
+        trace, before, roots = current(), self._variables(), self._reachable()
         outer, axis = trace.scope, Axis(Var(self._statement.target), (self._count - first) // period)
-        carried = Carried(before, is_peeled=first > 0, may_be_empty=not outer.ranges.proves(axis.extent - 1))
+        carried = Carried(before, since, may_be_empty=not outer.ranges.proves(axis.extent - 1))
         while True:
             with trace.detached() as prologue:
                 carried.begin()
-            scope, start = trace.enter(self._site, axis), self._contents()
+            scope, start = trace.enter(self._site, axis), contents(roots)
             for _ in trace.paths():
                 set_variables(self._frame, carried.current())
                 for k in range(period):
                     yield self._item(axis.var * period + first + k)
-                if trace.scope is scope and self._contents() != start:
-                    raise Unroll(self._site, "its body changes a list, a dictionary, an iterator or an object")
+                self._check_unchanged(roots, start)
                 if trace.scope is scope and not carried.end(self._variables()):
                     break
             trace.scope = outer
@@ -178,13 +183,14 @@ class _CompiledLoop:
             trace.append(statement)
         return Retry(after)
 
-    def _contents(self) -> object:
-        """What is in the Python containers that the body can reach."""
-        frame = self._frame
-        if not hasattr(self, "_reachable"):
-            own = dict(frame.f_locals)
-            named = [dict.get(frame.f_globals, name) for name in self._statement.used if name not in own]
-            self._reachable = [*[own[name] for name in own if name in self._statement.live], *named]
-            if any(isinstance(own.get(name), Iterator) for name in self._statement.used & self._statement.live):
-                raise Unroll(self._site, "its body takes items from an iterator")
-        return contents(self._reachable)
+    def _reachable(self) -> list[Any]:
+        """The Python objects that the body can reach."""
+        own, statement = dict(self._frame.f_locals), self._statement
+        if any(isinstance(own.get(name), Iterator) for name in statement.used & statement.live):
+            raise Unroll(self._site, "its body takes items from an iterator")
+        named = [dict.get(self._frame.f_globals, name) for name in statement.used if name not in own]
+        return [*[own[name] for name in own if name in statement.live], *named]
+
+    def _check_unchanged(self, roots: list[Any], start: object) -> None:
+        if contents(roots) != start:
+            raise Unroll(self._site, "its body changes a list, a dictionary or another object")

@@ -136,6 +136,8 @@ def _extreme(real: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
         are_weak = is_weak(a) and is_weak(b)
         if are_weak and is_index(spread(a, ())) and is_index(spread(b, ())):
             return number((index.maximum if real is max else index.minimum)(spread(a, ()), spread(b, ())), True)
+        if not (is_weak(a) or is_weak(b)) and a.dtype != b.dtype:  # the result's type depends on which it is
+            return real(a, b)
         chosen = call_function(np.where, ((operator.gt if real is max else operator.lt)(b, a), b, a), {})[()]
         return chosen.item() if are_weak else chosen
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import ONE, TRUE, ZERO, Buffer, Const, Expr, Fault, Load, index
-from cinnpy.ir.expr.dtypes import INT64, DType
+from cinnpy.ir.expr.dtypes import INT32, INT64, UINT64, DType
 from cinnpy.ir.expr.operators import all_of, cast, constant, select
 from cinnpy.ir.expr.walk import load_rewriter
 from cinnpy.language.cycles import made_since
@@ -186,7 +186,16 @@ def spread(value: Any, to: Extents, dtype: DType | None = None, point: Sequence[
         node = constant(value, wanted)
     else:
         node = Const(value.item(), element_type(value.dtype))
-    return node if dtype is None else cast(node, dtype)
+    return node if dtype is None else converted(node, dtype)
+
+
+def converted(node: Expr, dtype: DType) -> Expr:
+    """NumPy converts a float to a wide integer first, so that 256.0 and -1.0 wrap round in a narrower one."""
+    if not (node.dtype.is_float and dtype.is_integer):
+        return cast(node, dtype)
+    if dtype is UINT64:
+        return select((Value(node) < 0).node, cast(cast(node, INT64), dtype), cast(node, dtype))
+    return cast(cast(node, INT32 if dtype.limits[1] <= INT32.limits[1] else INT64), dtype)
 
 
 def operand(value: Any) -> Any:

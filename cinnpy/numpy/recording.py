@@ -114,10 +114,12 @@ class Recorder:
         self.sources: dict[tuple[object, ...], Buffer] = {}  # the constants, by their contents
         self.warnings: dict[str, None] = {}
         self.count = 0  # of statements
+        self.born: dict[Buffer, int] = {}  # the count when each was made
         self.unrolling = ""  # a sentence on the loop that Python is running, for an error that this may cause
         self.refused: DefinitionError | None = None  # it stands even if the user's code catches it
         self.watched: dict[int, tuple[Any, object, str]] = {}  # outside objects, with their contents and a line
         self._origins: dict[Buffer, tuple[Expr, int]] = {}
+        self._fork_line = ""
         self._clock = 0  # counts the updates
         self._changed: Counter[Buffer] = Counter()
 
@@ -165,6 +167,7 @@ class Recorder:
     ) -> Buffer:
         def make() -> Buffer:
             buffer = Buffer(users_name() or name, tuple(shape), dtype or value.dtype)
+            self.born[buffer] = self.count
             self.append(Stage(buffer, axes_of(shape), value, self.scope.guard, tuple(over), kind))
             self.scope.created.add(buffer)
             if not over:
@@ -242,8 +245,9 @@ class Recorder:
             return bool(test.value) if isinstance(test, Const) else test in scope.guard
         if scope.cursor == len(scope.log):
             scope.forks.append(scope.cursor)
+            self._fork_line = users_line()
             if len(scope.forks) > MAX_PATHS:
-                raise _too_many_paths()
+                raise self._too_many_paths()
         is_taken = self.logged(lambda: True)
         test = test if is_taken else negate(test)
         scope.guard += (test,) if test.has_load else tuple(conjuncts(test))
@@ -265,7 +269,7 @@ class Recorder:
             if not scope.forks:
                 return
             scope.log[scope.forks.pop() :] = [False]
-        raise _too_many_paths()
+        raise self._too_many_paths()
 
     def need_value(self, what: str, advice: str, node: Expr | None = None) -> DefinitionError:
         """Python needs what only the kernel knows. If a loop's steps might tell, that loop is left to Python."""
@@ -276,10 +280,10 @@ class Recorder:
             scope = scope.outer
         return refusal(what, advice)
 
-
-def _too_many_paths() -> DefinitionError:
-    return refusal(
-        f"an `if`, a `while` or a `break` depends on data here, and there are over {MAX_PATHS} ways through the code",
-        "Use np.where for an `if`. For a `while` or a `break`, run a `for` over the most steps that could be needed, "
-        "and put its body under `if not done:`." + current().unrolling,
-    )
+    def _too_many_paths(self) -> DefinitionError:
+        return refusal(
+            f"an `if`, a `while` or a `break` depends on data, and there are over {MAX_PATHS} ways through the code",
+            "Use np.where for an `if`. For a `while` or a `break`, run a `for` over the most steps that could be "
+            f"needed, and put its body under `if not done:`.{self.unrolling}",
+            self._fork_line,
+        )

@@ -25,6 +25,7 @@ from cinnpy.numpy.loops import Range
 from cinnpy.numpy.operands import (
     as_array,
     checked,
+    converted,
     data_shaped,
     dense,
     dtype_of,
@@ -244,7 +245,7 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
 def _combined(ufunc: np.ufunc, old: Expr, new: Expr | None) -> Expr:
     given = [old] if new is None else [old, new]
     types = loop_types(ufunc, [*map(Scalar, given)], None, "unsafe")
-    return cast(element_of(ufunc, types, [*map(cast, given, types)]), old.dtype)
+    return converted(element_of(ufunc, types, [*map(cast, given, types)]), old.dtype)
 
 
 def _skipping_nan(function: Callable[..., Any], a: Any, axis: Any = None, **keywords: Any) -> Any:

@@ -17,7 +17,7 @@ from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import ONE, ZERO, Expr, index
 from cinnpy.ir.expr.operators import cast, select
 from cinnpy.ir.support.containers import mapped
-from cinnpy.numpy.arrays import Array, row_major
+from cinnpy.numpy.arrays import Array, Scalar, row_major
 from cinnpy.numpy.creation import arange, array, extents_for, full, is_contiguous
 from cinnpy.numpy.dispatch import IMPLEMENTATIONS, implements
 from cinnpy.numpy.indexing import bounded
@@ -49,6 +49,8 @@ def _strides(a: Array, axes: Sequence[int | None]) -> list[int] | None:
 
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Any:
+    if isinstance(a, Scalar):
+        return a.astype(a.dtype)
     a = dense(a)
     order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(tuple(axes), a.ndim)
     if len(order) != a.ndim:
@@ -106,6 +108,8 @@ def expand_dims(a: Any, axis: Any) -> Any:
 
 @implements(np.squeeze)
 def squeeze(a: Any, axis: Any = None) -> Any:
+    if isinstance(a, Scalar) and not a.is_weak:
+        return a
     a = fixed(a) if axis is None else dense(a)
     gone = [k for k in range(a.ndim) if a.extents[k] is ONE] if axis is None else normalize_axis_tuple(axis, a.ndim)
     if any(a.extents[k] is not ONE for k in gone):

@@ -44,7 +44,7 @@ class Result:
 
     def __repr__(self) -> str:
         """Equal only for results that are made in the same way."""
-        view = self.view and (self.view.element.indices, self.view.extents, self.view.is_writeable)
+        view = self.view is not None and (self.view.element.indices, self.view.extents, self.view.is_writeable)
         return f"Result({id(self.buffer)}, {self.is_scalar}, {self.is_weak}, {view})"
 
 

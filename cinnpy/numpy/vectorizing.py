@@ -61,7 +61,12 @@ def _distributed(loop: Loop, around: tuple[Axis, ...]) -> list[Statement] | None
         if any(_would_reverse(earlier, later, private, around) for earlier in lifted[:position]):
             return None
     parts = [[each] if isinstance(each, Stage) else _as_whole(each, around) for each in lifted]
-    return None if None in parts else [statement for part in parts for statement in part or ()]
+    found = [statement for part in parts for statement in part or ()]
+    # An update is run over the most steps that there could be, which may be far more than there are.
+    is_sparse = counter.extent.has_load and any(
+        isinstance(x, Update) and x.axes and x.axes[0].var is counter.var for x in found
+    )
+    return None if None in parts or is_sparse else found
 
 
 def _as_load(value: Expr) -> Load:

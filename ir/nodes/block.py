@@ -133,6 +133,8 @@ class Block(Stmt):
     def recurrent_axes(self) -> list[Axis]:
         """The axes along which an element depends on other elements of the block's own buffer."""
         own = [load for load in loads(self.formula.exprs) if load.buffer is self.buffer] if self.reads_itself else []
+        if self.updates_in_place:  # its axes are not those of its buffer
+            return list(self.stored_axes) if own else []
         return [x for k, x in enumerate(self.stored_axes) if any(load.indices[k] is not x.var for load in own)]
 
     def axes_of(self, *kinds: AxisKind) -> list[Axis]:

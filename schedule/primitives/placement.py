@@ -181,6 +181,8 @@ class PlacementSteps(ScheduleBase):
     def _movable(self, block: BlockLike, loop: Loop, with_scatters: bool = False) -> tuple[Site, Path]:
         site, path = self._site(block), self._path(loop)
         _require_analysable(site, with_scatters)
+        if self._tree.is_mutable(site.block.buffer):
+            raise Refusal(f"{site.name} writes {site.block.buffer.name}, which is changed in place, so it cannot move")
         if len(self._tree.writers(site.block.buffer)) > 1 and not with_scatters:
             raise Refusal(f"{site.name} fills the buffer of a scatter, and moves only with it", "Use compute_at.")
         if self._tree.sites_under(path) == [site]:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import faulthandler
 import itertools
 import random
 import re
@@ -20,6 +21,8 @@ from cinnpy.numpy import lowering
 from fuzzing import numpy_calls
 from fuzzing.arrays import Mismatch
 from fuzzing.numpy_programs import Writer, compiled
+
+_SECONDS = 120  # for one program
 
 
 def assert_same(ours, theirs, what):
@@ -75,6 +78,12 @@ def _random_step(s, rng):
         lambda: s.rfactor(loops[k]),
         lambda: s.cache_read(block, rng.choice(s.get_producers(block) or [block]), "local"),
         lambda: s.cache_write(block, "local"),
+        lambda: s.set_buffer(block, "local"),
+        lambda: s.transform_layout(block, lambda *at: at[::-1]),
+        lambda: s.storage_align(block, 0, 8, 1),
+        lambda: s.store_at(block, loops[k]),
+        lambda: s.prefetch(block, rng.choice(s.get_producers(block) or [block]), loops[k], 2),
+        lambda: s.as_matmul(block),
     ]
     rng.choice(steps)()
 
@@ -122,7 +131,9 @@ def _check_program(seed, counts):
         assert_same(found, expected, "the result")
         assert_same(ours, theirs, "the argument")
         if aliases([*found, *ours]) != aliases([*expected, *theirs]):
-            raise Mismatch(f"other results share memory: {aliases([*found, *ours])}, not {aliases([*expected, *theirs])}")
+            raise Mismatch(
+                f"other results share memory: {aliases([*found, *ours])}, not {aliases([*expected, *theirs])}"
+            )
     counts["compiled"] += 1
     if seed % 2:
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(cn.DefinitionError):  # it may have no module
@@ -159,12 +170,14 @@ def main():
     options, counts = parser.parse_args(), Counter()
     for seed in range(options.seed, options.seed + options.cases):
         try:
+            print(seed, end="\r", file=sys.stderr)
+            faulthandler.dump_traceback_later(_SECONDS, exit=True)
             check(seed, counts)
         except Exception:
             counts["failed"] += 1
             writer = Writer(seed)
             text = writer.finish().partition("def program")[2]
-            print(f"--- seed {seed}: {writer.specs}\ndef program{text}{traceback.format_exc(-3)}", flush=True)
+            print(f"--- seed {seed}: {writer.specs}\ndef program{text}{traceback.format_exc(-2)}", flush=True)
     print(*[f"{count} {name}" for name, count in counts.most_common()], sep="\n")
     return bool(counts["failed"])
 

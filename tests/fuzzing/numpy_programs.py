@@ -4,12 +4,14 @@ import random
 import re
 import textwrap
 import warnings
+from collections import Counter
+from functools import partial
 
 import numpy as np
 
 _TYPES = ["float64"] * 5 + ["float32"] * 3 + ["int64", "int64", "int32", "uint8", "int8", "bool"]
 _LIMIT = 2000  # so that sums are exact in any order, even in float32
-_TRIES = 60
+_TRIES = 40
 
 # `A` is an array or a view of one, `E` any expression, `S` a scalar, `X` an axis, `K` a small integer, `M` a mask.
 _EXPRESSIONS = """
@@ -35,6 +37,9 @@ W = A; V[V > S] = S; V[V > 0] += S; V[V < 1] = V[V < 1] * 2; A[I] = E; A[I] += S
 P = P + P; np.add(E, E, out=W); np.add(A, S, out=W, where=M); np.add.at(W, I, S); np.maximum.at(W, I, S)
 np.copyto(W, E); W.fill(S); W.sort(); V, V = V, V; V = V + E; V += E; c = c + P; c += 1; np.subtract.at(W, I, S)
 N = np.zeros(A.shape); V = V * 2; V = A; c = max(c + 0 * V.sum(), V.sum()); c = P; helper(W, E)
+V[1:-1] = (V[2:] + V[:-2]) % 5; V[1:] = (V[1:] - A[:-1]) % 7; V[:, 1:] = np.maximum(V[:, :-1], A[:, 1:]) - 1
+V = (np.roll(V, K, X) + A) % 5; V[Z] = (V[Z] + A[Z]) % 7; V[Z, Z] = (V[Z, Z] * P) % 5; V[Z] -= A[Z]; V[Z] += P * S
+P = (P + P * P) % 9; V[...] = (V + A @ A) % 3; V[Z] = A[Z].sum() % 4
 """
 _INEXACT = """
 np.sin(E); np.exp(E / 9); np.sqrt(abs(E)); (E / 3); E.mean(X); E.std(); np.var(E, X, ddof=1); np.linalg.norm(E)
@@ -59,7 +64,7 @@ def options(text):
 class Writer:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
-        self.seed, self.sizes = seed, [rng.choice([1, 2, 3, 4, 4, 5, 5, 9, 17])] * 3 + [rng.choice([4, 5])]
+        self.seed, self.sizes = seed, [rng.choice([1, 2, 3, 4, 4, 5, 5, 9, 17, 37, 150])] * 3 + [rng.choice([4, 5])]
         self.specs = [
             (self._shape(), rng.choice(_TYPES), rng.choice("CCCCFS")) for _ in range(rng.choice([1, 2, 2, 3]))
         ]
@@ -67,7 +72,9 @@ class Writer:
         self.parameters, self.lines, self.counters = [*self.names, "index", "s"], ["c = 0"], []
 
     def _shape(self):
-        return tuple(self.random.choice(self.sizes) for _ in range(self.random.choice([1, 1, 2, 2, 2, 3])))
+        return tuple(
+            self.random.choice(self.sizes) for _ in range(self.random.choice([1, 1, 2, 2, 2, 2 + (self.sizes[0] < 99)]))
+        )
 
     def arguments(self, number=0):
         rng, arrays = np.random.default_rng([self.seed, number]), []
@@ -115,6 +122,7 @@ class Writer:
             "X": lambda: rng.choice(["0", "0", "1", "-1"]),
             "K": lambda: rng.choice(["1", "-1", "0", "2", *self.counters]),
             "T": lambda: f"np.{rng.choice(_TYPES)}",
+            "Z": self._slice,
             "N": lambda: f"a{len(self.names)}",
         }
         return re.sub(r"(?<![\w.])[A-Z]\b", lambda match: symbols[match[0]](), template)
@@ -124,22 +132,19 @@ class Writer:
         return f"{PRELUDE}def program({', '.join(self.parameters)}):\n{body}\n"
 
     def _runs(self, results="None"):
-        """Whether NumPy accepts it, and every variable stays small after each statement."""
-        lines = self.lines
-        self.lines = [
-            x
-            for line in lines
-            for x in ([line] if line.endswith(":") else [line, re.match(" *", line)[0] + "watch(locals())"])
-        ]
+        """Whether NumPy accepts it and reaches its last statement, and every variable stays small."""
+        lines, self.lines, reached = self.lines, [], Counter()
+        for k, line in enumerate(lines):
+            self.lines += [line] if line.endswith(":") else [line, f"{re.match(' *', line)[0]}watch(locals(), {k})"]
         try:
             with warnings.catch_warnings(action="error"):
                 for number in range(2):
-                    compiled(self.text(results), watch=_watch)(*self.arguments(number))
+                    compiled(self.text(results), watch=partial(_watch, reached))(*self.arguments(number))
         except Exception:
             return False
         finally:
             self.lines = lines
-        return True
+        return results != "None" or len(lines) - 1 in reached
 
     def add_statement(self, indent=""):
         for _ in range(_TRIES):
@@ -149,7 +154,6 @@ class Writer:
                 self.names += [f"a{len(self.names)}"] * template.startswith("N")
                 return
             self.lines.pop()
-        self.lines.append(f"{indent}pass")
 
     def add_block(self, indent=""):
         """A statement, a loop or a branch."""
@@ -158,7 +162,7 @@ class Writer:
             return self.add_statement(indent)
         size, counter, known = rng.choice(self.sizes), "ijk"[len(self.counters)], len(self.names)
         ranges = [f"{size}", f"{size}", f"1, {size}", f"{size} - 1, 0, -1", f"0, {size}, 2", "3"]
-        ranges += ["abs(index[0])", "index[0], index[-1]"]
+        ranges += ["abs(index[0])", "index[0], index[-1]"] * (rng.random() < 0.3)
         ranges += [x for c in self.counters for x in (c, f"{c} + 1, {size}")] * 2
         tests = [
             "P > S",
@@ -181,6 +185,7 @@ class Writer:
             self.counters += [counter] * is_loop
             for _ in range(rng.choice([1, 1, 2, 3])):
                 self.add_block(indent + "    ")
+            self.lines += [f"{indent}    pass"] * self.lines[-1].endswith(":")
             del self.counters[len(self.counters) - is_loop :]
             if not is_loop or indent or rng.random() < 0.7:
                 del self.names[known:]
@@ -189,17 +194,21 @@ class Writer:
     def finish(self):
         for _ in range(self.random.choice([1, 2, 2, 3, 4, 6])):
             self.add_block()
-        results = [*self.names[len(self.specs) :], self.random.choice(self.names), "c"]
-        if any(line.startswith("     ") and line.lstrip().startswith("c ") for line in self.lines):
-            results[-1] = "float(c)"  # it has the type of its later values even if no step sets it
-        for extra in [self.expand(self.random.choice(options(_INEXACT))) for _ in range(self.random.choice([0, 2]))]:
-            results += [extra] * self._runs(extra)
-        return self.text(", ".join(results))
+        # A number has the type of its later values even if no step of a loop sets it.
+        is_carried = any(re.match(" +c ", line) for line in self.lines)
+        results = [
+            *self.names[len(self.specs) :],
+            self.random.choice(self.names),
+            "c * np.ones(())" if is_carried else "c",
+        ]
+        results += [self.expand(self.random.choice(options(_INEXACT))) for _ in range(self.random.choice([0, 2]))]
+        return self.text(f"[{', '.join(filter(self._runs, results))}]")
 
 
-def _watch(variables):
+def _watch(reached, variables, line):
+    reached[line] += 1
     for value in variables.values():
-        if not np.all(np.abs(np.asarray(value, float)) < _LIMIT) or np.size(value) > 5000:
+        if not np.all(np.abs(np.asarray(value, float)) < _LIMIT) or np.size(value) > 60000 or reached.total() > 500:
             raise OverflowError
 
 

@@ -59,13 +59,13 @@ def _needed_by(stmt: Stmt, ranges: Ranges, private: set[Buffer]) -> list[Expr] |
             return None
         case Issue():  # its results matter only through the stores that follow it
             return None
-        case Check(Select(condition, _, otherwise)) if otherwise is FALSE:
-            return [part.value for part in comparisons(condition)]
+        case Check():
+            return _implied(stmt.failed)
         case Allocate():
             return _needed(stmt.body, ranges, private)
         case If() if not stmt.otherwise:
             values = _needed(stmt.then, ranges, private)
-            return None if values is None else [*[part.value for part in comparisons(stmt.condition)], *values]
+            return None if values is None else [*_implied(stmt.condition), *values]
         case For():
             inner = ranges.within(stmt.var, stmt.stop, stmt.start)
             values = _needed(stmt.body, inner, private)
@@ -73,3 +73,9 @@ def _needed_by(stmt: Stmt, ranges: Ranges, private: set[Buffer]) -> list[Expr] |
                 return None
             return [bound for value in values if (bound := inner.extreme(value, [stmt.var], upper=True)) is not None]
     return []
+
+
+def _implied(condition: Expr) -> list[Expr]:
+    if isinstance(condition, Select) and condition.operands[2] is FALSE:
+        return [value for part in condition.operands[:2] for value in _implied(part)]
+    return [part.value for part in comparisons(condition)]
