@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo tutorials notebooks docs quick test pytest test-gpu test-arm lint accuracy clean
-.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-gradients fuzz-graphs fuzz-models fuzz-opinfo bench survey survey-candidates bench-carried bench-gradients bench-quantized bench-advice bench-tuning bench-models bench-gpu bench-launch gpu-report
+.PHONY: fuzz fuzz-exhaustive fuzz-planted fuzz-coverage fuzz-gradients fuzz-numpy fuzz-graphs fuzz-models fuzz-opinfo bench survey survey-candidates bench-carried bench-gradients bench-npbench bench-quantized bench-advice bench-tuning bench-models bench-gpu bench-launch gpu-report
 
 demo: .venv/base
 	$(BIN)/python -m cinnpy.demo
@@ -66,6 +66,9 @@ fuzz-coverage: .venv/test
 fuzz-gradients: .venv/test
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.gradients --cases $(or $(COUNT),2000) --seed $(SEED)
 
+fuzz-numpy: .venv/test
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.numpy_mode --cases $(or $(COUNT),2000) --seed $(SEED)
+
 fuzz-graphs: .venv/test
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.graphs
 
@@ -95,6 +98,10 @@ bench-carried: .venv/bench
 # ONLY="attention overhead" picks kinds of work.
 bench-gradients: .venv/bench
 	$(BIN)/python benchmarks/gradients.py --seed $(SEED) --count $(or $(COUNT),3) $(ARGS) $(ONLY)
+
+# FOLDER is a copy of NPBench. ONLY="gemm lu" picks kernels.
+bench-npbench: .venv/bench
+	$(BIN)/python benchmarks/npbench.py $(FOLDER) $(ONLY) $(ARGS)
 
 bench-quantized: .venv/bench
 	$(BIN)/python benchmarks/quantized.py --seed $(SEED) --count $(or $(COUNT),5) $(ARGS) $(ONLY)

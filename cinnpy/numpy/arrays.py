@@ -274,7 +274,7 @@ class Array(Traced):
         assert isinstance(load, Load)
         return load
 
-    def view(self, point: Sequence[Expr], extents: Sequence[Expr], layout: Sequence[int] | None) -> Array:
+    def viewed(self, point: Sequence[Expr], extents: Sequence[Expr], layout: Sequence[int] | None) -> Array:
         """The view whose element at `AXES` is this one's at `point`."""
         own = None if layout is None else tuple(layout)
         return Array(self.at(point), tuple(extents), own, self.mask, self.is_writeable)
@@ -283,7 +283,7 @@ class Array(Traced):
         """`dataclasses.replace` would be misled by `__class__`."""
         return Array(**vars(self) | changes)
 
-    def values(self) -> Any:
+    def folded(self) -> Any:
         """The elements, if they depend on no argument, and else None."""
         whole = current().values_of(self.buffer) if self.is_fixed and self.element.free <= set(AXES) else None
         if whole is None or any(x.has_load for x in self.element.indices):
@@ -294,7 +294,7 @@ class Array(Traced):
     def scalar(self) -> Scalar:
         if not self.is_fixed or self.size != 1:
             raise refusal("Python needs one value here, and this is an array", "Use .any(), .all() or np.where.")
-        known = self.values()
+        known = self.folded()
         if known is not None:
             return Scalar(Const(known.item(), self.element_type))
         return Scalar(current().snapshot(self.buffer.name + "_item", self.at([index.of(0)] * self.ndim)))

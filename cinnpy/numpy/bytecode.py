@@ -57,7 +57,7 @@ def for_statement(code: CodeType, offset: int) -> ForStatement | None:
     live = {*filter(is_live, code.co_varnames), *code.co_cellvars, *code.co_freevars}
     used = {name for k in reached for kind, name in accesses[k] if kind == "LOAD"}
     target = next((name for each in accesses[head : head + 3] for kind, name in each if kind == "STORE"), "step")
-    return ForStatement(target, frozenset(live), frozenset(used), leaves_early)
+    return ForStatement(target.strip("_") or "step", frozenset(live), frozenset(used), leaves_early)
 
 
 def _reach(roots: Iterable[int], following: Callable[[int], list[int]]) -> set[int]:

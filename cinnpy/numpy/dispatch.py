@@ -107,7 +107,7 @@ def _folding(real: Any, args: Sequence[Any], keywords: dict[str, Any], limit: in
                 continue
             return None  # the user's function may use traced arrays
         is_small = isinstance(leaf, Array) and leaf.is_fixed and (limit is None or leaf.size <= limit)
-        values[id(leaf)] = leaf.values() if isinstance(leaf, Array) and is_small else None
+        values[id(leaf)] = leaf.folded() if isinstance(leaf, Array) and is_small else None
         if values[id(leaf)] is None:
             return None
     plain, named = mapped(lambda _, leaf: values.get(id(leaf), leaf), (list(args), keywords))

@@ -54,7 +54,7 @@ class Selection:
 def get_item(array: Array, key: Any) -> Any:
     found = selected(array, key)
     view = found.view
-    if found.is_scalar and (known := view.values()) is not None:
+    if found.is_scalar and (known := view.folded()) is not None:
         return known[()]
     value = guarded(found.checks, view.element)
     if found.is_scalar:
@@ -90,7 +90,7 @@ def assign(
     if isinstance(value, Array) and not view.mask:
         value = dense(value)
         while len(value.extents) > len(view.extents) and value.extents[0] is ONE:
-            value = value.view([ZERO, *AXES], value.extents[1:], None)
+            value = value.viewed([ZERO, *AXES], value.extents[1:], None)
     common_mask([view, value])
     if not all(map(same_extent, broadcast(view.extents, extents_of(value)), view.extents)) or len(
         extents_of(value)
@@ -153,7 +153,7 @@ def _masked(array: Array, parts: list[Any]) -> Selection:
         inner = _picked(array.but(mask=None), [slice(None)] * (array.mask.chosen.ndim - 1) + parts, True)
         return replace(inner, view=inner.view.but(mask=array.mask))
     others = [part for part in parts if isinstance(part, Array) and part.dtype == bool]
-    known = [part.values() for part in others]
+    known = [part.folded() for part in others]
     if not array.mask and all(x is not None and x.ndim for x in known):
         tables = iter(known)
         parts = [
@@ -203,7 +203,7 @@ def _picked(array: Array, parts: Sequence[Any], is_adjacent: bool) -> Selection:
             point.append(_wrapped(at, extent, checks))
         else:
             point.append(_checked_integer(part, extent))
-    view = array.view(point, extents, layout if array.layout is not None else None)
+    view = array.viewed(point, extents, layout if array.layout is not None else None)
     return Selection(view, not tables, False, tuple(checks), range(start, start + len(tables_shape)))
 
 

@@ -257,7 +257,7 @@ def known(value: Any, role: str) -> Any:
         return value
     if isinstance(value, list | tuple):
         return [known(each, role) for each in value]
-    if (values := value.values()) is None:
+    if (values := value.folded()) is None:
         raise ValueError(f"{role} must not depend on the function's arrays")
     return values
 

@@ -65,7 +65,9 @@ def users_line(error: BaseException | None = None) -> str:
 
 def users_name() -> str | None:
     """The variable that the running operation's result is assigned to."""
-    return assigned_names(frame.f_code).get(frame.f_lasti) if (frame := _users_frame()) else None
+    frame = _users_frame()
+    is_traced = frame is not None and type(frame.f_globals) is not dict  # and not the function's caller
+    return assigned_names(frame.f_code).get(frame.f_lasti) if frame and is_traced else None
 
 
 class Refused(DefinitionError):

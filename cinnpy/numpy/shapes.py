@@ -55,7 +55,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(tuple(axes), a.ndim)
     if len(order) != a.ndim:
         raise ValueError("axes don't match array")
-    return a.view([AXES[order.index(k)] for k in range(a.ndim)], [a.extents[k] for k in order], _strides(a, order))
+    return a.viewed([AXES[order.index(k)] for k in range(a.ndim)], [a.extents[k] for k in order], _strides(a, order))
 
 
 @implements(np.swapaxes)
@@ -88,7 +88,7 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
     extents = tuple(map(index.of, new))
     flat, ranges = flat_position(extents), inside(current().scope.ranges, axes_of(extents))
     point = [simplify(flat // math.prod(a.shape[k + 1 :]) % size, ranges) for k, size in enumerate(a.shape)]
-    return a.view(point, extents, None if a.layout is None and len(new) > 1 else layout)
+    return a.viewed(point, extents, None if a.layout is None and len(new) > 1 else layout)
 
 
 @implements(np.ravel)
@@ -125,7 +125,7 @@ def broadcast_to(array: Any, shape: Any) -> Any:
     new = len(extents) - a.ndim
     own = [None if extent is ONE else k for k, extent in enumerate(a.extents)]
     point = [ZERO if k is None else AXES[new + k] for k in own]
-    return a.view(point, extents, _strides(a, [*[None] * new, *own])).but(is_writeable=False)
+    return a.viewed(point, extents, _strides(a, [*[None] * new, *own])).but(is_writeable=False)
 
 
 @implements(np.broadcast_arrays)
@@ -156,7 +156,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     first, along = (max(-offset, 0), max(offset, 0)), AXES[len(batch)]
     length = index.maximum(index.minimum(rows - first[0], columns - first[1]), 0)
     layout = a.layout and (*a.layout[:-2], sum(a.layout[-2:]))
-    return a.view([*AXES[: len(batch)], along + first[0], along + first[1]], [*batch, length], layout).but(
+    return a.viewed([*AXES[: len(batch)], along + first[0], along + first[1]], [*batch, length], layout).but(
         is_writeable=False
     )
 
@@ -186,7 +186,7 @@ def windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
         index.combine([(AXES[x.ndim + j], own == k) for j, own in enumerate(axes)] + [(AXES[k], 1)])
         for k in range(x.ndim)
     ]
-    return x.view(point, [*map(index.of, shape)], _strides(x, [*range(x.ndim), *axes])).but(is_writeable=False)
+    return x.viewed(point, [*map(index.of, shape)], _strides(x, [*range(x.ndim), *axes])).but(is_writeable=False)
 
 
 @implements(np.concatenate)
@@ -247,7 +247,8 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
         along = normalize_axis_index(axes[k if axes[1:] else 0], a.ndim)
         size = a.extents[along]
         # A test, where a remainder would do, lets the loop be cut into two plain ones.
-        moved = point[along] - bounded(position(shifts[k if shifts[1:] else 0] % max(a.shape[along], 1)))
+        by = bounded(position(shifts[k if shifts[1:] else 0] % max(a.shape[along], 1)))
+        moved = point[along] - (index.maximum(index.minimum(by, size), 0) if by.has_load else by)
         point[along] = select(index.non_negative(moved), moved, moved + size)
     return new_array("roll", a.extents, a.at(point), is_row_major(a))
 

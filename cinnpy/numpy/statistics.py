@@ -40,10 +40,10 @@ def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdi
 
     def at(share: float) -> Any:
         place = share * (rows.shape[-1] - 1)
-        low, high = (rows[..., _ROUNDINGS.get(method, nearest)(place)] for nearest in (math.floor, math.ceil))
-        mixed = low
+        mixed = low = rows[..., _ROUNDINGS.get(method, math.floor)(place)]
         if method not in _ROUNDINGS:
-            weight, gap = 0.5 if method == "midpoint" else place % 1, high.astype(own) - low.astype(own)
+            high = rows[..., min(math.floor(place) + 1, rows.shape[-1] - 1)]
+            weight, gap = 0.5 if method == "midpoint" and place % 1 else place % 1, high.astype(own) - low.astype(own)
             mixed = low + gap * weight if weight < 0.5 else high - gap * (1 - weight)
         return where(rows[..., -1] != rows[..., -1], rows[..., -1], mixed).astype(own)
 

@@ -171,7 +171,7 @@ def main():
         try:
             check(seed, counts)
         except Exception as error:
-            if "nothing bounds the number of terms" in str(error):  # a stated limit
+            if any(limit in str(error) for limit in ("nothing bounds the number of terms", "has room for")):
                 counts["refused"] += 1
                 continue
             counts["failed"] += 1

@@ -133,6 +133,8 @@ class Writer:
 
     def _runs(self, results="None"):
         """Whether NumPy accepts it and reaches its last statement, and every variable stays small."""
+        if self.sizes[0] > 20 and re.search(r"outer|\(-1, 1\)", self.lines[-1] + results):  # it may fill the memory
+            return False
         lines, self.lines, reached = self.lines, [], Counter()
         for k, line in enumerate(lines):
             self.lines += [line] if line.endswith(":") else [line, f"{re.match(' *', line)[0]}watch(locals(), {k})"]

@@ -173,7 +173,10 @@ def _thread_per_element(ctx: ScheduleContext, name: str) -> None:
     """The fallback schedule, which applies to any block."""
     s, block, loops = ctx.s, ctx.block(name), ctx.loops(name, 0)
     free = ("spatial", "reduce") if block.updates_in_place else ("spatial",)
-    spatial = ctx.spatial_loops(name, free)
+    own = {axis.var for axis in block.axes}  # a ragged axis has no place in a grid
+    spatial = [
+        x for x in ctx.spatial_loops(name, free) if not x.axis.extent.has_load and own.isdisjoint(x.axis.extent.free)
+    ]
     if not spatial:
         reducing = [each for each in loops if each.axis.kind == "reduce"]
         for each in reducing[-1:] if block.reducer is None or block.reducer.commutes else reducing[:1]:
