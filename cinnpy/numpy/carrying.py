@@ -52,9 +52,10 @@ def _rebuilt(value: Any, key: _Key, leaves: Mapping[_Key, Any]) -> Any:
 
 
 class Carried:
-    def __init__(self, variables: Mapping[str, Any], since: int, may_be_empty: bool) -> None:
+    def __init__(self, variables: Mapping[str, Any], since: int, may_be_empty: bool, can_peel: bool) -> None:
         """`since` is the number of statements that there were before the loop's first step, which may be peeled."""
         self._variables, self._since, self._may_be_empty = variables, since, may_be_empty
+        self._can_peel = can_peel
         self._first = _flattened(variables.items())
         self._changing: set[_Key] = set()
         self._homes: dict[_Key, Array] = {}
@@ -113,6 +114,8 @@ class Carried:
         """Gives a first value such as `total = 0` the type of the later ones, if that holds it exactly."""
         if type(old) not in (bool, int, float) or not is_scalar(new) or key in self._converted:
             return False
+        if self._can_peel and isinstance(new, np.int8 | np.int16 | np.unsignedinteger):
+            return False  # the first step's arithmetic would wrap round
         with contextlib.suppress(OverflowError, ValueError), np.errstate(all="ignore"):
             if float(converted := new.__class__(old)) == old and (
                 type(old) is not float or isinstance(new, float | np.floating)

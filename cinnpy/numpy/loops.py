@@ -157,7 +157,12 @@ class _CompiledLoop:
         """Traces the body until the variables that it carries are known, and records the loop."""
         trace, before, roots = current(), self._variables(), self._reachable()
         outer, axis = trace.scope, Axis(Var(self._statement.target), (self._count - first) // period)
-        carried = Carried(before, since, may_be_empty=not outer.ranges.proves(axis.extent - 1))
+        carried = Carried(
+            before,
+            since,
+            not outer.ranges.proves(axis.extent - 1),
+            not (first or axis.extent.free or axis.extent.has_load),
+        )
         while True:
             with trace.detached() as prologue:
                 carried.begin()

@@ -73,6 +73,8 @@ class _Converter(type):
     def __call__(cls, *args: Any, **keywords: Any) -> Any:
         if cls.real is range:
             return Range(*args)
+        if cls.real is type:
+            return args[0].__class__ if isinstance(args[0], Traced) else type(*args, **keywords)
         if cls.real is np.ndarray:
             return call_function(np.empty, args, keywords)
         if not has_traced(args):
@@ -268,9 +270,9 @@ def adopted(value: Any, user: types.CodeType | None = None) -> Any:
     if isinstance(value, Traced):
         return value
     if isinstance(value, type):
-        is_converted = value in (int, float, bool, range, np.ndarray) or issubclass(value, np.number | np.bool_)
+        is_converted = value in (int, float, bool, range, type, np.ndarray) or issubclass(value, np.number | np.bool_)
         # A stand-in would fail a test with `is`.
-        is_compared = user is not None and value is not range and "IS_OP" in instruction_names(user)
+        is_compared = user is not None and value not in (range, type) and "IS_OP" in instruction_names(user)
         return (
             _converter(value)
             if is_converted and not is_compared and not _is_abstract(value)

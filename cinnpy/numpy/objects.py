@@ -76,16 +76,16 @@ class _Identity:
         return isinstance(other, _Identity) and is_same(self.value, other.value)
 
 
-def watched(value: Any) -> Any:
+def watched(value: Any, line: str = "") -> Any:
     """An object from outside the function, which must be the same when the trace ends."""
     trace = current()
     if id(value) not in trace.watched and _is_changeable(value):
-        trace.watched[id(value)] = value, contents([value]), users_line()
+        trace.watched[id(value)] = value, contents([value]), line or users_line()
     return value
 
 
 def _is_changeable(value: Any) -> bool:
-    return isinstance(value, list | dict | set | deque) or bool(_items(value))
+    return not isinstance(value, Traced) and (isinstance(value, list | dict | set | deque) or bool(_items(value)))
 
 
 def check_watched(trace: Recorder) -> None:
@@ -93,6 +93,6 @@ def check_watched(trace: Recorder) -> None:
         if contents([value]) != before:
             raise refusal(
                 f"the function changes a {type(value).__name__} from outside it, which a kernel cannot do",
-                "Pass the arrays as arguments, and return the other values.",
+                "Change arrays that are arguments, as in a[...] = b, and return the other values.",
                 line,
             )

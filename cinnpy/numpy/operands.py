@@ -179,6 +179,8 @@ def spread(value: Any, to: Extents, dtype: DType | None = None, point: Sequence[
         node: Expr = value.at([ZERO if extent is ONE else at for extent, at in zip(value.extents, own, strict=True)])
     elif isinstance(value, Scalar):
         node = value.node
+        if value.is_weak and node.dtype is INT64 and dtype is not None and dtype.is_integer:
+            node = _fitting(node, dtype)
     elif is_weak(value):
         wanted = dtype or element_type(type(value))
         if wanted.is_integer and type(value) is int and not wanted.limits[0] <= value <= wanted.limits[1]:
@@ -187,6 +189,14 @@ def spread(value: Any, to: Extents, dtype: DType | None = None, point: Sequence[
     else:
         node = Const(value.item(), element_type(value.dtype))
     return node if dtype is None else converted(node, dtype)
+
+
+def _fitting(node: Expr, dtype: DType) -> Expr:
+    low, high = dtype.limits[0], min(dtype.limits[1], INT64.limits[1])
+    least, most = current().scope.ranges.interval(node) if is_index(node) else INT64.limits
+    if low <= least and most <= high:
+        return node
+    return checked(((Value(node) >= low) & (Value(node) <= high)).node, node, f"a Python int does not fit {dtype}")
 
 
 def converted(node: Expr, dtype: DType) -> Expr:

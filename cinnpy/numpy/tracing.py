@@ -24,7 +24,7 @@ from cinnpy.numpy.arrays import Array, Scalar, whole
 from cinnpy.numpy.fusion import fused
 from cinnpy.numpy.lowering import Lowering
 from cinnpy.numpy.namespace import adopted
-from cinnpy.numpy.objects import check_watched
+from cinnpy.numpy.objects import check_watched, watched
 from cinnpy.numpy.operands import as_array, new_array
 from cinnpy.numpy.program import AXES, Loop, Stage, Statement, axes_of, updated, walk
 from cinnpy.numpy.recording import Recorder, Site, Unroll, recorder, refusal, users_line
@@ -108,6 +108,8 @@ def _run(trace: Recorder, function: Callable[..., Any], arguments: Arguments, gi
 
     for _ in trace.paths():
         args, keywords = arguments()
+        for each in (*args, *keywords.values()):
+            watched(each, line)
         try:
             returned = adopted(function)(*args, **keywords)
         except Exception as error:

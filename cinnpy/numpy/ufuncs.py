@@ -41,7 +41,10 @@ _MAX_SQUARED = 64  # the greatest constant exponent of an integer that becomes m
 
 def _power(base: Value, exponent: Value) -> Value:
     if not isinstance(exponent.node, Const):
-        return call("power", base, exponent)
+        result = call("power", base, exponent)
+        if base.node.dtype.is_float:
+            return result
+        return Value(checked((exponent >= 0).node, result.node, "an integer is raised to a negative power"))
     count = exponent.node.value
     if base.node.dtype.is_float:
         if count in (-1.5, 1.5, -2):

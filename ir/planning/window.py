@@ -64,6 +64,10 @@ def window_of(tree: Tree, buffer: Buffer, holder: Var) -> Window:
                 f"Store it at {loop.var.name} or further in, or leave that loop serial.",
                 loop.var,
             )
+    for other in tree.sites_under(loops[:depth]):
+        if tree.is_mutable(other.block.buffer):
+            problem = f"what {site.name} keeps may go stale, as {other.name} changes an array in place"
+            raise UnmetHint(problem, "Use compute_at alone.", site.name)
     tile = _Tile(site, Space.below(site, len(loops), tree.ranges(loops)))
     kept = [tile.computed_before(loops[position:]) for position in range(depth, len(loops))]
     return Window(loops[:depth], loops[depth:], tile.axes, tuple(each for each in kept if each is not FALSE))

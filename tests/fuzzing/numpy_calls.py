@@ -67,8 +67,9 @@ np.searchsorted(np.sort(v), s, "right"); np.digitize(a, [0, 1, 2.5]); np.digitiz
 np.interp(a, np.arange(len(v)), v); np.trapezoid(a, dx=s); np.trapezoid(v, w); np.gradient(a); np.gradient(v, s)
 np.isin(a, v); np.isin(a, [1, 2], invert=True); a[k % 2, k]; a[:, k]; c[..., k, None]; c[k % 2, :, k]
 a[np.ix_([0, 1], k)]; a[m].sum(); a[m].mean(); v[::-2]; a[1, -1]; a[m[:, 0]].sum(0)
-a[:, [True] + [False] * (len(v) - 1)]; a + 1; 2.5 * a; a / 2; a // 2; 7 % a; a**2; 2**a; a**0.5; a**-1.0; -a; abs(a); ~a
-a & b; a << 1; a == 1; a < -1000; a >= s; a * v[0]; a - np.float32(1); v[0] * s; v[0] // n; sum(a); max(v)
+a[:, [True] + [False] * (len(v) - 1)]; a + 1; 2.5 * a; a / 2; a // 2; a // (b * 0); a % (b * 0); a << (k[0] * 30)
+a >> 70; a[:0].sum(0); a[:0] + 1; np.array(v[0]) * 2; a[:, :0] @ q[:0]; 7 % a; a**2; 2**a; a**0.5; a**-1.0; -a; abs(a)
+~a; a & b; a << 1; a == 1; a < -1000; a >= s; a * v[0]; a - np.float32(1); v[0] * s; v[0] // n; sum(a); max(v)
 min(v[0], v[1]); float(v[0]); int(k[0]); bool(v[0]); round(s); len(a); v.tolist(); v[:1].item(); any(v); 1 in v
 """
 _UFUNCS = [getattr(np, name) for name in ELEMENTWISE if hasattr(np, name) and name != "reciprocal"]

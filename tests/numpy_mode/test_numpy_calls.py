@@ -104,6 +104,23 @@ def test_the_module_has_the_users_names_and_is_scheduled_by_hand():
         np.testing.assert_allclose(ours, theirs)
 
 
+def test_a_copy_of_an_array_that_changes_is_not_kept_between_steps():
+    @cn.jit(numpy=True)
+    def smear(a):
+        for _ in range(3):
+            for _ in range(3):
+                doubled = a[::-1] * 2
+                a += doubled % 5
+
+    s = cn.Schedule(smear.lower(np.arange(4.0)))
+    outer, inner, _ = s.get_loops("a_update")
+    reader = s.get_producers("a_update")[-1]
+    copy = s.cache_read(reader, "a", "local")
+    s.simple_compute_at(copy, inner)
+    with pytest.raises(cn.ScheduleError, match="may go stale"):
+        s.store_at(copy, outer)
+
+
 def test_the_automatic_schedule_can_be_replayed():
     s = relax.schedule(grid(), 0.5, 3)
     again = cn.Schedule(relax.lower(grid(), 0.5, 3))

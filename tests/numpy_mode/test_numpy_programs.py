@@ -322,6 +322,15 @@ def newton_until_done(a, tolerance):
     return x, steps
 
 
+@program("i[n] f")
+def python_numbers_keep_their_types(x, rate):
+    small, last, out = x.astype(np.uint8), 0, np.zeros(len(x))
+    for i in range(len(x)):
+        out[i], last = last - 1, small[i]
+    kinds = [type(x) is np.ndarray, type(rate) is float, isinstance(x[0], np.integer), isinstance(rate, int)]
+    return out, kinds, small * 2 + rate, rate * 2, rate * np.float32(2)
+
+
 class Model:
     def __init__(self):
         self.weights, self.scale = WEIGHTS.copy(), 2

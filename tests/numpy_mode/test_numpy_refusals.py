@@ -165,6 +165,19 @@ def test_a_closure_cannot_count_its_calls():
         cn.jit(counted, numpy=True)(np.ones(3))
 
 
+def test_a_dict_of_arrays_can_be_changed_only_in_place():
+    def in_place(given):
+        given["w"] -= 1
+
+    def rebinding(given):
+        given["w"] = given["w"] - 1
+
+    cn.jit(in_place, numpy=True)(given := {"w": np.ones(2)})
+    assert given["w"].tolist() == [0, 0]
+    with pytest.raises(cn.DefinitionError, match="changes a dict from outside"):
+        cn.jit(rebinding, numpy=True)(given)
+
+
 def test_logging_is_no_change():
     log = logging.getLogger("numpy mode")
     assert cn.jit(lambda x: log.debug("traced") or x + 1, numpy=True)(np.ones(2)).tolist() == [2, 2]
@@ -217,6 +230,8 @@ def test_an_exception_under_a_branch_is_raised_only_when_that_is_taken():
         (lambda x, k: x[x > 9].max(), "the max of no elements"),
         (lambda x, k: 1 / float(x[0]), "division by zero"),
         (lambda x, k: math.log(x[0]), "math.log is out of its range"),
+        (lambda x, k: k.astype(np.int8) + int(k[0]) * 99, "does not fit int8"),
+        (lambda x, k: k ** (k - 1), "negative power"),
         (lambda x, k: int(k[0]) ** 30, "no longer fits in 64 bits"),
     ],
 )
