@@ -179,7 +179,7 @@ class _CompiledLoop:
                 return retry
             if carried.is_settled:
                 break
-        for statement in [*prologue, Loop(axis, tuple(scope.body), outer.guard, self._line, scope.longest)]:
+        for statement in [*prologue, Loop(axis, scope.statements(), outer.guard, self._line, scope.longest)]:
             trace.append(statement)
         trace.note_changes(updated(scope.body))
         with trace.detached() as epilogue:

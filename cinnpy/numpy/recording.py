@@ -30,9 +30,10 @@ from cinnpy.ir.expr.paths import Path
 from cinnpy.ir.expr.walk import load_rewriter, loads, substitute
 from cinnpy.ir.nodes.block import Axis
 from cinnpy.numpy.bytecode import assigned_names
+from cinnpy.numpy.joining import Side, joined
 from cinnpy.numpy.program import AXES, Stage, Statement, Update, axes_of, inside
 
-MAX_PATHS = 32
+MAX_PATHS = 64
 MAX_STATEMENTS = 4000
 _OURS = tuple(f"{FilePath(file).parent}/" for file in (FilePath(__file__).parent, np.__file__))
 _T = TypeVar("_T")
@@ -98,11 +99,16 @@ class Scope:
     counters: frozenset[Expr] = frozenset()  # those of this loop and the loops round it
     longest: int = SIZE_LIMIT
     body: list[Statement] = field(default_factory=list)
+    route: tuple[Side, ...] = ()
+    routes: list[tuple[Side, ...]] = field(default_factory=list)  # that of each statement
     log: list[Any] = field(default_factory=list)
     cursor: int = 0
     forks: list[int] = field(default_factory=list)  # where in the log a branch has a side still to trace
     shared: dict[object, Load] = field(default_factory=dict)
     created: set[Buffer] = field(default_factory=set)
+
+    def statements(self) -> tuple[Statement, ...]:
+        return tuple(joined(self.body, self.routes))
 
 
 class Recorder:
@@ -143,7 +149,7 @@ class Recorder:
     def detached(self) -> Iterator[list[Statement]]:
         """Collects statements for the caller to place or to drop. They stay out of the log."""
         outer = self.scope
-        self.scope = replace(outer, body=[], log=[], cursor=0, shared={}, created=set())
+        self.scope = replace(outer, body=[], routes=[], log=[], cursor=0, shared={}, created=set())
         try:
             yield self.scope.body
         finally:
@@ -157,6 +163,7 @@ class Recorder:
                 "Write a long `while` loop, or one over a list, as a `for` over a range." + self.unrolling,
             )
         self.scope.body.append(statement)
+        self.scope.routes.append(self.scope.route)
 
     def stage(
         self,
@@ -251,9 +258,10 @@ class Recorder:
             if len(scope.forks) > MAX_PATHS:
                 raise self._too_many_paths()
         is_taken = self.logged(lambda: True)
-        test = test if is_taken else negate(test)
-        scope.guard += (test,) if test.has_load else tuple(conjuncts(test))
-        scope.ranges = scope.ranges.assuming(test)
+        known = test if is_taken else negate(test)
+        added = (known,) if known.has_load else tuple(conjuncts(known))
+        scope.route += (Side(test, is_taken, len(scope.guard), len(added)),)
+        scope.guard, scope.ranges = scope.guard + added, scope.ranges.assuming(known)
         return is_taken
 
     def paths(self) -> Iterator[None]:
@@ -267,7 +275,7 @@ class Recorder:
                 raise refusal(
                     "an exception left a compiled loop, and was caught", "Move the `try` out of the function."
                 )
-            scope.guard, scope.ranges, scope.cursor = guard, ranges, 0
+            scope.guard, scope.ranges, scope.route, scope.cursor = guard, ranges, (), 0
             if not scope.forks:
                 return
             scope.log[scope.forks.pop() :] = [False]

@@ -86,7 +86,7 @@ def traced(function: Callable[..., Any], arguments: Arguments, given: Sequence[B
         warnings.warn(message, stacklevel=1)
     changed = [x for x in given if x in set(updated(trace.scope.body))]
     outputs = _outputs(returned, given)
-    body, count = fused(trace.scope.body, [*changed, *outputs]), -1
+    body, count = fused(trace.scope.statements(), [*changed, *outputs]), -1
     while count != (count := sum(isinstance(x, Loop) for x in walk(body))) and count:
         body = fused(vectorized(body), [*changed, *outputs])
     read = {load.buffer for each in walk(body) for load in each.loads}
@@ -103,6 +103,7 @@ def _run(trace: Recorder, function: Callable[..., Any], arguments: Arguments, gi
         if (key := (key, value.extents, value.dtype)) not in homes:
             homes[key] = home = Buffer("result", value.extents, value.element_type)
             trace.scope.body.insert(0, Stage(home, axes_of(home.shape), Const(0, home.dtype)))
+            trace.scope.routes.insert(0, ())
         trace.update(whole(homes[key]).element, axes_of(value.extents), value.element)
         return homes[key]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import re
+import secrets
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -42,9 +43,11 @@ def custom_op(
     # PyTorch's schemas reserve some words, such as `lambda`, and a digit cannot come first.
     name = next(x for k in itertools.count() if not hasattr(torch.ops.cinnpy, x := f"op{k}_{label}"))
     operator = _Operator(fn, label, name, schedule, backward)
-    LIBRARY.define(f"{name}{operator.schema}", tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
-    LIBRARY.impl(name, operator, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
-    overload = getattr(torch.ops.cinnpy, name).default
+    # AOTAutograd's disk cache knows an operator only by name. A hit would skip tracing it, even if it had been edited.
+    own = f"run_{secrets.token_hex(6)}"
+    LIBRARY.define(f"{name}.{own}{operator.schema}", tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
+    LIBRARY.impl(f"{name}.{own}", operator, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+    overload = getattr(getattr(torch.ops.cinnpy, name), own)
     overload.__doc__ = fn.__doc__
     return overload
 

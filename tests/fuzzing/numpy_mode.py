@@ -130,10 +130,10 @@ def _check_program(seed, counts):
                 return
         assert_same(found, expected, "the result")
         assert_same(ours, theirs, "the argument")
-        if aliases([*found, *ours]) != aliases([*expected, *theirs]):
-            raise Mismatch(
-                f"other results share memory: {aliases([*found, *ours])}, not {aliases([*expected, *theirs])}"
-            )
+        shared = list(zip(aliases([found, ours]), aliases([expected, theirs]), strict=True))
+        if (True, False) in shared:
+            raise Mismatch("two results share memory, and NumPy's do not")
+        counts["copies of views"] += (False, True) in shared  # the docs say when
     counts["compiled"] += 1
     if seed % 2:
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(cn.DefinitionError):  # it may have no module

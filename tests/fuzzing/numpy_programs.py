@@ -173,7 +173,7 @@ class Writer:
             "A.sum() > 0",
             *[f"{c} {x}" for c in self.counters for x in ("> 0", "% 2", "== 2")],
         ]
-        is_loop = rng.random() < (0.6 if indent else 0.85)
+        is_loop = rng.random() < (0.55 if indent else 0.65)
         for _ in range(_TRIES):
             head = (
                 f"for {counter} in range({rng.choice(ranges)}):" if is_loop else f"if {self.expand(rng.choice(tests))}:"
@@ -188,6 +188,11 @@ class Writer:
             for _ in range(rng.choice([1, 1, 2, 3])):
                 self.add_block(indent + "    ")
             self.lines += [f"{indent}    pass"] * self.lines[-1].endswith(":")
+            if not is_loop and rng.random() < 0.5:
+                del self.names[known:]
+                self.lines.append(f"{indent}else:")
+                self.add_block(indent + "    ")
+                self.lines += [f"{indent}    pass"] * self.lines[-1].endswith(":")
             del self.counters[len(self.counters) - is_loop :]
             if not is_loop or indent or rng.random() < 0.7:
                 del self.names[known:]

@@ -324,7 +324,7 @@ def newton_until_done(a, tolerance):
 
 @program("i[n] f")
 def python_numbers_keep_their_types(x, rate):
-    small, last, out = x.astype(np.uint8), 0, np.zeros(len(x))
+    small, last, out = x.astype(np.uint8) + 1, 0, np.zeros(len(x))
     for i in range(len(x)):
         out[i], last = last - 1, small[i]
     kinds = [type(x) is np.ndarray, type(rate) is float, isinstance(x[0], np.integer), isinstance(rate, int)]
@@ -386,6 +386,21 @@ def test_the_code_does_not_grow_with_the_number_of_steps(name):
     function, parameters = PROGRAMS[name]
     small, large = (cn.jit(function, numpy=True).lower(*draw(parameters, 0, n, n)) for n in (200, 2000))
     assert len(str(large).splitlines()) == len(str(small).splitlines())
+
+
+def test_what_follows_a_branch_is_compiled_once():
+    def clipped(a, b):
+        for k in (0, 1, 2, 3):
+            if a[k, 0] > 0:
+                a = a / (1 + a[k, 0])
+            for _ in range(3):
+                b = np.tanh(b @ a)
+        return b
+
+    given, jitted = draw("f[n,n] f[m,n]", 0), cn.jit(clipped, numpy=True)
+    assert str(jitted.lower(*given)).count("tanh") == 4
+    for each in (given, _refilled(given, 0), _refilled(given, 1)):
+        assert_same(jitted(*each), clipped(*each), "the result")
 
 
 def test_loops_that_spell_a_matmul_become_one_block():

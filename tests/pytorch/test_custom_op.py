@@ -1,5 +1,8 @@
 """`custom_op`, beside the same functions in PyTorch."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,6 +51,13 @@ def test_it_is_one_graph_under_any_back_end_with_sizes_that_vary(backend):
     for rows in (3, 6, 9):
         with torch._dynamo.config.patch(error_on_recompile=rows == 9):
             assert_agree(compiled, lambda x, w: gated_in_torch(x, w, 2.0)[1:], drawn((rows, 4), (4, 5)))
+
+
+def test_a_graph_that_another_process_cached_cannot_name_it():
+    code = "from cinnpy.pytorch import custom_op; print(custom_op(lambda x: x))"
+    children = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(2)]
+    first, second = (x.communicate()[0] for x in children)
+    assert first.startswith(b"cinnpy.") and first != second
 
 
 def test_bfloat16_and_views_go_in_and_tensors_come_out():
