@@ -73,6 +73,11 @@ def _agree(found, expected):
     )
 
 
+def _nudged(value):
+    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return np.nextafter(value, np.inf) if is_float else value
+
+
 def _measure(name, function, arguments, row, with_numba):
     expected, ours = _once(function, arguments)[1], cn.jit(function, numpy=True)
     try:
@@ -81,7 +86,8 @@ def _measure(name, function, arguments, row, with_numba):
         row(name, f"refused: {str(error).partition(': ')[2].partition(chr(10))[0]}", *[""] * 6)
         return None
     if not _agree(found, expected):
-        row(name, "WRONG", *[""] * 6)
+        is_chaotic = not _agree(_once(function, [*map(_nudged, arguments)])[1], expected)
+        row(name, "cannot be checked: one ULP changes NumPy's own result" if is_chaotic else "WRONG", *[""] * 6)
         return None
     times = [_median(x, arguments) for x in (ours, function)]
     try:
@@ -111,7 +117,7 @@ def main():
         parser.error(f"{options.folder} has no such kernels")
     restart_for_benchmarks()
     os.environ["CINNPY_CACHE"] = "0"
-    warnings.filterwarnings("ignore", module="numba")
+    warnings.filterwarnings("ignore", ".* is faster on contiguous arrays")  # Numba's
     describe_machine()
     cn.jit(lambda x: x + 1, numpy=True)(np.ones(3))  # loads the compiler
     for preset in options.presets:

@@ -17,6 +17,7 @@ from cinnpy.ir.nodes.block import Block
 # cost. The second pays only if stencils then share their loads, as those of two derivatives' products do.
 _ALLOWANCES = (3, 16)
 _MAX_USES = 32
+_MAX_SCALAR = 6  # instructions
 _MIN_GATHER_REUSE = 64
 
 
@@ -124,6 +125,13 @@ def _is_part_beside_another(ctx: ScheduleContext, view: Block, readers: list[tup
     return any(x.buffer is not view.buffer and _base(ctx, x.buffer) is base for x in loads([product.right]))
 
 
+def _is_scattered_by(ctx: ScheduleContext, reader: Block, use: Load) -> bool:
+    """Whether it gives a scatter's indices. On the CPU that loop is scalar, and the stage alone would be vectorized."""
+    is_long = reader.updates_in_place and any(ctx.size(x.extent) > _MIN_GATHER_REUSE for x in reader.axes[-1:])
+    is_along = is_long and reader.axes[-1].var in use.free
+    return is_along and not ctx.s.module.target.is_gpu and use in loads(reader.indices)
+
+
 def _base(ctx: ScheduleContext, buffer: Buffer) -> Buffer:
     """What it is a view of, through any number of others."""
     while writers := [x.block for x in ctx.tree.writers(buffer) if _may_inline(ctx, x.block)]:
@@ -150,6 +158,6 @@ def _added_instructions(
         last = max((k for k, axis in enumerate(reader.axes) if axis.var in use.free), default=-1)
         is_hoisted = reader.is_elementwise and cost <= _ALLOWANCES[0]
         evaluations += ctx.count(axis.extent for axis in reader.axes[: last + 1 if is_hoisted else None])
-        if as_contraction(ctx, reader) is not None:
+        if as_contraction(ctx, reader) is not None or (cost > _MAX_SCALAR and _is_scattered_by(ctx, reader, use)):
             return None
     return cost * max(evaluations / ctx.points(block) - 1, 0)

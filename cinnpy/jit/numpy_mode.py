@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from operator import itemgetter
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from cinnpy.ir.expr import Buffer, index
 from cinnpy.ir.expr.dtypes import FLOAT64
 from cinnpy.ir.nodes.module import Module
 from cinnpy.ir.support.caching import cached_property
-from cinnpy.ir.support.containers import leaves, mapped
+from cinnpy.ir.support.containers import children, leaves, mapped
 from cinnpy.jit import arguments
 from cinnpy.jit.calls import Call, context_of
 from cinnpy.language.tensor import Tensor, fix_strides, placeholder
@@ -22,6 +24,8 @@ from cinnpy.language.traced_call import TracedCall
 from cinnpy.numpy.arrays import Scalar, whole
 from cinnpy.numpy.namespace import adopted
 from cinnpy.numpy.tracing import Choice, Raised, Result, module_of, traced, view_of
+
+_Maker = Callable[[Any, Any], Any]  # of a result, from the arguments and the kernel's outputs
 
 
 class NumpyCall:
@@ -104,30 +108,45 @@ class NumpyCall:
         arrays = {x: k for k, x in self._params.items() if isinstance(x, Buffer)}
         written, names = [x for x in arrays if x in trace.changed], {k: x.name for x, k in arrays.items()}
         pairs = {tuple(sorted((arrays[x], k))) for x in written for k in arrays.values() if k != arrays[x]}
-        outputs, is_flat = [*written, *trace.outputs], self._call.is_flat
+        outputs, is_flat, form = [*written, *trace.outputs], self._call.is_flat, trace.returned
+        pick = itemgetter(*positions) if positions[1:] else lambda flat: [flat[k] for k in positions]
+
+        def maker(returned: Any) -> _Maker:
+            """All that can be decided before the call is, since calls on small arrays are common."""
+            if isinstance(returned, Choice):
+                options, slot = [*map(maker, returned.options)], outputs.index(returned.buffer)
+                return lambda flat, found: options[found[slot]](flat, found)
+            if children(returned) is not None:
+                parts = mapped(lambda _, leaf: maker(leaf), returned)
+                return lambda flat, found: mapped(lambda _, make: make(flat, found), parts)
+            if not isinstance(returned, Result):
+                return partial(_raise, returned.error) if isinstance(returned, Raised) else lambda *_: returned
+            is_given = returned.buffer in arrays
+            k, finish = arrays[returned.buffer] if is_given else outputs.index(returned.buffer), _finisher(returned)
+            return lambda flat, found: finish((flat if is_given else found)[k])
+
+        make, is_single = maker(form), len(outputs) == 1
 
         def run(*values: Any) -> Any:
             flat = values if is_flat else leaves(values)
             for a, b in pairs:
-                if np.may_share_memory(flat[a], flat[b]) and np.shares_memory(flat[a], flat[b]):
+                x, y = flat[a], flat[b]
+                if (x is y or not (x.flags.owndata and y.flags.owndata)) and np.shares_memory(x, y):
                     raise ArgumentError(
                         f"{names[a]} and {names[b]} share memory, and the function changes one of them. Pass a copy, "
                         "or pass their base and slice it in the function."
                     )
-            found: Any = kernel(*[flat[k] for k in positions], *constants) if kernel else ()
-            bases = dict(zip(outputs, found if len(outputs) != 1 else [found], strict=True))
-
-            def result(_: str, leaf: Any) -> Any:
-                if isinstance(leaf, Raised):
-                    raise leaf.error.with_traceback(None)
-                if not isinstance(leaf, Result):
-                    return leaf
-                base = flat[arrays[leaf.buffer]] if leaf.buffer in arrays else bases[leaf.buffer]
-                if leaf.is_scalar:
-                    return base.item() if leaf.is_weak else base[()]
-                return base if leaf.view is None else view_of(base, leaf.view)
-
-            form = trace.returned
-            return mapped(result, form.options[bases[form.buffer]] if isinstance(form, Choice) else form)
+            found = kernel(*pick(flat), *constants) if kernel else ()
+            return make(flat, (found,) if is_single else found)
 
         return run
+
+
+def _finisher(result: Result) -> Callable[[Any], Any]:
+    if result.is_scalar:
+        return np.ndarray.item if result.is_weak else itemgetter(())
+    return (lambda base: base) if result.view is None else partial(view_of, view=result.view)
+
+
+def _raise(error: Exception, *_: object) -> NoReturn:
+    raise error.with_traceback(None)

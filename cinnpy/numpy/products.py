@@ -72,9 +72,17 @@ def _is_large_gram(a: Any, b: Any) -> bool:
 
 def _gram(a: Any) -> Any:
     """`a @ a.T`, of which only the blocks on and above the diagonal are computed, as in BLAS's syrk."""
-    half = len(a) // 2 // 8 * 8
-    top, rest = matmul(a[:half], a.T), matmul(a[half:], a[half:].T)
-    return np.concatenate([top, np.concatenate([top[:, half:].T, rest], 1)]).copy()
+    size = len(a) // 3 // 24 * 24
+    bands = [(0, size), (size, 2 * size), (2 * size, len(a))]
+    upper = [tensordot(a[start:stop], a[start:], (1, 1)) for start, stop in bands]
+    rows = [
+        [
+            *[part[:, start - first : stop - first].T for part, (first, _) in zip(upper[:k], bands, strict=False)],
+            upper[k],
+        ]
+        for k, (start, stop) in enumerate(bands)
+    ]
+    return np.concatenate([np.concatenate(row, 1) for row in rows]).copy()
 
 
 @implements(np.tensordot)

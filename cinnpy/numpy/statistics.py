@@ -158,6 +158,15 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     return _counted(places, True, int(minlength), weights, int if weights is None else float)
 
 
+def _uniform_bins(a: Any, edges: Any, low: Any, high: Any) -> Any:
+    count, work = len(edges) - 1, np.result_type(dtype_of(low), dtype_of(high), 1.0)
+    step = np.subtract(high, low, dtype=work) / count
+    guess = np.clip(np.floor((a.astype(work) - low) * (1 / step)), 0, count - 1)
+    # Rounding can put a value one bin off. The edges are computed as `linspace` does, as a gather would be slow.
+    left, right = ((k * step + low).astype(a.dtype) for k in (guess, guess + 1))
+    return (guess - (a < left) + ((a >= right) & (guess != count - 1))).astype(np.int32 if count < 2**31 else int)
+
+
 @implements(np.histogram)
 def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None) -> Any:
     a, weights = np.ravel(as_array(a)), None if weights is None else np.ravel(as_array(weights))
@@ -180,9 +189,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool = False, 
         elif low == high:
             low, high = low - 0.5, high + 0.5
         edges = linspace(low, high, count + 1, dtype=own if own.kind == "f" else float)
-        guess = np.clip(((a.astype(edges.dtype) - low) / (high - low) * count).astype(int), 0, count - 1)
-        # Rounding can put a value one bin off.
-        places = guess - (a < edges[guess]) + ((a >= edges[guess + 1]) & (guess != count - 1))
+        places = _uniform_bins(a.astype(edges.dtype), edges, low, high)
     is_inside = (a >= edges[0]) & (a <= edges[-1])
     counts = _counted(places, is_inside, count, weights, int if weights is None else weights.dtype)
     return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges

@@ -5,12 +5,14 @@ import functools
 import itertools
 import math
 import random
+import re
 import warnings
 from collections import Counter, namedtuple
 from math import sqrt
 
 import numpy as np
 import pytest
+from cinnpy.ir.passes.pipeline import lower_to_program
 from fuzzing import numpy_mode
 from fuzzing.numpy_mode import assert_same
 from numpy import zeros
@@ -415,6 +417,12 @@ def test_loops_that_spell_a_matmul_become_one_block():
     assert not any(x.mutable for x in jitted.lower(*ours).storage.values())
     assert jitted(*ours) is None
     assert_same(ours[2], expected, "c")
+
+
+def test_a_loop_whose_bounds_are_data_runs_only_its_own_steps():
+    function, parameters = PROGRAMS["knapsack"]
+    program = lower_to_program(cn.jit(function, numpy=True).schedule(*draw(parameters, 0, 99, 99)).module)
+    assert re.search(r"for left in range\(.*(sizes\[|\bt\b)", str(program))
 
 
 def test_a_large_product_with_its_own_transpose_is_symmetric():

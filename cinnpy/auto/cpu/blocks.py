@@ -36,6 +36,7 @@ Candidate = Plan | Blocking | DotProducts
 _OFFERED, _WIDE_TILES = 8, 24
 UNROLLED_TERMS = 4  # of a contraction share one turn of its loop
 _UNROLLED_PRODUCTS = 1 << 28  # with fewer, that is not worth the longer code
+_TILES_AHEAD = 3
 _TRIED = 3  # if a step of a candidate is refused, the next is tried
 
 
@@ -176,6 +177,11 @@ def carry_out_blocking(ctx: ScheduleContext, processor: Processor, chosen: Block
     _tensorize(ctx, described, applied)
     if not described.conversion and ctx.points(ctx.block(applied.inner)) >= _UNROLLED_PRODUCTS:
         ctx.attempt(_unroll_sum, ctx, applied.inner)
+    # The hardware does not keep up with so many streams, when each is read in short bursts.
+    if (streamed := chosen.streamed) and ctx.bytes(streamed.load.buffer) > 4 * processor.caches[1]:
+        across = [x for (d, _), x in zip(plan.loops, applied.loops, strict=True) if x and d == streamed.along]
+        for loop in across[-1:]:
+            ctx.attempt(s.prefetch, applied.inner, streamed.load, loop, _TILES_AHEAD)
 
 
 def _unroll_sum(ctx: ScheduleContext, name: str) -> None:

@@ -192,7 +192,8 @@ def even_span(size: int, span: int, factor: int) -> int:
     """About `span`, in whole register tiles, such that the tasks are even and, if long, start on a cache line."""
     unit = math.lcm(factor, 16) if span >= 16 * factor or span >= 256 else factor
     # One that divides the size needs no code for a last, shorter task.
-    counts = range(ceil_div(size, span + span // 2), min(ceil_div(size, span - span // 3), size // span + 64) + 1)
+    fewest = max(ceil_div(size, span + span // 2), size // span - 1024)
+    counts = range(fewest, min(ceil_div(size, span - span // 3), size // span + 64) + 1)
     exact = [size // count for count in counts if size % (count * factor) == 0 and (count > 1 or span >= size)]
     return min(exact, key=lambda each: (each % unit > 0, abs(each - span)), default=balanced_tile(size, span, unit))
 

@@ -54,6 +54,7 @@ class Blocking:
     task_cycles: float
     is_narrow: bool  # it has so few rows, columns or terms that the plans of any reduction may be faster
     converted: tuple[tuple[Operand, int], ...] = ()  # as `packed`, for narrow operands that are copied with no panels
+    streamed: Operand | None = None  # it is read a few rows at a time, along their whole length
 
     def __str__(self) -> str:
         axes = ",".join("*".join(x.axis.var.name for x in group) for group in self.described.loops)
@@ -298,8 +299,17 @@ class _Orientation:
         copies = tuple((x, len(outer + passes + down) if x in by_rows else 0) for x in converted)
         cycles = model.on_threads(serial, tasks, processor) if self._has_tasks else serial
         placed = tuple(zip(packed, places, strict=True))
+        streamed = self._right if knobs.right == "streamed" and not converted else None
         return cycles, Blocking(
-            self._described, plan, placed, self._is_transposed, sizes, serial / tasks[1], self._is_narrow, copies
+            self._described,
+            plan,
+            placed,
+            self._is_transposed,
+            sizes,
+            serial / tasks[1],
+            self._is_narrow,
+            copies,
+            streamed,
         )
 
     def _idling(self, factors: Sequence[int]) -> float:
