@@ -226,6 +226,7 @@ class Mask:
 
     chosen: Array
     fingerprints: frozenset[object]
+    line: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -298,6 +299,12 @@ class Array(Traced):
         if known is not None:
             return Scalar(Const(known.item(), self.element_type))
         return Scalar(current().snapshot(self.buffer.name + "_item", self.at([index.of(0)] * self.ndim)))
+
+    @property
+    def flat(self) -> Any:
+        """If it has to be a copy, a change to it would be lost."""
+        found: Any = np.reshape(self, -1)
+        return found.but(is_writeable=self.is_writeable and found.buffer is self.buffer)
 
     def tolist(self) -> Any:
         return [each.tolist() if each.ndim else each.item() for each in list(self)] if self.ndim else self.item()

@@ -23,7 +23,6 @@ from cinnpy.numpy.operands import (
     common_mask,
     constant_array,
     converted,
-    data_shaped,
     dense,
     dtype_of,
     element_type,
@@ -221,10 +220,17 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
     return tuple(x.copy() if copy else x for x in grids)
 
 
+@implements(np.nonzero)
+def nonzero(a: Any) -> Any:
+    a = dense(a)
+    chosen = a if a.dtype == bool else a.astype(bool)
+    return tuple(x[chosen] for x in _coordinates(a.shape, int))
+
+
 @implements(np.where)
 def where(condition: Any, *sides: Any) -> Any:
-    if len(sides) != 2:
-        raise data_shaped("np.where with one argument gives the positions of the true elements")
+    if not sides:
+        return nonzero(condition)
     given = [*map(operand, (condition, *sides))]
     extents, own = broadcast(*map(extents_of, given)), element_type(np.result_type(*map(dtype_of, given[1:])))
     value = select(spread(given[0], extents, BOOL), *[spread(x, extents, own) for x in given[1:]])
@@ -307,6 +313,8 @@ IMPLEMENTATIONS.update({
     np.result_type: lambda *x: np.result_type(*[dtype_of(each) if isinstance(each, Traced) else each for each in x]),
     np.isscalar: lambda x: isinstance(x, Scalar) or (not isinstance(x, Traced) and np.isscalar(x)),
     np.iscomplexobj: lambda x: not has_traced(x) and np.iscomplexobj(x),
+    np.flatnonzero: lambda a: nonzero(np.ravel(a))[0],
+    np.diag_indices_from: lambda arr: (arange(len(arr)),) * arr.ndim,
     np.real: lambda x: x.real,
     np.imag: lambda x: np.broadcast_to(as_array(x.dtype.type(0)), x.shape)[()],
     np.fix: np.trunc,

@@ -24,7 +24,8 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 UFUNC_METHODS: dict[str, Callable[..., Any]] = {"__call__": apply_ufunc}
 _SHAPED_BY_DATA = "Its result's shape depends on data. Use a mask with np.where, or call it outside the function."
 _ADVICE = {
-    **dict.fromkeys(["nonzero", "flatnonzero", "argwhere", "unique", "compress", "extract"], _SHAPED_BY_DATA),
+    **dict.fromkeys(["argwhere", "unique", "compress", "extract"], _SHAPED_BY_DATA),
+    **dict.fromkeys(["solve", "inv", "cholesky", "lstsq"], "Write it as `for` loops, or call it outside the function."),
     **dict.fromkeys(["partition", "argpartition"], "Use np.sort or np.argsort."),
 }
 

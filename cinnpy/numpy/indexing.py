@@ -34,7 +34,7 @@ from cinnpy.numpy.operands import (
     spread,
 )
 from cinnpy.numpy.program import AXES, axes_of
-from cinnpy.numpy.recording import Scope, current, refusal
+from cinnpy.numpy.recording import Scope, current, refusal, users_line
 
 _OUT_OF_RANGE = "an index is out of range"
 
@@ -173,17 +173,19 @@ def _masked(array: Array, parts: list[Any]) -> Selection:
             raise mismatch("the mask does not have the shape of the array", ours - theirs)
     if first:
         raise data_shaped("a mask selects along an axis that is not the first")
-    mask = Mask(new_array("mask", chosen.extents, chosen.element), current().fingerprints(chosen.element))
+    mask = Mask(new_array("mask", chosen.extents, chosen.element), current().fingerprints(chosen.element), users_line())
     return Selection(inner.view.but(mask=mask), False, checks=inner.checks)
 
 
 def _picked(array: Array, parts: Sequence[Any], is_adjacent: bool) -> Selection:
     tables = [part for part in parts if isinstance(part, Array)]
-    tables_shape = broadcast(*[dense(table).extents for table in tables])
+    tables_shape, mask = broadcast(*[table.extents for table in tables]), common_mask(tables)
     kept = [k for k, part in enumerate(parts) if part is None or type(part) is slice]
     start = next((k for k in range(len(parts)) if k not in kept), 0) if is_adjacent and tables else 0
     extents, layout, point = list[Expr](), list[int](), list[Expr]()
-    checks: list[Expr] = []
+    if mask and any(k < start for k in kept):
+        raise data_shaped("indices that a mask selected are for an axis that is not the first")
+    checks: list[Expr] = [mask.chosen.element] if mask else []
     for k, part in enumerate(parts):
         if k == start:
             extents, layout = [*extents, *tables_shape], layout + [0] * len(tables_shape)
@@ -204,6 +206,7 @@ def _picked(array: Array, parts: Sequence[Any], is_adjacent: bool) -> Selection:
         else:
             point.append(_checked_integer(part, extent))
     view = array.viewed(point, extents, layout if array.layout is not None else None)
+    view = view.but(mask=mask) if mask else view
     return Selection(view, not tables, False, tuple(checks), range(start, start + len(tables_shape)))
 
 

@@ -126,6 +126,8 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
 def _extreme(real: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """Python keeps the first value unless a later one beats it."""
     items = args[0] if len(args) == 1 else args
+    if isinstance(items, types.GeneratorType):
+        args = (items := list(items),)
     if isinstance(items, Array) and items.ndim == 1 and not keywords:
         best: Any = (np.nanmax if real is max else np.nanmin)(items)
         return (

@@ -36,6 +36,7 @@ from cinnpy.numpy.program import AXES, Stage, Statement, Update, axes_of, inside
 MAX_PATHS = 64
 MAX_STATEMENTS = 4000
 _OURS = tuple(f"{FilePath(file).parent}/" for file in (FilePath(__file__).parent, np.__file__))
+_OURS += (f"{FilePath(np.__file__).parents[1]}/scipy/",)  # an error is reported where the user called it
 _T = TypeVar("_T")
 
 Site = tuple[Any, int]  # a `for` statement: its code object, and its offset in that

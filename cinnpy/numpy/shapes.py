@@ -16,7 +16,7 @@ from cinnpy import ops
 from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import ONE, ZERO, Expr, index
 from cinnpy.ir.expr.operators import cast, select
-from cinnpy.ir.support.containers import mapped
+from cinnpy.ir.support.containers import leaves, mapped
 from cinnpy.numpy.arrays import Array, Scalar, row_major
 from cinnpy.numpy.creation import arange, array, extents_for, full, is_contiguous
 from cinnpy.numpy.dispatch import IMPLEMENTATIONS, implements
@@ -308,6 +308,27 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
     a, gone = ravel(arr) if axis is None else fixed(arr), obj if type(obj) is slice else known(obj, "obj")
     return take(a, np.delete(np.arange(a.shape[axis or 0]), gone), axis or 0)
+
+
+@implements(np.insert)
+def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
+    a, place = moveaxis(ravel(arr) if axis is None else arr, axis or 0, 0), known(obj, "obj")
+    if np.ndim(place) or not -len(a) <= place <= len(a):
+        raise ValueError("obj must be one index, within the array")
+    new = array(values, a.dtype, ndmin=a.ndim)
+    return moveaxis(concatenate([a[:place], broadcast_to(new, (len(new), *a.shape[1:])), a[place:]]), 0, axis or 0)
+
+
+@implements(np.block)
+def block(arrays: Any) -> Any:
+    def depth(value: Any) -> int:
+        return 1 + depth(value[0]) if type(value) is list else 0
+
+    def joined(value: Any) -> Any:
+        return concatenate([*map(joined, value)], -depth(value)) if type(value) is list else array(value, ndmin=rank)
+
+    rank = max(depth(arrays), *map(np.ndim, leaves(arrays)))
+    return joined(arrays)
 
 
 @implements(np.ix_)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from cinnpy.ir.expr import Expr, index
 from cinnpy.ir.expr.operators import apply, select
 from cinnpy.language.value import Value
 from cinnpy.numpy.creation import full, linspace, where
-from cinnpy.numpy.dispatch import implements
+from cinnpy.numpy.dispatch import IMPLEMENTATIONS, implements
 from cinnpy.numpy.operands import (
     as_array,
     data_shaped,
@@ -25,11 +27,20 @@ from cinnpy.numpy.operands import (
 )
 from cinnpy.numpy.shapes import moveaxis, sort
 
-_ROUNDINGS: dict[str, Any] = {"lower": math.floor, "higher": math.ceil, "nearest": round}
+_ROUNDINGS: dict[str, Any] = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
 
 
 @implements(np.quantile)
 def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Any:
+    return _quantile(a, q, axis, method, keepdims, skips_nan=False)
+
+
+@implements(np.nanquantile)
+def nanquantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Any:
+    return _quantile(a, q, axis, method, keepdims, skips_nan=True)
+
+
+def _quantile(a: Any, q: Any, axis: Any, method: str, keepdims: bool, skips_nan: bool) -> Any:
     a, q = fixed(a), known(q, "q")
     own = np.quantile(np.zeros(2, a.dtype), q, method=method).dtype  # type: ignore[call-overload]
     axes = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
@@ -39,29 +50,37 @@ def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdi
         raise ValueError(f"method={method!r} is not supported")
 
     def at(share: float) -> Any:
-        place = share * (rows.shape[-1] - 1)
-        mixed = low = rows[..., _ROUNDINGS.get(method, math.floor)(place)]
+        last = np.maximum((rows == rows).sum(-1, keepdims=True) - 1, 0) if skips_nan else rows.shape[-1] - 1
+        place = share * last
+
+        def row_at(k: Any) -> Any:
+            return np.take_along_axis(rows, k.astype(int), -1) if skips_nan else rows[..., int(k), None]
+
+        mixed = low = row_at(_ROUNDINGS.get(method, np.floor)(place))
         if method not in _ROUNDINGS:
-            high = rows[..., min(math.floor(place) + 1, rows.shape[-1] - 1)]
-            weight, gap = 0.5 if method == "midpoint" and place % 1 else place % 1, high.astype(own) - low.astype(own)
-            mixed = low + gap * weight if weight < 0.5 else high - gap * (1 - weight)
-        return where(rows[..., -1] != rows[..., -1], rows[..., -1], mixed).astype(own)
+            low, high = low.astype(own), row_at(np.minimum(np.floor(place) + 1, last)).astype(own)
+            weight = np.ceil(place % 1) / 2 if method == "midpoint" else place % 1
+            mixed = where(weight < 0.5, low + (high - low) * weight, high - (high - low) * (1 - weight))
+        return (mixed if skips_nan else where(rows[..., -1:] != rows[..., -1:], rows[..., -1:], mixed)).astype(own)
 
     shape = [1 if k in axes else size for k, size in enumerate(a.shape)] if keepdims else kept
     return np.stack([*map(at, np.ravel(q).tolist())]).copy().reshape((*np.shape(q), *shape))[()]
 
 
-@implements(np.percentile)
-def percentile(a: Any, q: Any, *args: Any, **keywords: Any) -> Any:
+def _percentile(quantile: Callable[..., Any], a: Any, q: Any, *args: Any, **keywords: Any) -> Any:
     return quantile(a, np.true_divide(known(q, "q"), 100) if np.ndim(q) else known(q, "q") / 100, *args, **keywords)
 
 
-@implements(np.median)
-def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _median(quantile: Callable[..., Any], a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     a = as_array(a)
     values = a if a.dtype.kind == "f" else a.astype(float)
     low, high = (quantile(values, 0.5, axis, method=x, keepdims=keepdims) for x in ("lower", "higher"))
     return (low + high) / 2
+
+
+for _prefix, _own in {"": quantile, "nan": nanquantile}.items():
+    IMPLEMENTATIONS[getattr(np, f"{_prefix}percentile")] = partial(_percentile, _own)
+    IMPLEMENTATIONS[getattr(np, f"{_prefix}median")] = partial(_median, _own)
 
 
 @implements(np.average)

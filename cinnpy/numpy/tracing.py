@@ -123,8 +123,10 @@ def _run(trace: Recorder, function: Callable[..., Any], arguments: Arguments, gi
         check_watched(trace)
         if trace.refused is not None:
             raise trace.refused
-        if any(isinstance(x, Array) and not x.is_fixed for x in leaves(returned)):
-            raise refusal("the shape of a result depends on data", "Return the whole array, and its mask.", line)
+        for each in [x for x in leaves(returned) if isinstance(x, Array) and not x.is_fixed]:
+            cause = "a mask, np.where or np.nonzero selects it" if each.mask else "it is a slice between such bounds"
+            problem = f"the shape of a result depends on data, as {cause}"
+            raise refusal(problem, "Return the whole array, and a mask.", each.mask.line if each.mask else line)
         results = _results(returned, given)
         if not trace.scope.guard:
             return results

@@ -140,3 +140,11 @@ def test_a_reduction_over_fused_axes_moves_whole_vectors(seed):
     shape = [int(rng.integers(40, 600)), *rng.choice([7, 8, 13, 32, 39], 3).tolist()]
     s = scheduled(lambda x: x.max() if seed % 2 else x.sum(0), shape)
     assert not instructions(cn.auto_schedule(s.module), r"vgather\w+|vinsertps|vextractps")
+
+
+def test_a_few_rows_through_two_wide_layers_use_the_threads_and_prefetch(monkeypatch):
+    monkeypatch.setenv("CINNPY_NUM_THREADS", "2")
+    shapes = (8, 3), (3, 30000), (30000, 2000)
+    s = cn.auto_schedule(scheduled(lambda x, a, b: cn.maximum(x @ a, 0) @ b, *shapes).module)
+    nest = re.split(r"\n  (?=for )", str(s))[-1]
+    assert "in parallel(" in nest.partition("\n")[0] and "prefetch(" in nest

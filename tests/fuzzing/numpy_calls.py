@@ -59,6 +59,9 @@ np.convolve(v, w[:2]); np.convolve(w[:3], v, "same"); np.correlate(v, w[:2], "fu
 np.linalg.matrix_power(q, 3); np.linalg.multi_dot([a, q, v]); np.linalg.norm(c)
 np.linalg.norm(a, axis=1, keepdims=True); np.linalg.norm(v, 1); np.linalg.norm(a, np.inf); np.linalg.norm(v, 3)
 np.quantile(a, 0.3); np.quantile(c, [0.1, 1], 1, keepdims=True); np.percentile(a, [25, 75], axis=0); np.median(a)
+np.nanmedian(a, 0); np.nanpercentile(a, [10, 50], 1); np.nanquantile(v, 0.4, method="higher"); np.insert(v, 1, w[0])
+np.insert(a, -1, 1, 1); np.insert(a, 0, b, 0); np.block([[a, b], [v, w]]); a.flat[2]; q[np.diag_indices_from(q)]
+a[np.where(m)].sum(); np.nonzero(a)[1].sum(); len(np.flatnonzero(a)); q[k[k > 0]].sum(0); max(x for x in v[:3])
 np.percentile(v, 40, method="nearest"); np.percentile(v, 10 * s, method="midpoint"); np.median(c, (0, 1))
 np.average(a, 1, abs(v) + 1); np.average(a, weights=m + 1); np.cov(a); np.cov(v, w); np.cov(a, rowvar=False, ddof=0)
 np.corrcoef(a); np.histogram(a); np.histogram(a, 4, (0, 3), weights=b); np.histogram(v, [-5, 0, 1, 5], density=True)

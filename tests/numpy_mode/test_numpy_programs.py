@@ -12,12 +12,13 @@ from math import sqrt
 
 import numpy as np
 import pytest
-from cinnpy.ir.passes.pipeline import lower_to_program
 from fuzzing import numpy_mode
 from fuzzing.numpy_mode import assert_same
 from numpy import zeros
 
 import cinnpy as cn
+from cinnpy.ir.passes.pipeline import lower_to_program
+from cinnpy.ir.printing.statements import program_text
 
 PROGRAMS = {}
 WEIGHTS = np.linspace(0, 1, 40).reshape(8, 5)
@@ -422,7 +423,7 @@ def test_loops_that_spell_a_matmul_become_one_block():
 def test_a_loop_whose_bounds_are_data_runs_only_its_own_steps():
     function, parameters = PROGRAMS["knapsack"]
     program = lower_to_program(cn.jit(function, numpy=True).schedule(*draw(parameters, 0, 99, 99)).module)
-    assert re.search(r"for left in range\(.*(sizes\[|\bt\b)", str(program))
+    assert re.search(r"for left in range\(.*(sizes\[|\bt\b)", program_text(program))
 
 
 def test_a_large_product_with_its_own_transpose_is_symmetric():

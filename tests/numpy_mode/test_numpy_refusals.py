@@ -20,8 +20,12 @@ def complex_numbers(x):
 
 
 def shaped_by_data(x):
-    y = x + 1
-    return np.nonzero(y > 0)  # np.nonzero is not supported.*np.where
+    found = np.nonzero(x > 0)  # np.nonzero selects it.*Return the whole array
+    return found[0] + 1
+
+
+def another_shaped_by_data(x):
+    return np.unique(x)  # np.unique is not supported.*np.where
 
 
 def a_mask_selects_positions(x):

@@ -35,6 +35,7 @@ _HOPELESS = 1.5  # an orientation whose best register tile is this much slower t
 _MAX_ROWS = 8  # more rows evict each other from a cache of 8 ways when their stride is a power of two
 _FULL_TILE, _IDLE_REGISTERS = 24, 0.4  # accumulators, and the loss for each share of them that is unused
 _STRADDLING = 1.03  # breaks a tie for packing: in a caller's array, each vector may lie across two cache lines
+_TRANSPOSED = 1.06  # breaks a tie too: measured, a matmul that transposes its results loses more than the copy
 _FUSED_BELOW = 48  # shorter rows are fused with the axes outside them, which makes their tails rare
 _LEFT_TILES = 16  # register tiles in a packed block of the left operand
 _BAND_ROWS = (384, 2048)  # each band of rows packs the right operand again, so it must not be small
@@ -289,6 +290,8 @@ class _Orientation:
         serial *= self._idling(factors)
         if knobs.right == "in place" and processor.vector_bytes == LINE and spans[row] > _LEFT_TILES * factors[row]:
             serial *= _STRADDLING
+        if self._is_transposed and len(nest.dims) == 3 and not self._is_narrow:
+            serial *= _TRANSPOSED
         places = [len(outer + passes) + len(blocks) * (x.along == row) for x in packed]
         serial += sum(packing.cycles(nest, plan, x, place, processor) for x, place in zip(packed, places, strict=True))
         serial += packing.transposing_cycles(nest, processor) if self._is_transposed else 0
