@@ -104,6 +104,19 @@ def test_the_module_has_the_users_names_and_is_scheduled_by_hand():
         np.testing.assert_allclose(ours, theirs)
 
 
+def test_a_read_cannot_be_inlined_past_an_update():
+    @cn.jit(numpy=True)
+    def rotate(a):
+        for i in range(1, len(a)):
+            kept = a[0] * 2
+            a[0] = a[i]
+            a[i] = kept
+
+    s = cn.Schedule(rotate.lower(grid()))
+    with pytest.raises(cn.ScheduleError, match=r"changes a in place, and .* would access it at another time"):
+        s.compute_inline("kept")
+
+
 def test_a_copy_of_an_array_that_changes_is_not_kept_between_steps():
     @cn.jit(numpy=True)
     def smear(a):
