@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cinnpy.ir.analysis.tree import Site, Tree, common_depth
-from cinnpy.ir.expr import Buffer, Load
+from cinnpy.ir.expr import Buffer, Expr, Load
 from cinnpy.ir.expr.walk import loads
 from cinnpy.schedule.refusal import Refusal
 
@@ -32,27 +32,31 @@ def _check_buffer(tree: Tree, before: Tree, buffer: Buffer, old: dict[str, Site]
         raise Refusal(f"{buffer.name} is updated in place, so the blocks that write it must stay as they are")
     # A step that hands a read from one block to another, as inlining and rfactor do, must do so within one place.
     handed: list[tuple[str, list[object]]] = []
-    for name in dict.fromkeys([*old, *new]):
-        if (
-            old.get(name) is new.get(name)
-            and all(old[x] is new[x] for x in writers)
-            and not _is_reordered(tree, before)
-        ):
+    kept = {x for x in old.keys() & new.keys() if _loads(old[x], buffer) == _loads(new[x], buffer)}
+    if len(kept) < len(old | new):  # a block that takes a read may have had the same one already
+        kept = {x for x in kept if _exprs(old[x]) == _exprs(new[x])}
+    is_still = all(old[x] is new[x] for x in writers) and not _is_reordered(tree, before)
+    for name in old | new:
+        if is_still and old.get(name) is new.get(name):
             continue
         places = [
             (name, _place(each, sites[name], [sites[x] for x in writers]))
             for each, sites in ((before, old), (tree, new))
             if name in sites
         ]
-        if len(places) == 2 and _loads(old[name], buffer) == _loads(new[name], buffer):
+        if name in kept:
             _require_same(buffer, writers, places)
         else:
             handed += places
     _require_same(buffer, writers, handed)
 
 
+def _exprs(site: Site) -> list[Expr]:
+    return [*site.block.formula.exprs, *site.block.extent_reads]
+
+
 def _loads(site: Site, buffer: Buffer) -> list[Load]:
-    return [x for x in (*loads(site.block.formula.exprs), *site.block.extent_reads) if x.buffer is buffer]
+    return [x for x in loads(_exprs(site)) if x.buffer is buffer]
 
 
 def _place(tree: Tree, site: Site, writers: Sequence[Site]) -> list[object]:

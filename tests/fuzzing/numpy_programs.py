@@ -37,10 +37,11 @@ W = A; V[V > S] = S; V[V > 0] += S; V[np.where(V > S)] -= 1; A[index[index > 0]]
 V[V < 1] = V[V < 1] * 2; A[I] = E; A[I] += S; A[..., I] = S; P = S; P += S; P = P + P; np.add(E, E, out=W)
 np.add(A, S, out=W, where=M); np.add.at(W, I, S); np.maximum.at(W, I, S); np.copyto(W, E); W.fill(S); W.sort()
 V, V = V, V; V = V + E; V += E; c = c + P; c += 1; np.subtract.at(W, I, S); N = np.zeros(A.shape); V = V * 2; V = A
-c = max(c + 0 * V.sum(), V.sum()); c = P; helper(W, E); V[1:-1] = (V[2:] + V[:-2]) % 5; V[1:] = (V[1:] - A[:-1]) % 7
-V[:, 1:] = np.maximum(V[:, :-1], A[:, 1:]) - 1; V = (np.roll(V, K, X) + A) % 5; V[Z] = (V[Z] + A[Z]) % 7
-V[Z, Z] = (V[Z, Z] * P) % 5; V[Z] -= A[Z]; V[Z] += P * S; P = (P + P * P) % 9; V[...] = (V + A @ A) % 3
-V[Z] = A[Z].sum() % 4
+c = max(c + 0 * V.sum(), V.sum()); c = P; helper(W, E); N = before_and_after(W, K); c = c + before_and_after(V, K).sum()
+V[...] = before_and_after(V, K); V[Z] = before_and_after(V, K).max(); V[1:-1] = (V[2:] + V[:-2]) % 5
+V[1:] = (V[1:] - A[:-1]) % 7; V[:, 1:] = np.maximum(V[:, :-1], A[:, 1:]) - 1; V = (np.roll(V, K, X) + A) % 5
+V[Z] = (V[Z] + A[Z]) % 7; V[Z, Z] = (V[Z, Z] * P) % 5; V[Z] -= A[Z]; V[Z] += P * S; P = (P + P * P) % 9
+V[...] = (V + A @ A) % 3; V[Z] = A[Z].sum() % 4
 """
 _INEXACT = """
 np.sin(E); np.exp(E / 9); np.sqrt(abs(E)); (E / 3); E.mean(X); E.std(); np.var(E, X, ddof=1); np.linalg.norm(E)
@@ -54,6 +55,11 @@ def helper(a, b):
     t = np.zeros(a.shape, a.dtype)
     t += b
     a[...] = t
+
+def before_and_after(a, key):
+    old = a * 2
+    a[key] += a[key]
+    return (old * a) % 5
 
 """
 

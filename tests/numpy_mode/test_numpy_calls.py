@@ -110,11 +110,14 @@ def test_a_read_cannot_be_inlined_past_an_update():
         for i in range(1, len(a)):
             kept = a[0] * 2
             a[0] = a[i]
-            a[i] = kept
+            a[i] = (kept * a[0]).sum()
 
     s = cn.Schedule(rotate.lower(grid()))
     with pytest.raises(cn.ScheduleError, match=r"changes a in place, and .* would access it at another time"):
         s.compute_inline("kept")
+    rotate(ours := grid())
+    rotate.__wrapped__(theirs := grid())
+    np.testing.assert_allclose(ours, theirs)
 
 
 def test_a_copy_of_an_array_that_changes_is_not_kept_between_steps():
