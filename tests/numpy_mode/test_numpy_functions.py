@@ -10,7 +10,7 @@ from fuzzing import numpy_calls
 from fuzzing.numpy_mode import assert_same, check_calls
 
 import cinnpy as cn
-from cinnpy.numpy import namespace
+from cinnpy.numpy import substitutes
 from cinnpy.numpy.dispatch import IMPLEMENTATIONS
 from cinnpy.numpy.ufuncs import ELEMENTWISE
 
@@ -40,6 +40,6 @@ def test_the_docs_list_exactly_the_functions_that_there_are():
 def test_the_functions_of_math_take_traced_numbers():
     def every(x, y):
         pairs = ("atan2", "pow", "hypot", "copysign", "fmod")
-        return [getattr(math, name)(*[x + (name == "acosh"), y][: 1 + (name in pairs)]) for name in namespace.MATHS]
+        return [getattr(math, name)(*[x + (name == "acosh"), y][: 1 + (name in pairs)]) for name in substitutes.MATHS]
 
     assert_same(cn.jit(every, numpy=True)(0.3, np.float32(-2.5)), every(0.3, np.float32(-2.5)), "the result")

@@ -47,7 +47,10 @@ def draw(parameters, seed, low=5, high=12):
 
 @program("f[n,m] k")
 def heat_with_a_swap(u, steps):
-    v = u.copy()
+    import numpy  # an import inside the function is followed too
+
+    v = numpy.empty(u.shape)
+    v[...] = u
     for _ in range(steps):
         v[1:-1, 1:-1] = 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
         u, v = v, u
