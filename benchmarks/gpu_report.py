@@ -21,8 +21,8 @@ from gpu_work import drawn_modules
 import cinnpy as cn
 from cinnpy.backends.cuda.codegen.expressions import swizzle_of
 from cinnpy.backends.cuda.codegen.vectors import AsyncCopy, Vectorizer, VectorMove
-from cinnpy.ir.expr.evaluate import evaluate
-from cinnpy.ir.expr.walk import loads
+from cinnpy.ir.expr.evaluate import evaluate, evaluate_node
+from cinnpy.ir.expr.walk import loads, postorder
 from cinnpy.ir.nodes.stmt import BLOCK_AXES, GPU_VARS, THREAD_AXES, For, If, Store, buffers_used
 
 _CLASSES = {
@@ -90,6 +90,19 @@ def main_loop(lines):
     return max(bodies, key=work, default=[x for x in opcodes if x and x != "NOP"])
 
 
+def _in_each(root, lanes):
+    """The value of `root` in each lane. A node is computed once for each set of operands, as most lanes share them."""
+    known = {}
+    for node in postorder([root]):
+        if node.operands:
+            operands = list(zip(*[known[x] for x in node.operands], strict=True))
+            values = {x: evaluate_node(node, list(x)) for x in set(operands)}
+            known[node] = [values[x] for x in operands]
+        else:
+            known[node] = [lane[node] for lane in lanes] if node in lanes[0] else [node.value] * len(lanes)
+    return known[root]
+
+
 class _Warp:
     """Runs the addresses of one warp, through one iteration of each rolled loop."""
 
@@ -132,7 +145,9 @@ class _Warp:
     def _request(self, load, width, lanes, weight, loop):
         if load.buffer.memory == "local" or any(x.has_load for x in load.operands):
             return
-        at = [int(evaluate(load.indices[0], x)) for x in lanes if load.mask is None or evaluate(load.mask, x)]
+        at = [int(x) for x in _in_each(load.indices[0], lanes)]
+        if load.mask is not None:
+            at = list(itertools.compress(at, _in_each(load.mask, lanes)))
         if load.buffer.swizzle:
             shift, mask = swizzle_of(load.buffer)
             at = [x ^ (x >> shift & mask) for x in at]

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -5,7 +6,16 @@ import tempfile
 import pytest
 
 os.environ.setdefault("CINNPY_VERIFY", "1")
+# The workers fill the cores, so a thread that spins takes time from another test.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 pytest_plugins = ["support.gpu_run"]
+
+
+def pytest_collection_finish():
+    """With PyTorch imported, collecting garbage would take a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(wrapper=True)

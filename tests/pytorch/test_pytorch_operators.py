@@ -3,11 +3,10 @@
 import functools
 import os
 import random
-import warnings
 
 import pytest
 import torch
-from support.pytorch import ties_settled
+from support.pytorch import all_opinfos, ties_settled
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
@@ -71,18 +70,10 @@ CASES = [
 ]
 
 
-@functools.cache
-def opinfos():
-    with warnings.catch_warnings(action="ignore"):
-        from torch.testing._internal.common_methods_invocations import op_db
-
-    return op_db
-
-
 def samples_of(name, backward):
     torch.manual_seed(0)
     found = []
-    for info in (each for each in opinfos() if each.name in (name, f"nn.functional.{name}")):
+    for info in (each for each in all_opinfos() if each.name in (name, f"nn.functional.{name}")):
         dtypes = [x for x in (torch.float32, torch.int64, torch.bool) if x in info.supported_dtypes("cpu")]
         for dtype in dtypes[:1] if backward else dtypes[: 2 if SAMPLES == 1 else None]:
             found += [(info, x) for x in info.sample_inputs("cpu", dtype) if not x.kwargs.get("dropout_p")]

@@ -138,11 +138,18 @@ def _wrong(ours, theirs, call, position):
 
 
 @functools.cache
-def opinfos():
+def all_opinfos():
     with warnings.catch_warnings(action="ignore"):
+        from torch.testing._internal import common_utils
         from torch.testing._internal.common_methods_invocations import op_db
 
-    return [info for info in op_db if not any(word in info.name for word in UNDEFINED)]
+    # Each draw searches the stack for a unittest case. There is none, and the search takes longer than the test.
+    common_utils.extract_test_fn = lambda: None
+    return op_db
+
+
+def opinfos():
+    return [info for info in all_opinfos() if not any(word in info.name for word in UNDEFINED)]
 
 
 def _as_call(info, sample):
