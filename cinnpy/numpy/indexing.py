@@ -186,6 +186,7 @@ def _picked(array: Array, parts: Sequence[Any], is_adjacent: bool) -> Selection:
     if mask and any(k < start for k in kept):
         raise data_shaped("indices that a mask selected are for an axis that is not the first")
     checks: list[Expr] = [mask.chosen.element] if mask else []
+    has_layout = array.layout is not None
     for k, part in enumerate(parts):
         if k == start:
             extents, layout = [*extents, *tables_shape], layout + [0] * len(tables_shape)
@@ -195,8 +196,10 @@ def _picked(array: Array, parts: Sequence[Any], is_adjacent: bool) -> Selection:
         extent = array.extents[len(point)]
         if type(part) is slice:
             first, step, length = _range_of(part, extent)
-            layout.append(step * array.layout[len(point)] if array.layout else 0)
-            point.append(first + AXES[len(extents)] * step)
+            at, stride = first + AXES[len(extents)] * step, index.as_int(step)
+            has_layout &= stride is not None
+            layout.append(stride * array.layout[len(point)] if stride and array.layout else 0)
+            point.append(at if stride else _clamped(at, extent - 1))  # a product cannot be proved in range
             extents.append(length)
         elif isinstance(part, Array):
             # The update of an array must not see its own changes in its indices.
@@ -205,7 +208,7 @@ def _picked(array: Array, parts: Sequence[Any], is_adjacent: bool) -> Selection:
             point.append(_wrapped(at, extent, checks))
         else:
             point.append(_checked_integer(part, extent))
-    view = array.viewed(point, extents, layout if array.layout is not None else None)
+    view = array.viewed(point, extents, layout if has_layout else None)
     view = view.but(mask=mask) if mask else view
     return Selection(view, not tables, False, tuple(checks), range(start, start + len(tables_shape)))
 
@@ -256,12 +259,28 @@ def bounded(value: Expr) -> Expr:
     return apply("minimum", apply("maximum", current().snapshot("bound", value, is_forced=True), -limit), limit)
 
 
-def _range_of(part: slice, extent: Expr) -> tuple[Expr, int, Expr]:
+def step_of(value: Any) -> tuple[Expr, int]:
+    """The step of a slice or a range, and its sign. It may depend on counters, if its sign does not."""
+    step, ranges = position(value), current().scope.ranges
+    for sign in (1, -1):
+        if is_index(step) and ranges.proves(step * sign - 1):
+            return step, sign
+    if value.__index__() == 0:
+        raise refusal("the step of a slice or a range is 0", "NumPy would raise an error.")
+    return step_of(value.__index__())
+
+
+def count_of(first: Expr, stop: Expr, step: Expr, sign: int) -> Expr:
+    span = (stop - first) * sign
+    count = index.ceildiv(span, step * sign)
+    count = count if isinstance(step, Const) else index.minimum(count, span)  # which gives it a bound
+    return simplify(index.maximum(count, 0), current().scope.ranges)
+
+
+def _range_of(part: slice, extent: Expr) -> tuple[Expr, Expr, Expr]:
     """The start, the step and the length of a slice."""
-    ranges, step = current().scope.ranges, 1 if part.step is None else part.step.__index__()
-    if step == 0:
-        raise refusal("the step of a slice is 0", "NumPy would raise an error.")
-    low, high = (ZERO, extent) if step > 0 else (index.of(-1), extent - 1)
+    ranges, (step, sign) = current().scope.ranges, step_of(1 if part.step is None else part.step)
+    low, high = (ZERO, extent) if sign > 0 else (index.of(-1), extent - 1)
 
     def clamped(bound: Any, default: Expr) -> Expr:
         if bound is None:
@@ -270,7 +289,6 @@ def _range_of(part: slice, extent: Expr) -> tuple[Expr, int, Expr]:
         wrapped = simplify(select(index.non_negative(at), at, at + extent), ranges)
         return simplify(index.maximum(index.minimum(wrapped, high), low), ranges)
 
-    first, stop = clamped(part.start, low if step > 0 else high), clamped(part.stop, high if step > 0 else low)
-    length = index.ceildiv((stop - first) * (1 if step > 0 else -1), min(abs(step), index.SIZE_LIMIT))
-    length = simplify(index.maximum(length, 0), ranges)
-    return first, step if length is not ONE else 1, length
+    first, stop = clamped(part.start, low if sign > 0 else high), clamped(part.stop, high if sign > 0 else low)
+    length = count_of(first, stop, step, sign)
+    return first, ONE if length is ONE or length is ZERO else step, length

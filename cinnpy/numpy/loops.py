@@ -13,14 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from cinnpy.ir.arith.simplify import simplify
 from cinnpy.ir.expr import Expr, Var, index
 from cinnpy.ir.nodes.block import Axis
 from cinnpy.numpy import arrays
 from cinnpy.numpy.arrays import Array, number
 from cinnpy.numpy.bytecode import ForStatement, for_statement, set_variables
 from cinnpy.numpy.carrying import Carried, Retry
-from cinnpy.numpy.indexing import bounded
+from cinnpy.numpy.indexing import bounded, count_of, step_of
 from cinnpy.numpy.objects import contents
 from cinnpy.numpy.operands import dense, position
 from cinnpy.numpy.program import Loop, updated
@@ -78,11 +77,9 @@ class Range(Steps):
     def __init__(self, *bounds: Any) -> None:
         self._bounds = bounds
         first, stop, *steps = (0, *bounds) if len(bounds) == 1 else bounds
-        step, start = range(0, 0, *steps).step, bounded(position(first))
-        count = index.ceildiv((bounded(position(stop)) - start) * (1 if step > 0 else -1), abs(step))
-        super().__init__(
-            simplify(index.maximum(count, 0), current().scope.ranges), lambda k: number(start + k * step, True)
-        )
+        (given,) = steps or [1]
+        (step, sign), start = step_of(given), bounded(position(first))
+        super().__init__(count_of(start, bounded(position(stop)), step, sign), lambda k: number(start + k * step, True))
 
     def __getitem__(self, key: Any) -> Any:
         found = range(*self._bounds)[key]

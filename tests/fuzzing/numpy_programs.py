@@ -97,10 +97,12 @@ class Writer:
         return self.random.choice(forms).replace("@", self.random.choice(self.counters or [""]))
 
     def _slice(self):
-        forms = [":", ":", ":", ":", "1:", ":-1", "1:-1", "::-1", "::2", "@", "@"] + [":@", "@:", "@:@"] * bool(
+        forms = [":", ":", ":", ":", "1:", ":-1", "1:-1", "::-1", "::2", "@", "@"]
+        forms += [":@", "@:", "@:@", self.random.choice(["::#", "@::#", "@:@:#", "::-#", "@::-#"])] * bool(
             self.counters
         )
-        return "".join(self._integer() if x == "@" else x for x in self.random.choice(forms))
+        parts = {"@": self._integer, "#": lambda: f"({self.random.choice(self.counters)} + 1)"}
+        return "".join(parts[x]() if x in parts else x for x in self.random.choice(forms))
 
     def expand(self, template, depth=0):
         rng, name = self.random, self.random.choice(self.names)
@@ -173,6 +175,7 @@ class Writer:
         ranges = [f"{size}", f"{size}", f"1, {size}", f"{size} - 1, 0, -1", f"0, {size}, 2", "3"]
         ranges += ["abs(index[0])", "index[0], index[-1]"] * (rng.random() < 0.3)
         ranges += [x for c in self.counters for x in (c, f"{c} + 1, {size}")] * 2
+        ranges += [x for c in self.counters for x in (f"{c}, {size}, {c} + 1", f"{size} - 1, 0, -{c} - 2")]
         tests = [
             "P > S",
             "P > 0 and P < 3",

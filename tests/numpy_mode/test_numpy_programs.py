@@ -363,6 +363,19 @@ class Model:
 MODEL = Model()
 
 
+@program("i[9*n]")
+def steps_that_follow_a_counter(counts):
+    is_prime, sums = np.ones(len(counts), bool), np.zeros(len(counts))
+    for i in range(2, len(counts)):
+        if is_prime[i]:
+            is_prime[i * i :: i] = False
+        counts[i::i] += 1
+        sums[i] = counts[::-i].sum()
+        for j in range(len(counts) - 1, i, -i):
+            sums[j] += counts[j - i] % 3
+    return is_prime, sums
+
+
 @program("f[n,8]")
 def methods_of_an_object(x):
     return MODEL(x) + MODEL.hidden(x)
@@ -397,7 +410,17 @@ def test_large_time_steps_are_a_cycle_as_iterate_makes(name):
     assert_same((jitted(*ours), ours), (function(*theirs), theirs), "the result")
 
 
-@pytest.mark.parametrize("name", ["heat_with_a_swap", "logistic_regression", "edit_distance", "bubble_sort", "viterbi"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "heat_with_a_swap",
+        "logistic_regression",
+        "edit_distance",
+        "bubble_sort",
+        "viterbi",
+        "steps_that_follow_a_counter",
+    ],
+)
 def test_the_code_does_not_grow_with_the_number_of_steps(name):
     function, parameters = PROGRAMS[name]
     small, large = (cn.jit(function, numpy=True).lower(*draw(parameters, 0, n, n)) for n in (200, 2000))
