@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -71,8 +73,8 @@ def in_dependency_order(tree: Tree) -> Body:
     module = tree.module
     graph: nx.DiGraph[Stmt] = nx.DiGraph()
     graph.add_nodes_from(module.body)
-    pairs = [(writer, site) for site in tree.sites.values() for writer in tree.producers(site)]
-    pairs += [(x[0], x[-1]) for site in tree.sites.values() if (x := tree.writers(site.block.buffer))]
+    buffers = dict.fromkeys(buffer for site in tree.sites.values() for buffer in site.block.buffers)
+    pairs = [pair for buffer in buffers for pair in _precedences(tree, buffer)]
     pairs += [(tree.writers(first)[-1], tree.writers(second)[0]) for first, second in module.orderings]
     pairs += [(x, tree.writers(new)[0]) for old, new in module.shares for x in tree.readers(old) + tree.writers(old)]
     graph.add_edges_from((a.nest, b.nest) for a, b in pairs if a.nest is not b.nest)
@@ -80,6 +82,18 @@ def in_dependency_order(tree: Tree) -> Body:
         return module.body
     position = {nest: k for k, nest in enumerate(module.body)}
     return tuple(nx.lexicographical_topological_sort(graph, key=position.__getitem__))
+
+
+def _precedences(tree: Tree, buffer: Buffer) -> list[tuple[Site, Site]]:
+    """Readers follow writers. Those of a mutable buffer stay between the two updates that are round them."""
+    writers, readers = tree.writers(buffer), tree.readers(buffer)
+    if not tree.is_mutable(buffer):
+        return [*itertools.product(writers, readers), (writers[0], writers[-1])]
+    pairs = list(itertools.pairwise(writers))
+    for reader in readers:
+        k = bisect.bisect_left(writers, tree.position(reader), key=tree.position)
+        pairs += [*[(x, reader) for x in writers[:k][-1:]], *[(reader, x) for x in writers[k : k + 1]]]
+    return pairs
 
 
 def with_storage(tree: Tree, site: Site, needs_own_layout: bool = False, **changes: Any) -> dict[Buffer, Storage]:

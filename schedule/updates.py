@@ -32,20 +32,22 @@ def _check_buffer(tree: Tree, before: Tree, buffer: Buffer, old: dict[str, Site]
         raise Refusal(f"{buffer.name} is updated in place, so the blocks that write it must stay as they are")
     # A step that hands a read from one block to another, as inlining and rfactor do, must do so within one place.
     handed: list[tuple[str, list[object]]] = []
-    kept = {x for x in old.keys() & new.keys() if _loads(old[x], buffer) == _loads(new[x], buffer)}
-    if len(kept) < len(old | new):  # a block that takes a read may have had the same one already
-        kept = {x for x in kept if _exprs(old[x]) == _exprs(new[x])}
-    is_still = all(old[x] is new[x] for x in writers) and not _is_reordered(tree, before)
+    kept = {x for x in old.keys() & new.keys() if old[x] is new[x] or _exprs(old[x]) == _exprs(new[x])}
+    # A block that takes a read may have had the same one already, so equal loads count only if no read was handed.
+    if old.keys() == new.keys() and all(_loads(old[x], buffer) == _loads(new[x], buffer) for x in old.keys() - kept):
+        kept = set(old)
+    changed = writers if _is_reordered(tree, before) else [x for x in writers if old[x] is not new[x]]
     for name in old | new:
-        if is_still and old.get(name) is new.get(name):
+        # Two blocks that the step left alone are placed as they were.
+        if not (others := changed if old.get(name) is new.get(name) else writers):
             continue
         places = [
-            (name, _place(each, sites[name], [sites[x] for x in writers]))
+            (name, _place(each, sites[name], [sites[x] for x in others]))
             for each, sites in ((before, old), (tree, new))
             if name in sites
         ]
         if name in kept:
-            _require_same(buffer, writers, places)
+            _require_same(buffer, others, places)
         else:
             handed += places
     _require_same(buffer, writers, handed)

@@ -58,3 +58,24 @@ def test_four_times_the_stages_take_about_four_times_the_work(make, count, order
     monkeypatch.setenv("CINNPY_CACHE", "0")
     small, large = cost(make, count // 4, order), cost(make, count, order)
     assert {name: large[name] / small[name] for name in small if large[name] > 4.8 * small[name]} == {}
+
+
+def test_scheduling_many_updates_of_one_array_is_not_cubic(monkeypatch):
+    """Each step still looks once at every block that uses the array."""
+    monkeypatch.setenv("CINNPY_VERIFY", "0")
+
+    def rewritten(total, x, at, count):
+        for _ in [None] * count:
+            total = total + x
+            x[at] = total[0] * 0.5
+        return total
+
+    def calls(count):
+        arrays = np.ones((400, 300)), np.ones((400, 300)), np.arange(9)
+        module = cn.jit(rewritten, numpy=True).lower(*arrays, count)
+        with cProfile.Profile() as profile:
+            cn.auto_schedule(module)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(2)  # imports
+    assert calls(32) < 10 * calls(8)
