@@ -280,6 +280,10 @@ class Array(Traced):
         own = None if layout is None else tuple(layout)
         return Array(self.at(point), tuple(extents), own, self.mask, self.is_writeable)
 
+    def is_same_view(self, other: Array) -> bool:
+        """Equal elements are not enough: `a[:1]` has those of `a`."""
+        return self.element is other.element and self.extents == other.extents and self.mask is other.mask
+
     def but(self, **changes: Any) -> Array:
         """`dataclasses.replace` would be misled by `__class__`."""
         return Array(**vars(self) | changes)

@@ -89,7 +89,7 @@ def _call(
     if fold is not None and isinstance(result, Traced):
         if not isinstance(result, Array):
             return fold()
-        if result.buffer in trace.scope.created and result.element is arrays.whole(result.buffer).element:
+        if result.buffer in trace.scope.created and result.is_same_view(arrays.whole(result.buffer)):
             is_new = not any(isinstance(x, Array) and x.buffer is result.buffer for x in leaves((args, keywords)))
             trace.logged(lambda: trace.known.update({result.buffer: fold} if is_new else {}))
     return result

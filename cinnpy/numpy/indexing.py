@@ -98,9 +98,7 @@ def assign(
         raise refusal(
             f"the shape {extents_of(value)} does not broadcast to {view.extents}", "NumPy would raise an error."
         )
-    if (
-        isinstance(value, Array) and value.element is view.element and not (adds or combine)
-    ):  # as at the end of `a[i:j] += 1`
+    if isinstance(value, Array) and value.is_same_view(view) and not (adds or combine):  # as after `a[i:j] += 1`
         return
     trace, element = current(), spread(value, view.extents, None if combine else view.element_type)
     if isinstance(value, Array) and value.buffer is view.buffer:  # NumPy reads all of it before it writes any
@@ -173,7 +171,9 @@ def _masked(array: Array, parts: list[Any]) -> Selection:
             raise mismatch("the mask does not have the shape of the array", ours - theirs)
     if first:
         raise data_shaped("a mask selects along an axis that is not the first")
-    mask = Mask(new_array("mask", chosen.extents, chosen.element), current().fingerprints(chosen.element), users_line())
+    stretches = tuple(extent is ONE for extent in chosen.extents)  # other lengths must be equal to broadcast
+    marks = frozenset((mark, stretches) for mark in current().fingerprints(chosen.element))
+    mask = Mask(new_array("mask", chosen.extents, chosen.element), marks, users_line())
     return Selection(inner.view.but(mask=mask), False, checks=inner.checks)
 
 

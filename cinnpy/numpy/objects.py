@@ -24,7 +24,7 @@ def is_scalar(value: Any) -> bool:
 
 def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Array) and isinstance(b, Array):
-        return a.element is b.element and a.extents == b.extents and a.mask is b.mask
+        return a.is_same_view(b)
     if isinstance(a, Scalar) and isinstance(b, Scalar):
         return a.node is b.node and a.is_weak == b.is_weak
     is_plain = type(a) is type(b) and (is_scalar(a) or type(a) is str)

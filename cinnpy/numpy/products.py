@@ -66,7 +66,7 @@ def matmul(x1: Any, x2: Any) -> Any:
 
 
 def _is_large_gram(a: Any, b: Any) -> bool:
-    is_mirrored = a.ndim == 2 == b.ndim and a.is_fixed and b.T.element is a.element and b.extents == a.extents[::-1]
+    is_mirrored = a.ndim == 2 == b.ndim and a.is_fixed and a.is_same_view(b.T)
     return is_mirrored and len(a) >= _MIN_GRAM and a.shape[1] >= _MIN_GRAM // 4
 
 

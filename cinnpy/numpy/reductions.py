@@ -28,7 +28,6 @@ from cinnpy.numpy.operands import (
     converted,
     data_shaped,
     dense,
-    dtype_of,
     element_type,
     is_row_major,
     new_array,
@@ -231,10 +230,10 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     """Each index counts, however often it occurs."""
     if not isinstance(a, Array):
         stored(b, a)  # which refuses it
-    target = selected(a, indices)
-    own = np.result_type(a.dtype, dtype_of(operand(0 if b is None else b)))
+    target, b = selected(a, indices), None if b is None else as_array(b)  # here a Python number has its full type
+    own = np.result_type(a.dtype, 0 if b is None else b.dtype)
     if ufunc in (np.add, np.subtract) and own.kind == a.dtype.kind != "b" and not a.element_type.is_half:
-        term = full(target.view.shape, b, a.dtype) if not target.view.mask else operand(b)
+        term = full(target.view.shape, b, a.dtype) if not target.view.mask else b
         assign(target, term if ufunc is np.add else -term, adds=True)
     else:
         assign(

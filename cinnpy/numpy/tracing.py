@@ -156,7 +156,7 @@ def _results(returned: Any, given: Sequence[Buffer]) -> Any:
         if not isinstance(value, Array):  # an array that the trace did not follow must still be new at each call
             return result("", as_array(value)) if isinstance(value, np.ndarray) else value
         own = whole(value.buffer)
-        if value.element is own.element and value.extents == own.extents:
+        if value.is_same_view(own):
             return Result(value.buffer)
         is_shared = value.buffer in given or buffers.count(value.buffer) > 1
         if is_shared and not any(x.has_load or not x.free <= set(AXES) for x in value.element.indices) and own.is_fixed:

@@ -41,7 +41,8 @@ c = max(c + 0 * V.sum(), V.sum()); c = P; helper(W, E); N = before_and_after(W, 
 V[...] = before_and_after(V, K); V[Z] = before_and_after(V, K).max(); V[1:-1] = (V[2:] + V[:-2]) % 5
 V[1:] = (V[1:] - A[:-1]) % 7; V[:, 1:] = np.maximum(V[:, :-1], A[:, 1:]) - 1; V = (np.roll(V, K, X) + A) % 5
 V[Z] = (V[Z] + A[Z]) % 7; V[Z, Z] = (V[Z, Z] * P) % 5; V[Z] -= A[Z]; V[Z] += P * S; P = (P + P * P) % 9
-V[...] = (V + A @ A) % 3; V[Z] = A[Z].sum() % 4
+V[...] = (V + A @ A) % 3; V[Z] = A[Z].sum() % 4; V[Z] = V[Z]; V[Z, Z] = V[Z, Z]
+N = (TABLE * 2).max(X, keepdims=True) + 1
 """
 _INEXACT = """
 np.sin(E); np.exp(E / 9); np.sqrt(abs(E)); (E / 3); E.mean(X); E.std(); np.var(E, X, ddof=1); np.linalg.norm(E)
@@ -97,7 +98,7 @@ class Writer:
         return self.random.choice(forms).replace("@", self.random.choice(self.counters or [""]))
 
     def _slice(self):
-        forms = [":", ":", ":", ":", "1:", ":-1", "1:-1", "::-1", "::2", "@", "@"]
+        forms = [":", ":", ":", ":", "1:", ":-1", "1:-1", "::-1", "::2", "@", "@", self.random.choice([":1", "-1:"])]
         forms += [":@", "@:", "@:@", self.random.choice(["::#", "@::#", "@:@:#", "::-#", "@::-#"])] * bool(
             self.counters
         )

@@ -1,5 +1,6 @@
 """Whole functions as people write them, against NumPy: results, types, and the arguments afterwards."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -363,6 +364,14 @@ class Model:
 MODEL = Model()
 
 
+@program("i[n]")
+def constants_that_keep_an_axis_or_do_not_fit(at):
+    counts = np.zeros(5, np.uint8)
+    np.add.at(counts, at, -3)
+    np.subtract.at(counts, at[at > 1], int(at[0]) - 9)
+    return counts, (WEIGHTS * 2).min(1, keepdims=True) / 3
+
+
 @program("i[9*n]")
 def steps_that_follow_a_counter(counts):
     is_prime, sums = np.ones(len(counts), bool), np.zeros(len(counts))
@@ -425,6 +434,21 @@ def test_the_code_does_not_grow_with_the_number_of_steps(name):
     function, parameters = PROGRAMS[name]
     small, large = (cn.jit(function, numpy=True).lower(*draw(parameters, 0, n, n)) for n in (200, 2000))
     assert len(str(large).splitlines()) == len(str(small).splitlines())
+
+
+VIEWS = ["a", "a[:1]", "a[:, :1]", "a[:1, :1]", "a[0]", "a[0, :1]", "a[:, 0]", "a[-1:]", "a[::-1]", "a.T", "a[:1].T"]
+
+
+@pytest.mark.parametrize("target", VIEWS)
+def test_a_view_is_assigned_each_view_of_its_own_array(target):
+    given, lines = np.arange(9.0).reshape(3, 3), []
+    for source, operator in itertools.product(VIEWS, ["=", "+="]):
+        with contextlib.suppress(ValueError):
+            exec(line := f"a = x.copy(); {target}[...] {operator} {source}", {"x": given})
+            lines.append(f"    {line}; found.append(a)\n")
+    exec(f"def assign(x):\n    found = []\n{''.join(lines)}    return found", names := {})
+    assert len(lines) >= 3
+    assert_same(cn.jit(names["assign"], numpy=True)(given), names["assign"](given), "the result")
 
 
 def test_what_follows_a_branch_is_compiled_once():

@@ -36,6 +36,10 @@ def two_masks(x):
     return (x[x > 0] + x[x < 0]).sum()  # another mask
 
 
+def a_mask_and_its_first_element(x):
+    return (x[x > 0] + x[:1][x[:1] > 0]).sum()  # another mask
+
+
 def a_stale_mask(x):
     chosen = x[x > 0]
     x -= 1
