@@ -293,6 +293,8 @@ class Array(Traced):
         whole = current().values_of(self.buffer) if self.is_fixed and self.element.free <= set(AXES) else None
         if whole is None or any(x.has_load for x in self.element.indices):
             return None
+        if not self.size:
+            return np.empty(self.shape, self.dtype)
         grid = dict(zip(AXES, np.indices(self.shape, sparse=True), strict=False))
         return np.broadcast_to(whole()[tuple(evaluate(x, grid) for x in self.element.indices)], self.shape).copy()
 

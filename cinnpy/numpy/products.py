@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from cinnpy import ops
-from cinnpy.ir.expr import Expr
+from cinnpy.ir.expr import ZERO, Expr, index
 from cinnpy.ir.expr.operators import cast
 from cinnpy.language.value import Value
 from cinnpy.numpy.creation import eye
@@ -27,6 +27,7 @@ from cinnpy.numpy.operands import (
     spread,
     through_operator,
 )
+from cinnpy.numpy.program import AXES
 from cinnpy.numpy.recording import current
 from cinnpy.numpy.reductions import reduction
 from cinnpy.numpy.shapes import moveaxis
@@ -150,8 +151,23 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
     if len(v) > len(a):
         return correlate(v, a, mode)[::-1].copy()
     taps = len(v)
-    widths = {"valid": (0, 0), "same": (taps // 2, taps - 1 - taps // 2), "full": (taps - 1, taps - 1)}[mode]
-    return matmul(np.lib.stride_tricks.sliding_window_view(np.pad(a, widths) if any(widths) else a, taps, 0), v)
+    left, right = {"valid": (0, 0), "same": (taps // 2, taps - 1 - taps // 2), "full": (taps - 1, taps - 1)}[mode]
+
+    def edge(count: int, length: Expr, ours: Expr, theirs: Expr) -> Any:
+        """Terms past an end are left out. Padding with zeros would turn an infinite tap into a NaN."""
+        return reduction(
+            "edge",
+            "sum",
+            [index.of(count)],
+            [length],
+            lambda _, r: _product(a.at([ours + r[0]]), v.at([theirs + r[0]])),
+        )
+
+    i, middle = AXES[0], matmul(np.lib.stride_tricks.sliding_window_view(a, taps, 0), v)
+    if not left:
+        return middle
+    first, last = edge(left, i + (taps - left), ZERO, left - i), edge(right, taps - 1 - i, i + len(middle), ZERO)
+    return np.concatenate([first, middle, last])
 
 
 @implements(np.convolve)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cinnpy.ir.expr import index
+from cinnpy.ir.expr import ZERO, index
 from cinnpy.numpy.arrays import Array, Scalar, Traced, call_function, number
 from cinnpy.numpy.dispatch import adopted_result
 from cinnpy.numpy.loops import Range, Steps, steps_of
@@ -139,7 +139,7 @@ def _extreme(real: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
 
 
 def _sum(items: Any, start: Any = 0) -> Any:
-    if isinstance(items, Array) and items.ndim:
+    if isinstance(items, Array) and items.ndim and (items.mask or items.extents[0] is not ZERO):
         return start + np.sum(items, 0, np.result_type(items.dtype, 0))
     return sum(items, start)
 

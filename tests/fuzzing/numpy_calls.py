@@ -74,6 +74,8 @@ a[:, [True] + [False] * (len(v) - 1)]; a + 1; 2.5 * a; a / 2; a // 2; a // (b * 
 a >> 70; a[:0].sum(0); a[:0] + 1; np.array(v[0]) * 2; a[:, :0] @ q[:0]; 7 % a; a**2; 2**a; a**0.5; a**-1.0; -a; abs(a)
 ~a; a & b; a << 1; a == 1; a < -1000; a >= s; a * v[0]; a - np.float32(1); v[0] * s; v[0] // n; sum(a); max(v)
 min(v[0], v[1]); float(v[0]); int(k[0]); bool(v[0]); round(s); len(a); v.tolist(); v[:1].item(); any(v); 1 in v
+sum(a[:0]); np.zeros((0, 2)).reshape(2, 0) + 1; np.convolve(v * v + 1, w[:3] * w[:3] + np.inf)
+np.convolve(v, w, "same")
 """
 _UFUNCS = [getattr(np, name) for name in ELEMENTWISE if hasattr(np, name) and name != "reciprocal"]
 CALLS = options(_CALLS) + [f"np.{x.__name__}({'a, b' if x.nin == 2 else 'a'})" for x in _UFUNCS]
