@@ -286,7 +286,8 @@ def _rewrites_all(update: Update, stage: Stage) -> bool:
 def _in_order(guard: Path, tests: Path) -> Path:
     """A guard's conditions may use a ragged axis, and its extent may be safe only under the guard's other ones."""
     used = frozenset().union(*[test.free for test in tests])
-    split = next((k for k, test in enumerate(guard) if test.has_load and not used.isdisjoint(test.free)), len(guard))
+    is_unsafe = [test.has_fault or (test.has_load and not used.isdisjoint(test.free)) for test in guard]
+    split = [*is_unsafe, True].index(True)
     return (*guard[:split], *tests, *guard[split:])
 
 

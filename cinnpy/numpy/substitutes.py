@@ -16,6 +16,7 @@ from cinnpy.ir.expr import ZERO, index
 from cinnpy.numpy.arrays import Array, Scalar, Traced, call_function, number
 from cinnpy.numpy.dispatch import adopted_result
 from cinnpy.numpy.loops import Range, Steps, steps_of
+from cinnpy.numpy.objects import is_scalar
 from cinnpy.numpy.operands import (
     as_array,
     dtype_of,
@@ -130,8 +131,8 @@ def _extreme(real: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
         are_weak = is_weak(a) and is_weak(b)
         if are_weak and is_index(spread(a, ())) and is_index(spread(b, ())):
             return number((index.maximum if real is max else index.minimum)(spread(a, ()), spread(b, ())), True)
-        if not (is_weak(a) or is_weak(b)) and a.dtype != b.dtype:  # the result's type depends on which it is
-            return real(a, b)
+        if not (is_scalar(a) and is_scalar(b)) or (not (is_weak(a) or is_weak(b)) and a.dtype != b.dtype):
+            return real(a, b)  # the result's type or shape depends on which it is
         chosen = call_function(np.where, ((operator.gt if real is max else operator.lt)(b, a), b, a), {})[()]
         return chosen.item() if are_weak else chosen
 

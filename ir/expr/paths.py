@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from cinnpy.ir.expr.order import canonical
 from cinnpy.ir.expr.walk import postorder
 
 _MAX_PATHS = 8
-Path = tuple[Expr, ...]  # conditions. One that loads data is evaluated only where those before it hold
+Path = tuple[Expr, ...]  # conditions. One that loads data or may fail is evaluated only where those before it hold
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,15 @@ def reach(roots: Iterable[Expr]) -> dict[Expr, Reach]:
     return found
 
 
+def _is_harmless(value: Expr) -> bool:
+    return not (value.has_load or value.has_fault)
+
+
 def guarded(path: Sequence[Expr], value: Expr) -> Expr:
     """`value` where the path holds, else zero."""
     zero = Const(0, value.dtype)
-    for test in reversed([all_of(x for x in path if not x.has_load), *[x for x in path if x.has_load]]):
-        value = all_of([test, value]) if value.dtype is BOOL and not value.has_load else select(test, value, zero)
+    for test in reversed([all_of(filter(_is_harmless, path)), *itertools.filterfalse(_is_harmless, path)]):
+        value = all_of([test, value]) if value.dtype is BOOL and _is_harmless(value) else select(test, value, zero)
     return value
 
 

@@ -72,7 +72,7 @@ def options(text):
 class Writer:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
-        self.seed, self.sizes = seed, [rng.choice([1, 2, 3, 4, 4, 5, 5, 9, 17, 37, 150])] * 3 + [rng.choice([4, 5])]
+        self.seed, self.sizes = seed, [rng.choice([1, 2, 2, 3, 4, 5, 5, 9, 17, 37, 150])] * 3 + [rng.choice([1, 4, 5])]
         self.specs = [
             (self._shape(), rng.choice(_TYPES), rng.choice("CCCCFS")) for _ in range(rng.choice([1, 2, 2, 3]))
         ]

@@ -364,6 +364,16 @@ class Model:
 MODEL = Model()
 
 
+@program("f[n] f[1]")
+def checks_in_steps_that_never_run_and_a_max_of_two_shapes(a, one):
+    for i in range(len(a)):
+        for j in range(i + 1, len(a)):
+            a[j:][[0, 0, -1]] = j
+        if i > 0 and 10 // i > 3:
+            a[i] += math.log(i)
+    return max(one * 1, one[0] + 1), min(one[0] + 1, one * 1)
+
+
 @program("i[n]")
 def constants_that_keep_an_axis_or_do_not_fit(at):
     counts = np.zeros(5, np.uint8)
