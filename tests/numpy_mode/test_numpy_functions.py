@@ -26,7 +26,7 @@ def test_calls_give_what_numpy_gives(part):
 
 
 def test_every_function_is_called_by_a_test():
-    texts = [*numpy_calls.CALLS, Path(__file__).with_name("test_numpy_programs.py").read_text()]
+    texts = [*numpy_calls.CALLS, Path(__file__).with_name("numpy_examples.py").read_text()]
     assert NAMES - set(re.findall(r"\.(\w+)\(", " ".join(texts))) == set()
 
 
